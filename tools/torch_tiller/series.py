@@ -1,0 +1,80 @@
+"""What goes on top of a base: our whole files, and the patches for its release."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from .base import Base
+from .errors import DamagedPatch, PatchDoesNotApply, UnsupportedBase
+from .patch import Patch
+
+_PACKAGE = Path(__file__).resolve().parent
+IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
+# Holds torch/, patches/ and examples/.
+SOURCE = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "data"
+
+
+def release_order(release: str) -> list[int]:
+    return [int(part) for part in release.split(".") if part.isdigit()]
+
+
+def releases() -> list[str]:
+    found = (series.parent.name for series in SOURCE.glob("patches/*/series"))
+    return sorted(found, key=release_order)
+
+
+def apply_all(patches: Iterable[Patch], read: Callable[[str], bytes]) -> dict[str, bytes]:
+    changed: dict[str, bytes] = {}
+    for patch in patches:
+        changed |= patch.apply(lambda path: changed[path] if path in changed else read(path))
+    return changed
+
+
+@dataclass(frozen=True)
+class Series:
+    release: str
+    texts: dict[str, bytes]  # by patch name, in order
+    files: dict[str, bytes]
+
+    @staticmethod
+    def load(release: str) -> Series:
+        directory = SOURCE / "patches" / release
+        if not (directory / "series").is_file():
+            supported = releases()
+            raise UnsupportedBase(
+                f"torch {release} is not supported; the series has {', '.join(supported)}. "
+                f"Install one with: pip install torch=={supported[-1]}"
+            )
+        listing = (directory / "series").read_text(encoding="utf-8-sig").splitlines()
+        entries = [entry for line in listing if (entry := line.partition("#")[0].strip())]
+        try:
+            texts = {Path(entry).name: (directory / entry).read_bytes() for entry in entries}
+        except OSError as error:
+            raise DamagedPatch(
+                f"{directory / 'series'} lists {error.filename}, which cannot be read. "
+                "Restore it from version control, or reinstall torch-tiller."
+            ) from None
+        paths = sorted(SOURCE.glob("torch/**/*.py"))
+        files = {path.relative_to(SOURCE).as_posix(): path.read_bytes() for path in paths}
+        return Series(release, texts, files)
+
+    def patches(self) -> list[Patch]:
+        return [Patch.parse(name, text) for name, text in self.texts.items()]
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for name, content in [*self.texts.items(), *self.files.items()]:
+            digest.update(f"{name}\0{len(content)}\0".encode() + content)
+        return digest.hexdigest()
+
+    def changes(self, base: Base) -> dict[str, bytes]:
+        """Every file that differs from the base."""
+        for path in self.files.keys() & base.recorded_hashes.keys():
+            base.read_unaltered(path)  # replacing it would silently drop the user's edit
+        try:
+            return apply_all(self.patches(), base.read_unaltered) | self.files
+        except PatchDoesNotApply as error:
+            raise base.altered(str(error)) from None
