@@ -48,8 +48,13 @@ def demo(arguments: Sequence[str]) -> NoReturn:
     run([str(SOURCE / "examples" / "llama" / "demo.py"), *arguments])
 
 
+def tuning(arguments: Sequence[str]) -> NoReturn:
+    """show, export, import or clear the stored tuning results"""
+    run(["-m", "torch._inductor.op_tuning", *arguments])
+
+
 # These hand their arguments on untouched, --help included.
-_FORWARDING: list[Callable[[Sequence[str]], NoReturn]] = [run, demo]
+_FORWARDING: list[Callable[[Sequence[str]], NoReturn]] = [run, demo, tuning]
 
 
 def status(options: argparse.Namespace) -> None:

@@ -1,0 +1,74 @@
+"""Splits a region's joint graph into forward and backward, as its options say."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch._functorch import partitioners
+from torch._higher_order_ops.region_options import (
+    NAME,
+    OPTIONS,
+    body_of,
+    derive,
+    settings_of,
+)
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch.fx import GraphModule, Node
+
+Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
+
+
+class _RegionPartitioner(CustomPartitionerFn):
+    """The user's partitioner, in the form in which Inductor runs one after its joint passes."""
+
+    def __init__(self, partitioner: Partitioner | str) -> None:
+        named = isinstance(partitioner, str)
+        self.partitioner = getattr(partitioners, partitioner) if named else partitioner
+
+    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        kwargs.pop("compiler", None)  # not in default_partition's signature
+        return self.partitioner(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> None:
+        return None  # the cache keys hold the region's options instead
+
+
+def partitioner_for(call: Node, outer: Partitioner) -> tuple[bool, Partitioner]:
+    """Whether the region that ``call`` runs has its own partitioner, and the function to use."""
+    body = body_of(call.graph.owning_module, call)
+    assert body is not None
+    options = body.meta.get(OPTIONS)
+    own = getattr(options, "partitioner", None)
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        from torch._inductor.compile_fx import partition_fn
+
+        chosen = outer
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(config.patch(settings_of(options)))
+            if own is not None:
+                chosen = _RegionPartitioner(own)
+                if getattr(outer, "func", outer) is partition_fn or options.fw_compiler:
+                    stack.enter_context(config.patch(custom_partitioner_fn=chosen))
+                    chosen = partition_fn
+            forward, backward = chosen(joint, *args, **kwargs)
+        for half in (forward, backward):
+            half.meta[NAME] = body.meta.get(NAME)
+        if options is not None:
+            # Its work is done, and a lambda would keep these graphs out of the caches.
+            forward.meta[OPTIONS] = done = derive(options, partitioner=None)
+            backward.meta[OPTIONS] = _for_backward(done)
+        return forward, backward
+
+    return own is not None, partition
+
+
+def _for_backward(options: Any) -> Any:
+    replacement = getattr(options, "bw_inductor_config_patches", None)
+    if replacement is None:
+        return options
+    patches = {**replacement, **(options.inductor_configs or {})}
+    return derive(options, inductor_config_patches=patches, bw_inductor_config_patches=None)

@@ -1,0 +1,45 @@
+"""All that the compile controls do differently from one PyTorch release to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from . import utils
+
+_RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+# Whether autotune_custom_op returns its choice without being asked to.
+ALWAYS_RETURNS_CHOICE = _RELEASE >= (2, 12)
+# Whether a config_generator may return nothing, to have the op run untuned.
+ALLOWS_NO_CONFIGS = _RELEASE >= (2, 12)
+
+
+def unpartitioned() -> dict[str, Any]:
+    """Arguments for a ``GraphLowering`` that is run directly, never from a CUDA graph."""
+    plan = getattr(utils, "GraphPartitionPlan", None)
+    return {"partition_plan": plan.no_partition()} if plan else {}
+
+
+def set_config_patches(operation: Any, patches: dict[str, Any]) -> None:
+    """Puts settings in force while the kernel that holds ``operation`` is generated."""
+    if hasattr(operation, "set_config_patches"):
+        operation.set_config_patches(dict(patches))
+    else:
+        operation.annotations["config_patches"] = patches
+
+
+def config_patches_of(node_schedule: Sequence[Any]) -> dict[str, Any]:
+    """For releases whose operations have no ``set_config_patches``."""
+    operations = [entry.node for entry in node_schedule if hasattr(entry, "node")]
+    found = [getattr(op, "annotations", {}).get("config_patches", {}) for op in operations]
+    return {key: value for patches in found for key, value in patches.items()}
+
+
+def stock_replay_timer() -> Callable[[Callable[[], object]], float] | None:
+    """Inductor's own CUDA-graph timer, in milliseconds."""
+    from .runtime.benchmarking import benchmarker
+
+    return getattr(benchmarker, "benchmark_gpu_with_cuda_graph", None)

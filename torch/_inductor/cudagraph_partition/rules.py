@@ -1,0 +1,126 @@
+"""The registry of partition rules, and how one is asked."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._library.utils import fill_defaults
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ..fingerprint import cache_key_part
+from ..virtualized import V
+
+log = logging.getLogger(__name__)
+
+Rule = Callable[..., "bool | torch.SymBool"]
+
+# Integrators save and restore this with copy, clear and update, so it is never rebound.
+_custom_should_partition_fns: dict[OpOverload, Rule] = {}
+
+
+class PartitionRuleError(RuntimeError):
+    pass
+
+
+class PartitionRuleHandle:
+    """Undoes a registration, on ``remove()`` or at the end of a ``with`` block."""
+
+    def __init__(self, ops: Sequence[OpOverload], rule: Rule) -> None:
+        self._rule = rule
+        self._replaced = {op: _custom_should_partition_fns.get(op) for op in ops}
+
+    def remove(self) -> None:
+        """Removes the rule, unless a later registration has replaced it."""
+        self._undo(restore=False)
+
+    def __enter__(self) -> PartitionRuleHandle:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo(restore=True)
+
+    def _undo(self, restore: bool) -> None:
+        replaced, self._replaced = self._replaced, {}
+        for op, previous in replaced.items():
+            if _custom_should_partition_fns.get(op) is self._rule:
+                del _custom_should_partition_fns[op]
+                if restore and previous is not None:
+                    _custom_should_partition_fns[op] = previous
+
+
+def register_should_partition_rule(
+    op: OpOverload | OpOverloadPacket | CustomOpDef, func: Rule
+) -> PartitionRuleHandle:
+    """Lets ``func`` decide which calls of ``op`` run outside CUDA graphs.
+
+    Args:
+        op: an operator overload. A packet or a ``custom_op`` stands for all its overloads.
+        func: gets each call's arguments, with fake tensors for tensors. True keeps the call out
+            of the graphs. False leaves it to Inductor's own checks.
+
+    Returns:
+        A handle with ``remove()``. As a context manager, it puts back the rule it replaced.
+
+    Example::
+
+        register_should_partition_rule(torch.ops.mylib.attention, lambda q, *rest: q.shape[0] > 1)
+    """
+    if isinstance(op, CustomOpDef):
+        ops = [op._opoverload]
+    elif isinstance(op, OpOverloadPacket):
+        ops = [getattr(op, overload) for overload in op.overloads()]
+    elif isinstance(op, OpOverload):
+        ops = [op]
+    else:
+        raise TypeError(
+            f"A partition rule needs an operator such as torch.ops.mylib.attention, got {op!r}. "
+            "For a higher-order operator, register the rule on the operators inside it."
+        )
+    if not callable(func):
+        raise TypeError(f"The partition rule for {op} must be callable, got {func!r}")
+    handle = PartitionRuleHandle(ops, func)
+    _custom_should_partition_fns.update(dict.fromkeys(ops, func))
+    return handle
+
+
+def has_rule(op: object) -> bool:
+    return isinstance(op, OpOverload) and op in _custom_should_partition_fns
+
+
+def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Why the op's rule splits at this call, or None if it does not."""
+    rule = _custom_should_partition_fns[op]
+    name = getattr(rule, "__qualname__", None) or repr(rule)
+    args, kwargs = fill_defaults(op._schema, args, kwargs)
+    try:
+        with V.fake_mode:
+            verdict = rule(*args, **kwargs)
+            if isinstance(verdict, torch.SymBool):
+                verdict = bool(verdict)  # guards on the answer
+    except GuardOnDataDependentSymNode as error:
+        reason = f"rule {name} depends on data: {error.cond}"
+        log.info("Keeping %s out of CUDA graphs, because its %s", op, reason)
+        return reason
+    except Exception as error:
+        raise PartitionRuleError(
+            f"The partition rule {name} for {op} raised {type(error).__name__}: {error}. "
+            f"It is called with fake tensors, as in {op._schema}."
+        ) from error
+    if not isinstance(verdict, bool):
+        raise PartitionRuleError(
+            f"The partition rule {name} for {op} returned {verdict!r}. Return True or False."
+        )
+    return f"rule {name}" if verdict else None
+
+
+def cache_key() -> list[tuple[str, str]]:
+    """All rules: a graph does not show the ops that its backward or a decomposition will call."""
+    return sorted(
+        (str(op), cache_key_part(f"the partition rule for {op}", rule))
+        for op, rule in _custom_should_partition_fns.items()
+    )

@@ -1,0 +1,234 @@
+"""Why an operation must stay out of CUDA graphs, beyond the scheduler's own checks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+import torch.utils._pytree as pytree
+from torch._higher_order_ops.region_options import NAME, OPTIONS, settings_of
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
+
+from .. import config, decisions, ir
+from ..utils import (
+    _unstable_customized_partition_wrapper,
+    convert_to_symint,
+    get_op_names,
+    is_cudagraph_unsafe_op,
+)
+from ..virtualized import V
+from .rules import ask_rule, has_rule
+
+if TYPE_CHECKING:
+    from ..graph import GraphLowering
+    from ..scheduler import BaseSchedulerNode, Scheduler
+
+_REQUESTED = "requested_split"
+
+
+def captures_graphs() -> bool:
+    return config.triton.cudagraphs or _unstable_customized_partition_wrapper.wrapper is not None
+
+
+def region_wants_graphs(body: GraphModule) -> bool | None:
+    """None if the region leaves that to its caller."""
+    return settings_of(body.meta.get(OPTIONS)).get("triton.cudagraphs")
+
+
+def with_cudagraphs_for_regions(
+    gm: torch.nn.Module, patches: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    """The settings of a compile, amended if only some of its regions ask for CUDA graphs."""
+    if (patches or {}).get("triton.cudagraphs", config.triton.cudagraphs) or not any(
+        isinstance(body, GraphModule) and region_wants_graphs(body) for body in gm.modules()
+    ):
+        return patches
+    return {**(patches or {}), "triton.cudagraphs": True, "triton.cudagraph_regions_only": True}
+
+
+def listed_reason(op: object) -> str | None:
+    """The reasons to split at an op that do not depend on its arguments."""
+    if isinstance(op, OpOverload):
+        if set(get_op_names(op)).intersection(config.custom_should_partition_ops):
+            return "named in custom_should_partition_ops"
+        if torch.Tag.cudagraph_unsafe in op.tags:
+            return "tagged cudagraph_unsafe"
+    return None
+
+
+def reason_for_call(op: OpOverload, args: Any, kwargs: Any) -> str | None:
+    return listed_reason(op) or (ask_rule(op, args, kwargs) if has_rule(op) else None)
+
+
+def keep_out(operations: Sequence[Any], reason: str) -> None:
+    for operation in operations:
+        operation.annotations[_REQUESTED] = reason
+
+
+def split_reason(operation: Any, enabled: bool | None = None) -> str | None:
+    """``enabled`` says whether the graph that holds the operation wants CUDA graphs."""
+    if enabled is None:
+        enabled = not config.triton.cudagraph_regions_only
+    operation = _producer(operation)
+    if reason := _requested(operation):
+        return reason
+    if not (bodies := _bodies(operation)):
+        return None if enabled else "outside the regions that set triton.cudagraphs"
+    key = f"split_inside_{enabled}"
+    if key not in operation.annotations:
+        reasons = (_reason_inside(body, operation.get_device(), enabled) for body in bodies)
+        operation.annotations[key] = next(filter(None, reasons), None)
+    return operation.annotations[key]
+
+
+def sizes_from_split_ops(nodes: Sequence[BaseSchedulerNode]) -> OrderedSet[sympy.Symbol]:
+    """A graph that used one of these would be recorded again for each value."""
+    return OrderedSet(
+        symbol
+        for node in nodes
+        if node.node is not None and (defined := node.node.get_unbacked_symbol_defs())
+        if _requested(_producer(node.node)) or _bodies(_producer(node.node))
+        for size in defined
+        for symbol in V.graph.sizevars.simplify(size).free_symbols
+    )
+
+
+def refuse_whole_graph_capture(graph: GraphLowering) -> None:
+    """Without partitions, the only way to keep an op out of the CUDA graph is to have none."""
+    partitioned = graph.partition_maps is not None
+    if config.triton.cudagraphs and not partitioned and not graph.disable_cudagraphs_reason:
+        for operation in graph.operations:
+            if reason := split_reason(operation):
+                graph.disable_cudagraphs_reason = (
+                    f"{_label(operation)} must stay out of them ({reason}), "
+                    "and graph_partition is off"
+                )
+                return
+
+
+def record_partitions(
+    scheduler: Scheduler, partitions: Sequence[Sequence[BaseSchedulerNode]], skipped: list[bool]
+) -> None:
+    def splits(nodes: Sequence[BaseSchedulerNode]) -> Iterator[dict[str, str]]:
+        for node in nodes:
+            for part in node.get_nodes():
+                reason = split_reason(part.node) or scheduler.should_partition(part)
+                if reason and not isinstance(part.node, ir.MultiOutput):
+                    yield {"op": _label(part.node), "source": _source(part.node), "reason": reason}
+
+    if captures_graphs():
+        rows = [
+            {"captured": not skip, "nodes": len(nodes), "splits": list(splits(nodes) if skip else ())}
+            for nodes, skip in zip(partitions, skipped, strict=True)
+        ]
+        decisions.record("partitions", partitions=rows)
+
+
+def _producer(operation: Any) -> Any:
+    """A tuple of results cannot be passed to a partition, so it is unpacked where it is made."""
+    while isinstance(operation, ir.MultiOutput):
+        operation = operation.inputs[0]
+    return operation
+
+
+def _bodies(operation: Any) -> list[GraphLowering]:
+    if isinstance(operation, ir.InvokeSubgraph):
+        return [body.graph for body in getattr(operation, "branches", [operation.subgraph])]
+    return [operation.subgraph] if isinstance(operation, ir.SubgraphBuffer) else []
+
+
+def _reason_inside(body: GraphLowering, device: torch.device, enabled: bool) -> str | None:
+    wanted = region_wants_graphs(body.module)
+    if wanted is False:
+        return "its region sets triton.cudagraphs to False"
+    for operation in body.operations:
+        if reason := split_reason(operation, wanted or enabled):
+            return f"holds {_label(operation)}: {reason}"
+        if (
+            is_cudagraph_unsafe_op(operation)
+            or isinstance(operation, ir.DeviceCopy)
+            or getattr(operation, "unbacked_bindings", None)
+            or (operation.get_device() or device).type != device.type
+        ):
+            return f"holds {_label(operation)}, which cannot be captured"
+    return None
+
+
+def _requested(operation: Any) -> str | None:
+    """Asks each rule once for each call, however often the scheduler wants to know."""
+    annotations = getattr(operation, "annotations", {})
+    if _REQUESTED not in annotations:
+        reasons = (reason_for_call(*call) for call in _calls(operation))
+        annotations[_REQUESTED] = next(filter(None, reasons), None)
+    return annotations[_REQUESTED]
+
+
+def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
+    """The operator calls that an operation carries out, with fake arguments if a rule wants them."""
+    if isinstance(operation, ir.FallbackKernel) and isinstance(operation.op_overload, OpOverload):
+        op, args, kwargs = operation.op_overload, (), {}
+        if has_rule(op):
+            arguments = operation.unflatten_args(operation.inputs, operation.constant_args)
+            args, kwargs = pytree.tree_map(as_fake, arguments)
+        yield op, args, kwargs
+    elif isinstance(operation, ir.ExternKernel):
+        node = getattr(operation, "fx_node", None)
+        if node is not None and (has_rule(node.target) or listed_reason(node.target)):
+            yield node.target, *_fake_arguments(node, operation.inputs)
+    else:
+        for node in operation.get_origins():
+            if has_rule(node.target):
+                yield node.target, *_fake_arguments(node, ())
+
+
+def _fake_arguments(node: Node, inputs: Sequence[Any]) -> Any:
+    arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    if [tensor.ndim for tensor in tensors] != [len(source.get_size()) for source in inputs]:
+        return arguments  # the kernel does not take the op's tensors one for one
+    remaining = iter(inputs)
+    return pytree.tree_map_only(torch.Tensor, lambda _: as_fake(next(remaining)), arguments)
+
+
+def as_fake(value: Any) -> Any:
+    """An IR value as user code sees it, with the layout that it has at run time."""
+    if isinstance(value, ir.ShapeAsConstantBuffer):
+        value = value.expr
+    if isinstance(value, sympy.Basic):
+        shape_env = V.graph.sizevars.shape_env
+        if not isinstance(value, sympy.Expr):
+            return shape_env.create_symboolnode(value)
+        if not value.is_integer:
+            return shape_env.create_symfloatnode(value, hint=None)
+        return convert_to_symint(value)
+    if isinstance(value, ir.IRNode) and value.has_tensor_output():
+        with V.fake_mode:
+            return ir.ir_node_to_tensor(value)
+    return value
+
+
+def _fx_nodes(operation: Any) -> list[Node]:
+    node = getattr(operation, "fx_node", None)
+    return [node] if node is not None else list(operation.get_origins())
+
+
+def _label(operation: Any) -> str:
+    if isinstance(operation, ir.InvokeSubgraph):
+        return f"region {operation.subgraph.graph_module.meta.get(NAME)}"
+    targets = [str(node.target) for node in _fx_nodes(operation) if node.op == "call_function"]
+    return str(getattr(operation, "op_overload", None) or next(iter(targets), "a copy"))
+
+
+def _source(operation: Any) -> str:
+    """The innermost line of the user's code."""
+    for node in _fx_nodes(operation):
+        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+        for file, line in reversed(frames):
+            if not file.startswith(torch.__path__[0]):
+                return f"{file}:{line}"
+    return ""

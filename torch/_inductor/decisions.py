@@ -1,0 +1,123 @@
+"""A record of what the compile controls decided: regions, partitions and tuned calls.
+
+Records are plain JSON values. They are cached with the compiled graph and published whenever
+it is loaded, so a warm start reports the same as a cold one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch._logging import getArtifactLogger, trace_structured
+
+from .virtualized import V
+
+if TYPE_CHECKING:
+    from .graph import GraphLowering
+
+Record = dict[str, Any]
+
+_logs = {
+    "region": getArtifactLogger(__name__, "compile_regions"),
+    "partitions": getArtifactLogger(__name__, "cudagraph_partitions"),
+    "tuning": getArtifactLogger(__name__, "custom_op_tuning"),
+}
+_pending: weakref.WeakKeyDictionary[GraphLowering, list[Record]] = weakref.WeakKeyDictionary()
+_collectors: dict[int, list[Record]] = {}
+
+
+@contextlib.contextmanager
+def collect() -> Iterator[list[Record]]:
+    """Yields a list that receives the records of each graph compiled or loaded in the block.
+
+    Example::
+
+        with decisions.collect() as records:
+            torch.compile(model)(x)
+        print(*map(decisions.describe, records), sep="\\n")
+    """
+    records: list[Record] = []
+    _collectors[id(records)] = records
+    try:
+        yield records
+    finally:
+        del _collectors[id(records)]
+
+
+def root_graph() -> GraphLowering:
+    graph = V.graph
+    while hasattr(graph, "parent"):
+        graph = graph.parent
+    return graph
+
+
+def record(kind: str, **fields: object) -> Record:
+    """Adds a record to the graph being compiled. The caller may go on filling it in."""
+    graph = root_graph()
+    entry = {"kind": kind, "graph": graph.get_training_phase(), **fields}
+    _pending.setdefault(graph, []).append(entry)
+    return entry
+
+
+def recorded(graph: GraphLowering) -> list[Record]:
+    return _pending.get(graph, [])
+
+
+def publish(records: Sequence[Record]) -> None:
+    if not records:
+        return
+    for collector in _collectors.values():
+        collector.extend(records)
+    for entry in records:
+        if _logs[entry["kind"]].isEnabledFor(logging.DEBUG):
+            _logs[entry["kind"]].debug("%s", describe(entry))
+    trace_structured(
+        "artifact",
+        metadata_fn=lambda: {"name": "compile_decisions", "encoding": "json"},
+        payload_fn=lambda: list(records),
+    )
+
+
+def describe(entry: Record) -> str:
+    lines = {"region": _region, "partitions": _partitions, "tuning": _tuning}[entry["kind"]]
+    return "\n  ".join(lines(entry))
+
+
+def _region(entry: Record) -> Iterator[str]:
+    yield (
+        f"region {entry['name']} ({entry['graph']}): "
+        f"calls {entry['calls']}, bodies compiled {entry['bodies']}"
+    )
+    for key, value in entry["settings"].items():
+        yield f"{key} = {value}"
+
+
+def _partitions(entry: Record) -> Iterator[str]:
+    partitions = entry["partitions"]
+    captured = sum(partition["captured"] for partition in partitions)
+    yield f"partitions ({entry['graph']}): {captured} captured, {len(partitions) - captured} outside"
+    for index, partition in enumerate(partitions):
+        place = "captured" if partition["captured"] else "outside"
+        yield f"{index:>3} {place:<8} {partition['nodes']} nodes"
+        for split in partition["splits"]:
+            source = f" at {split['source']}" if split["source"] else ""
+            yield f"      {split['op']}{source}: {split['reason']}"
+
+
+def _tuning(entry: Record) -> Iterator[str]:
+    yield f"{entry['name']}({entry['arguments']}): calls {entry['calls']}, {entry['basis']}"
+    yield from candidate_rows(entry["candidates"], entry["winner"])
+
+
+def candidate_rows(candidates: Sequence[Record], winner: str) -> Iterator[str]:
+    width = max((len(row["name"]) for row in candidates), default=0)
+    for row in candidates:
+        time = "-" if row["microseconds"] is None else f"{row['microseconds']:.1f} us"
+        error = "-" if row["error"] is None else f"{row['error']:.1e}"
+        verdict = "winner" if row["name"] == winner else row["verdict"]
+        reason = f": {row['reason']}" if row["reason"] else ""
+        yield f"{row['name']:<{width}} {time:>11}  error {error:<7}  {verdict}{reason}"

@@ -1,0 +1,129 @@
+"""The cache behind ``IRNode.get_free_symbol_uses``.
+
+A node's answer includes those of its inputs. So a miss is filled from the deepest input
+upwards, without recursion, and changing a node drops every answer that was built on it.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import sympy
+from torch.utils._ordered_set import OrderedSet
+
+Symbols = OrderedSet[sympy.Symbol]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+_CACHE = "_free_symbol_cache"
+_FIELDS_WITH_SYMBOLS = frozenset(
+    {"inputs", "data", "layout", "view", "_size", "_stride", "_offset"}
+    | {"constant_args", "kwargs", "grid", "subgraph_inps", "subgraph_outs"}
+)
+
+
+class _Cache:
+    def __init__(self, owner: object) -> None:
+        self.owner_id = id(owner)  # copy.copy shares this object with a node that may diverge
+        self.answers: dict[tuple[object, bool], Symbols] = {}
+        self.readers: dict[_Cache, None] = {}
+        self.contents = _contents(owner)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()
+
+    def drop(self) -> None:
+        stale = [self]
+        while stale:
+            cache = stale.pop()
+            stale.extend(cache.readers)
+            cache.answers, cache.readers = {}, {}
+
+
+class _Computing(threading.local):
+    cache: _Cache | None = None
+
+
+_computing = _Computing()
+
+
+class CachesFreeSymbols:
+    """Base of the IR classes: assigning a field that holds symbols drops the cached answers."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        if name in _FIELDS_WITH_SYMBOLS and (cache := self.__dict__.get(_CACHE)):
+            cache.drop()
+
+
+def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _Method]:
+    """``through`` names the field whose nodes the method asks in turn, if chains can be long."""
+
+    def decorate(method: Any) -> Any:
+        @functools.wraps(method)
+        def cached(self: Any, unbacked_only: bool = False) -> Symbols:
+            cache, reader = _cache_of(self), _computing.cache
+            key = method, unbacked_only  # an override and the method it extends differ
+            if key not in cache.answers:
+                try:
+                    _computing.cache = None
+                    _fill_from_below(_sources(self, through), unbacked_only)
+                    _computing.cache = cache
+                    answer = method(self, unbacked_only)
+                finally:
+                    _computing.cache = reader
+                cache.answers[key] = answer
+            if reader is not None and reader is not cache:
+                cache.readers[reader] = None
+            return cache.answers[key].copy()
+
+        cached.through = through  # type: ignore[attr-defined]
+        return cached
+
+    return decorate
+
+
+def _cache_of(node: Any) -> _Cache:
+    cache = node.__dict__.get(_CACHE)
+    if cache is None or cache.owner_id != id(node):
+        cache = node.__dict__[_CACHE] = _Cache(node)
+    elif (contents := _contents(node)).keys() != cache.contents.keys():
+        cache.contents = contents
+        cache.drop()
+    return cache
+
+
+def _contents(node: object) -> dict[int, object]:
+    """What an edit in place, such as ``inputs[0] = x``, changes without an assignment."""
+    fields = vars(node)
+    items = [*_sources(node, "inputs"), *(fields.get("kwargs") or {}).values()]
+    for name in ("constant_args", "_size", "_stride"):
+        items.extend(fields.get(name) or ())
+    return {id(item): item for item in items}
+
+
+def _sources(node: object, field: str | None) -> Iterator[Any]:
+    value = vars(node).get(field) if field else None
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, (list, tuple)):
+            yield from item
+        elif item is not None:
+            yield item
+
+
+def _fill_from_below(nodes: Iterator[Any], unbacked_only: bool) -> None:
+    stack: list[tuple[Any, Iterator[Any]]] = [(None, nodes)]
+    while stack:
+        node, sources = stack[-1]
+        for source in sources:
+            method: Any = getattr(type(source), "get_free_symbol_uses", None)
+            through = getattr(method, "through", None)
+            if through and (method.__wrapped__, unbacked_only) not in _cache_of(source).answers:
+                stack.append((source, _sources(source, through)))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                node.get_free_symbol_uses(unbacked_only)

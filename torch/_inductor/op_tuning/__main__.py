@@ -1,0 +1,92 @@
+"""Shows, exports, imports and clears the stored results of custom-op autotuning."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from .. import decisions
+from . import results
+from .errors import InvalidResults
+from .store import Store, device_name, versions
+
+
+def _devices() -> dict[str, str]:
+    """The type of each device on this machine, by name."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator else 0
+    others = [torch.device(accelerator.type, i) for i in range(count)] if accelerator else []
+    return {device_name(device): device.type for device in [torch.device("cpu"), *others]}
+
+
+def show(store: Store, options: argparse.Namespace) -> None:
+    stored = store.all()
+    for result in stored:
+        question = result.question
+        title = f"{question.op}({question.arguments})"
+        where = f"{question.timing} on {question.device}; {question.versions}"
+        rows = decisions.candidate_rows([vars(row) for row in result.candidates], result.winner)
+        print("\n  ".join([title, where, *rows]))
+    print(f"{len(stored)} results in {store.directory}")
+
+
+def export(store: Store, options: argparse.Namespace) -> None:
+    chosen = [result for result in store.all() if options.device in result.question.device]
+    if not chosen:
+        raise InvalidResults(
+            f"{store.directory} has no results to export. Run your program once to tune it."
+        )
+    temporary = options.file.with_name(f".{options.file.name}.{os.getpid()}.tmp")
+    temporary.write_text(results.dumps(chosen), encoding="utf-8")
+    temporary.replace(options.file)
+    print(f"Exported {len(chosen)} results to {options.file}")
+
+
+def import_(store: Store, options: argparse.Namespace) -> None:
+    imported, devices = results.load(options.file), _devices()
+    if foreign := sorted({result.question.device for result in imported} - devices.keys()):
+        raise InvalidResults(
+            f"{options.file} was tuned on {' and '.join(foreign)}, but this machine has "
+            f"{' and '.join(devices)}. Tune on this kind of device, or export one device's "
+            "results with --device. Nothing was imported."
+        )
+    changed = store.merge(imported)
+    print(f"Imported {len(imported)} results, {changed} of them new, into {store.directory}")
+    unused = {
+        result.question.versions
+        for result in imported
+        if result.question.versions != versions(devices[result.question.device])
+    }
+    for other in sorted(unused):
+        print(f"Those from {other} are kept, but only used with those versions.", file=sys.stderr)
+
+
+def clear(store: Store, options: argparse.Namespace) -> None:
+    print(f"Removed {store.clear()} results from {store.directory}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="tuning", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="show | export | import | clear")
+    for command in (show, export, import_, clear):
+        subparser = commands.add_parser(command.__name__.rstrip("_"))
+        subparser.set_defaults(command=command)
+        if command in (export, import_):
+            subparser.add_argument("file", type=Path)
+        if command is export:
+            subparser.add_argument("--device", default="", help="only devices with this in the name")
+    options = parser.parse_args()
+    try:
+        options.command(Store.current(), options)
+    except (InvalidResults, OSError) as error:
+        print(f"tuning: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,193 @@
+"""One call of an op, bound to its schema, and how its arguments reach a candidate."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._library.utils import fill_defaults, is_builtin
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule
+
+_Parameter = inspect.Parameter
+
+
+def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument by its name in the schema, with defaults filled in."""
+    args, kwargs = fill_defaults(op._schema, args, kwargs)
+    names = (argument.name for argument in op._schema.arguments)
+    values = {**dict(zip(names, args, strict=False)), **kwargs}
+    return {k: list(v) if isinstance(v, (list, tuple)) else v for k, v in values.items()}
+
+
+def _varies(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, torch.SymInt))
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Its *inputs* are the tensors and symbolic sizes among the arguments, flattened."""
+
+    op: OpOverload
+    arguments: dict[str, Any]
+    result: Any  # fake tensors with the layouts that the op declares
+
+    @cached_property
+    def _leaves(self) -> list[tuple[str, Any]]:
+        return [(k, leaf) for k, v in self.arguments.items() for leaf in pytree.tree_leaves(v)]
+
+    @cached_property
+    def inputs(self) -> list[Any]:
+        return [leaf for _, leaf in self._leaves if _varies(leaf)]
+
+    @cached_property
+    def input_names(self) -> list[str]:
+        return [name for name, leaf in self._leaves if _varies(leaf)]
+
+    @cached_property
+    def mutated(self) -> list[int]:
+        """Positions in ``inputs``."""
+        written = {a.name for a in self.op._schema.arguments if a.alias_info and a.is_write}
+        return [i for i, name in enumerate(self.input_names) if name in written]
+
+    @cached_property
+    def outputs(self) -> list[torch.Tensor]:
+        return tensors_in(self.result)
+
+    @cached_property
+    def device(self) -> torch.device:
+        devices = [tensor.device for tensor in tensors_in([self.outputs, self.inputs])]
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    def select_inputs(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """The counterparts of ``inputs`` among other values for the same arguments."""
+        others = pytree.tree_leaves([arguments[name] for name in self.arguments])
+        return [x for (_, leaf), x in zip(self._leaves, others, strict=True) if _varies(leaf)]
+
+    def with_inputs(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        remaining = iter(inputs)
+        return pytree.tree_map(lambda x: next(remaining) if _varies(x) else x, self.arguments)
+
+    def with_outputs(self, outputs: Sequence[Any]) -> Any:
+        remaining = iter(outputs)
+        return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self.result)
+
+    def detached(self) -> Call:
+        """With a new fake for each tensor, so that a trace does not depend on which are the same."""
+
+        def fresh(x: torch.Tensor) -> torch.Tensor:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+        return replace(self, arguments=pytree.tree_map_only(torch.Tensor, fresh, self.arguments))
+
+    def was_passed(self, name: str) -> bool:
+        """Tracing fills in defaults, so a value equal to the default counts as not passed."""
+        argument = next((a for a in self.op._schema.arguments if a.name == name), None)
+        if argument is None:
+            return False
+        value = self.arguments[name]
+        return (
+            not argument.has_default_value()
+            or any(map(_varies, pytree.tree_leaves(value)))
+            or value != argument.default_value
+        )
+
+    def spread(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Positional up to the last tensor, and by name after it where the caller passed one."""
+        positional = [a.name for a in self.op._schema.arguments if not a.kwarg_only]
+        if not is_builtin(self.op):  # whose lowerings use other names than the schemas
+            while positional and positional[-1] not in self.input_names:
+                positional.pop()
+        named = {
+            name: value
+            for name, value in arguments.items()
+            if name not in positional and (self.was_passed(name) or value != self.arguments[name])
+        }
+        return [arguments[name] for name in positional], named
+
+    def as_graph(self, overrides: Mapping[str, Any] | None = None) -> GraphModule:
+        """A graph from the inputs to the outputs that calls the op itself."""
+        graph = Graph()
+        placeholders = [graph.placeholder(f"arg{i}") for i in range(len(self.inputs))]
+        for placeholder, value in zip(placeholders, self.inputs, strict=True):
+            placeholder.meta["val"] = value
+        args, kwargs = self.spread({**self.with_inputs(placeholders), **(overrides or {})})
+        node = graph.call_function(self.op, tuple(args), kwargs)
+        node.meta["val"] = self.result
+        node.meta["eager_input_vals"] = torch.fx.node.map_arg(
+            (node.args, node.kwargs), lambda source: source.meta["val"]
+        )
+        graph.output(tuple(_unpack(node)))
+        return GraphModule({}, graph)
+
+    def invoke(
+        self, fn: Callable[..., Any], params: Mapping[str, Any], inputs: Sequence[Any]
+    ) -> Any:
+        """Calls a candidate, whose parameters may be named or ordered unlike the schema's."""
+        while isinstance(fn, functools.partial) and not fn.args:
+            fn, params = fn.func, {**fn.keywords, **params}
+        values = self.with_inputs(inputs)
+        knobs = {name: value for name, value in params.items() if not self.was_passed(name)}
+        values.update((name, knobs.pop(name)) for name in values.keys() & knobs.keys())
+        try:
+            signature = inspect.signature(fn)
+        except (TypeError, ValueError):
+            signature = None
+        if signature is None or any(
+            p.kind is _Parameter.VAR_POSITIONAL for p in signature.parameters.values()
+        ):
+            args, kwargs = self.spread(values)
+            return fn(*args, **kwargs, **knobs)
+        optional = {n for n in values if not self.was_passed(n) and n not in params}
+        named = _match(list(signature.parameters.values()), values, knobs, optional)
+        leading = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
+        return fn(*[named.pop(p.name, p.default) for p in leading], **named)
+
+
+def _match(
+    parameters: list[_Parameter], values: dict[str, Any], knobs: dict[str, Any], optional: set[str]
+) -> dict[str, Any]:
+    """By name first. The arguments left over fill the parameters left over, in order."""
+    names = {parameter.name for parameter in parameters}
+    matched = knobs | {name: value for name, value in values.items() if name in names}
+    free = [
+        p
+        for p in parameters
+        if p.name not in matched and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    for name, value in values.items():
+        if name in names:
+            continue
+        # A default of the op's fills a knob of the candidate's only if both are floats, like eps.
+        wanted = free and (
+            name not in optional
+            or free[0].default is _Parameter.empty
+            or (isinstance(value, float) and isinstance(free[0].default, float))
+        )
+        if wanted:
+            matched[free.pop(0).name] = value
+        elif name not in optional:
+            matched[name] = value  # goes to **kwargs, or makes Python name it in an error
+    return matched
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _unpack(node: torch.fx.Node) -> list[torch.fx.Node]:
+    value = node.meta["val"]
+    if not isinstance(value, (list, tuple)):
+        return [node] if isinstance(value, torch.Tensor) else []
+    items = []
+    for index, item in enumerate(value):
+        if item is not None:
+            items.append(torch.fx.Proxy(node)[index].node)
+            items[-1].meta["val"] = item
+    return [tensor for item in items for tensor in _unpack(item)]

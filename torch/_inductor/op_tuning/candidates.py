@@ -1,0 +1,90 @@
+"""From a registration's configs to the implementations that compete for one call."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import compat
+from ..virtualized import V
+from .call import Call
+from .errors import Rejected, warn
+from .options import CustomOpConfig, Registration, checked_candidates, label
+from .tracing import Implementation, op_body, trace
+from .triton_launches import with_traceable_launches
+
+THE_OP = "the op itself"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    run: Callable[[Sequence[Any]], Any] | None  # of the call's inputs
+    config_patches: Mapping[str, Any] = field(default_factory=dict)
+    # If set, the op itself stands in, with these arguments, when ``run`` cannot be traced.
+    op_arguments: Mapping[str, Any] | None = None
+
+    def implement(self, call: Call) -> Implementation | Rejected:
+        if self.run is not None:
+            try:
+                return Implementation(self.name, call, trace(call, self.run), self.config_patches)
+            except Exception as error:
+                if self.op_arguments is None:
+                    return Rejected.because("cannot be traced", error)
+        gm = call.as_graph(self.op_arguments)
+        return Implementation(self.name, call, gm, self.config_patches, is_opaque=True)
+
+
+def configs_for(registration: Registration, call: Call) -> tuple[CustomOpConfig, ...]:
+    if registration.config_generator is None:
+        return registration.configs
+    tensors = {
+        name: value
+        for name, value in call.arguments.items()
+        if name in call.input_names and not isinstance(value, torch.SymInt)
+    }
+    with V.fake_mode:
+        generated = registration.config_generator(tensors)
+    configs = checked_candidates(generated, f"The result of {registration.name}'s config_generator")
+    if not configs and not compat.ALLOWS_NO_CONFIGS:
+        raise ValueError(
+            f"config_generator returned empty list for {registration.name} ({call.op}). "
+            "Return at least one config; CustomOpConfig() stands for the op's own body."
+        )
+    return configs
+
+
+def from_configs(
+    name: str, call: Call, configs: Sequence[CustomOpConfig], trace_body: bool
+) -> list[Candidate]:
+    for argument in dict.fromkeys(key for config in configs for key in config.params):
+        if call.was_passed(argument):
+            warn(
+                f"{name}: the caller passed {argument}, so the configs' values for it are ignored. "
+                "Leave it out of the call to have it tuned."
+            )
+    names = unique_names([label(config.decomposition, config.params) for config in configs])
+    candidates = []
+    for candidate_name, config in zip(names, configs, strict=True):
+        fn, op_arguments = config.decomposition, None
+        if fn is None:
+            fn = op_body(call.op) if trace_body else None
+            if fn is None or config.params.keys() <= call.arguments.keys():
+                op_arguments = {k: v for k, v in config.params.items() if not call.was_passed(k)}
+        run = fn and functools.partial(call.invoke, with_traceable_launches(fn), config.params)
+        candidates.append(Candidate(candidate_name, run, config.config_patches, op_arguments))
+    return candidates
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    seen = Counter([THE_OP])
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return unique

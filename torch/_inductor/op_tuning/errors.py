@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+
+class TuningWarning(UserWarning):
+    pass
+
+
+class NoValidCandidate(RuntimeError):
+    pass
+
+
+class ResultNotStored(RuntimeError):
+    pass
+
+
+class InvalidResults(ValueError):
+    """Stored or imported results that cannot be used."""
+
+
+class Rejected(Exception):
+    """A candidate is out of the contest. The verdict is one of a few words, for tables."""
+
+    def __init__(self, verdict: str, reason: str, error: float | None = None) -> None:
+        super().__init__(reason)
+        self.verdict, self.reason, self.error = verdict, reason, error
+
+    @staticmethod
+    def because(verdict: str, exception: Exception) -> Rejected:
+        if isinstance(exception, Rejected):
+            return exception
+        if isinstance(exception, (torch.OutOfMemoryError, MemoryError)):
+            verdict = "out of memory"
+        summary = next(iter(str(exception).strip().splitlines()), "")[:300]
+        return Rejected(verdict, f"{type(exception).__name__}: {summary}")
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    warnings.warn(message, TuningWarning, stacklevel=stacklevel + 1)

@@ -1,0 +1,90 @@
+"""Makes up real inputs for a call, without touching the user's tensors or random state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .call import Call, tensors_in
+from .options import InputGenerator
+
+# Gives a possibly symbolic size its value for one tuning run.
+Resolve = Callable[[Any], int]
+
+
+@contextlib.contextmanager
+def private_random_state(device: torch.device) -> Iterator[None]:
+    on_cpu = device.type == "cpu"
+    with torch.random.fork_rng(
+        devices=[] if on_cpu else [device], device_type="cuda" if on_cpu else device.type
+    ):
+        torch.default_generator.manual_seed(0)
+        if not on_cpu:
+            torch.get_device_module(device).manual_seed(0)
+        yield
+
+
+def random_state(device: torch.device) -> list[bytes]:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return [bytes(state.tolist()) for state in states]
+
+
+def make_inputs(
+    call: Call, resolve: Resolve, generators: Mapping[str, InputGenerator], positive: bool = False
+) -> list[Any]:
+    inputs = []
+    for name, fake in zip(call.input_names, call.inputs, strict=True):
+        # An index into any dimension of any other tensor is in range.
+        others = [x for x in tensors_in(call.inputs) if x is not fake] or tensors_in(fake)
+        bound = min((max(resolve(n), 1) for x in others for n in x.shape), default=1)
+        value = make_value(fake, resolve, bound, positive)
+        inputs.append(_generated(name, value, generators[name]) if name in generators else value)
+    return inputs
+
+
+def make_value(fake: Any, resolve: Resolve, bound: int = 1, positive: bool = False) -> Any:
+    if not isinstance(fake, torch.Tensor):
+        return resolve(fake)
+    shape, strides = list(map(resolve, fake.shape)), list(map(resolve, fake.stride()))
+    length = _storage_length(shape, strides)
+    if fake.dtype == torch.bool:
+        storage = torch.rand(length, device=fake.device) < 0.5
+    elif fake.is_floating_point() or fake.is_complex():
+        # Types of one byte have no random kernels.
+        dtype = fake.dtype if fake.dtype.itemsize > 1 else torch.float32
+        storage = torch.empty(length, dtype=dtype, device=fake.device)
+        storage = storage.uniform_(0.1, 0.9) if positive else storage.normal_()
+    else:
+        # Distinct where they can be: a scatter to repeated indices has no one right answer.
+        storage = torch.randperm(max(length, bound), device=fake.device)[:length] % bound
+    return storage.to(fake.dtype).as_strided(shape, strides)
+
+
+def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.as_strided([_storage_length(tensor.shape, tensor.stride())], [1])
+    return flat.clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _storage_length(shape: Sequence[int], strides: Sequence[int]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _generated(name: str, template: torch.Tensor, generate: InputGenerator) -> torch.Tensor:
+    """The generator's values, in the layout that the call has."""
+    values = generate(template)
+    if not isinstance(values, torch.Tensor) or values.shape != template.shape:
+        got = f"shape {tuple(values.shape)}" if isinstance(values, torch.Tensor) else repr(values)
+        raise ValueError(
+            f"input_gen_fns[{name!r}] returned {got}. "
+            f"Return a tensor shaped like its argument, here {tuple(template.shape)}."
+        )
+    once = tuple(slice(1) if stride == 0 else slice(None) for stride in template.stride())
+    template[once] = values[once].to(template.device, template.dtype, copy=True)
+    return template

@@ -1,0 +1,161 @@
+"""Lowers a call of a tuned op: once for all equal calls, choose; for each call, inline."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+import torch.utils._pytree as pytree
+from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
+
+from .. import config, decisions
+from ..cudagraph_partition import splits
+from ..virtualized import V
+from . import candidates, sizes
+from .call import Call, bind, tensors_in
+from .inlining import inline
+from .options import Registration
+from .registry import CHOSEN
+from .size_dispatch import lower_by_size
+from .sizes import Point
+from .tracing import Implementation
+from .tuner import Choice, Tuner
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    size: sympy.Expr
+    branches: list[tuple[float, Implementation]]
+    records: list[decisions.Record]
+
+
+_plans: weakref.WeakKeyDictionary[Any, dict[object, _Plan | None]] = weakref.WeakKeyDictionary()
+
+
+def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
+    """The IR for the current node, or NotImplemented if the op is to be lowered as usual."""
+    node, op = V.graph.current_node, registration.op
+    arguments = bind(op, args, kwargs)
+    if CHOSEN in node.meta:
+        if (chosen := node.meta[CHOSEN]) is None:
+            return NotImplemented
+        return chosen.call.with_outputs(inline(chosen, chosen.call.select_inputs(arguments)))
+
+    values = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
+    call = Call(op, bind(op, *node.meta.get("eager_input_vals", values)), node.meta.get("val"))
+    plan = kept_out = None
+    if obstacle := _obstacle(node, Call(op, bind(op, *values), call.result)):
+        log.info("Not tuning %s, because %s", op, obstacle)
+    else:
+        with V.fake_mode:
+            call = call.detached()
+        if splits.captures_graphs():
+            kept_out = splits.reason_for_call(op, *call.spread(call.arguments))
+        plan = _plan_for(registration, call, node, bool(kept_out))
+    if plan is None:
+        node.meta[CHOSEN] = None
+        return NotImplemented
+
+    for record in plan.records:
+        record["calls"] += 1
+    start = len(V.graph.operations)
+    outputs = lower_by_size(plan.size, plan.branches, call.select_inputs(arguments))
+    if kept_out:
+        splits.keep_out(V.graph.operations[start:], kept_out)
+    return call.with_outputs(outputs)
+
+
+def _obstacle(node: Node, call: Call) -> str | None:
+    sources = [source.meta.get("val") for source in node.all_input_nodes]
+    written = [call.inputs[position] for position in call.mutated]
+    if node.target is not call.op:
+        return "another lowering calls it"
+    if not all(isinstance(value, (torch.Tensor, torch.SymInt)) for value in sources):
+        return "an argument is neither a tensor, a size nor a constant"
+    if node.meta.get("unbacked_bindings"):
+        return "the size of its result depends on data"
+    if len(call.outputs) != sum(leaf is not None for leaf in pytree.tree_leaves(call.result)):
+        return "it returns something other than tensors"
+    if any(result.alias_info for result in call.op._schema.returns):
+        return "it returns one of its arguments, or a view"
+    if any(tensor.layout != torch.strided for tensor in tensors_in([call.inputs, call.outputs])):
+        return "it works on sparse tensors"
+    if all(statically_known_true(tensor.numel() == 0) for tensor in [*call.outputs, *written]):
+        return "it has nothing to compute"
+    for position in call.mutated:
+        others = tensors_in(call.inputs[:position] + call.inputs[position + 1 :])
+        if any(_may_overlap(call.inputs[position], other) for other in others):
+            return "an argument that it writes to overlaps another"
+    return None
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
+        return False
+    return (
+        a._has_symbolic_sizes_strides  # type: ignore[attr-defined]
+        or b._has_symbolic_sizes_strides  # type: ignore[attr-defined]
+        or bool(compute_overlapping_tensors([a, b], symbolic=False))
+    )
+
+
+def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool) -> _Plan | None:
+    layouts = pytree.tree_map_only(
+        torch.Tensor, lambda x: (x.dtype, x.device, x.shape, x.stride()), call.arguments
+    )
+    replayed = splits.captures_graphs() and not kept_out
+    key = id(registration), repr(layouts), kept_out, replayed, config.max_autotune
+    plans = _plans.setdefault(decisions.root_graph(), {})
+    if key not in plans:
+        plans[key] = None
+        if configs := candidates.configs_for(registration, call):
+            # An op is kept out of CUDA graphs when its body reads state, which a trace would fix.
+            opaque = kept_out or splits.listed_reason(call.op) or splits.has_rule(call.op)
+            entrants = candidates.from_configs(registration.name, call, configs, not opaque)
+            first = configs[0].decomposition
+            plans[key] = _plan(
+                Tuner(registration, call, entrants, None if kept_out else node, first, replayed)
+            )
+    return plans[key]
+
+
+def _plan(tuner: Tuner) -> _Plan:
+    size, ranges = sympy.Integer(0), [(math.inf, Point())]
+    if dispatch := tuner.registration.dispatch:
+        size = sizes.dispatched_size(tuner.call, dispatch, tuner.first_function)
+        ranges = sizes.ranges(tuner.call, size, dispatch)
+    plan = _Plan(size, [], [])
+    for end, point in ranges:
+        choice = tuner.choose(point)
+        plan.records.append(record_choice(tuner, point, choice))
+        same = plan.branches and plan.branches[-1][1] is choice.implementation
+        if same and not config.test_configs.force_no_impl_grouping:
+            plan.branches.pop()
+        plan.branches.append((end, choice.implementation))
+    return plan
+
+
+def record_choice(tuner: Tuner, point: Point, choice: Choice, calls: int = 0) -> decisions.Record:
+    outcomes: Sequence[Any] = choice.outcomes
+    return decisions.record(
+        "tuning",
+        name=tuner.registration.name,
+        op=tuner.call.op.name(),
+        arguments=point.describe(tuner.call),
+        calls=calls,
+        basis=choice.basis,
+        winner=choice.implementation.name,
+        candidates=list(map(dataclasses.asdict, outcomes)),
+    )

@@ -1,0 +1,142 @@
+"""What a user registers. Each value is checked as it is made, while the user's line is in view."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._higher_order_ops.region_options import checked_configs
+from torch._ops import OpOverload
+
+from .checking import Accuracy
+
+InputGenerator = Callable[[torch.Tensor], torch.Tensor]
+
+DEFAULT_RANGE_UPPER_BOUND = 65536
+
+
+def label(fn: Callable[..., Any] | None, params: Mapping[str, object]) -> str:
+    while isinstance(fn, functools.partial):
+        fn, params = fn.func, {**fn.keywords, **params}
+    name = "default" if fn is None else getattr(fn, "__name__", type(fn).__name__)
+    shown = (f"{key}={getattr(value, '__name__', value)}" for key, value in params.items())
+    return ", ".join([name, *shown])
+
+
+class CustomOpConfig:
+    """One candidate implementation of a custom op.
+
+    Args:
+        decomposition: a function with the op's arguments. Without one, the op's own body.
+        config_patches: Inductor settings for the kernels that are generated from it.
+        **params: passed to the function by name. They need not be in the op's schema.
+
+    Example::
+
+        CustomOpConfig(split_k_matmul, splits=16)
+        CustomOpConfig(rms_norm, config_patches={"coordinate_descent_tuning": True})
+    """
+
+    def __init__(
+        self,
+        decomposition: Callable[..., Any] | None = None,
+        config_patches: dict[str, Any] | None = None,
+        **params: Any,
+    ) -> None:
+        if decomposition is not None and not callable(decomposition):
+            raise TypeError(f"decomposition must be callable, got {type(decomposition)}")
+        self.decomposition = decomposition
+        self.config_patches = checked_configs(config_patches) or {}
+        self.params = params
+
+    def get_decomposition(
+        self, default_impl: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        fn = default_impl if self.decomposition is None else self.decomposition
+        if not callable(fn):
+            raise TypeError(f"{self} has no decomposition. Give it one, or pass default_impl.")
+        return fn
+
+    def __repr__(self) -> str:
+        return f"CustomOpConfig({label(self.decomposition, self.params)})"
+
+
+def checked_candidates(configs: object, what: str) -> tuple[CustomOpConfig, ...]:
+    if not isinstance(configs, (list, tuple)):
+        raise TypeError(f"{what} must be a list or tuple of CustomOpConfig, got {type(configs)}")
+    for config in configs:
+        if not isinstance(config, CustomOpConfig):
+            raise TypeError(
+                f"Each config must be a CustomOpConfig object, got {type(config)}. "
+                "Wrap a function as CustomOpConfig(function)."
+            )
+    return tuple(CustomOpConfig(c.decomposition, c.config_patches, **c.params) for c in configs)
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Tunes each range of ``tensor_name.shape[dim]``; a split point ends its range."""
+
+    tensor_name: str
+    dim: int
+    split_points: tuple[int, ...]
+    upper_bound: int  # the size at which the last, open range is timed
+
+    @staticmethod
+    def parse(dispatch_on: Any, split_points: Any) -> Dispatch | None:
+        if dispatch_on is None and split_points is None:
+            return None
+        if dispatch_on is None or split_points is None:
+            raise ValueError("Both dispatch_on and split_points must be given to tune by size")
+        if not isinstance(dispatch_on, dict) or not {"tensor_name", "dim"} <= dispatch_on.keys():
+            raise ValueError(
+                f"dispatch_on must be a dict like {{'tensor_name': 'x', 'dim': 0}}, got {dispatch_on}"
+            )
+        name, dim = dispatch_on["tensor_name"], dispatch_on["dim"]
+        bound = dispatch_on.get("range_upper_bound", DEFAULT_RANGE_UPPER_BOUND)
+        if not isinstance(name, str) or not isinstance(dim, int):
+            raise ValueError(
+                f"dispatch_on needs a string 'tensor_name' and an integer 'dim', got {dispatch_on}"
+            )
+        if not isinstance(bound, int) or bound <= 0:
+            raise ValueError(f"range_upper_bound must be a positive integer, got {bound!r}")
+        points = split_points if isinstance(split_points, (list, tuple)) else ()
+        if not points or not all(isinstance(point, int) and point > 0 for point in points):
+            raise ValueError("split_points must be a non-empty list of positive integers")
+        if sorted(points) != list(points):
+            raise ValueError("split_points must be sorted in ascending order")
+        return Dispatch(name, dim, tuple(dict.fromkeys(points)), bound)
+
+
+@dataclass(frozen=True)
+class Registration:
+    op: OpOverload
+    name: str
+    configs: tuple[CustomOpConfig, ...] = ()
+    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]] | None = None
+    input_gen_fns: Mapping[str, InputGenerator] = field(default_factory=dict)
+    dispatch: Dispatch | None = None
+    min_speedup_threshold: float = 1.0
+    benchmark_with_cudagraphs: bool = False
+    include_fallback: bool = True
+    accuracy: Accuracy = field(default_factory=Accuracy)
+
+
+def tensor_argument_names(op: OpOverload, first: Callable[..., Any] | None) -> dict[str, str]:
+    """The schema's name for each tensor argument, by that name and by the first candidate's."""
+    arguments = op._schema.arguments
+    names = {argument.name: argument.name for argument in arguments if "Tensor" in str(argument.type)}
+    try:
+        parameters = list(inspect.signature(first).parameters) if first else []
+    except (TypeError, ValueError):
+        parameters = []
+    aliases = zip(parameters, arguments, strict=False)
+    return names | {
+        alias: argument.name
+        for alias, argument in aliases
+        if argument.name in names and alias not in names
+    }

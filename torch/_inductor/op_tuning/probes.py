@@ -1,0 +1,206 @@
+"""Compiles an implementation with the pointwise code around its call, to time it as it will run."""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._ordered_set import OrderedSet
+
+from .. import compat, config
+from ..codecache import PyCodeCache
+from ..lowering import user_lowerings
+from ..utils import convert_to_symint
+from ..virtualized import V
+from .call import Call, bind
+from .inputs import Resolve, make_value
+from .registry import CHOSEN
+from .timing import Run
+from .tracing import Implementation
+
+aten = torch.ops.aten
+_RESHAPES = {aten.view, aten.reshape, aten.permute, aten.expand, aten.squeeze, aten.unsqueeze}
+_MAX_NEIGHBOURS = 16  # on each side
+
+_STANDALONE = {
+    "graph_partition": False,
+    "triton.cudagraphs": False,
+    "triton.autotune_at_compile_time": False,
+    "cpp_wrapper": False,
+    "fx_wrapper": False,
+    "benchmark_kernel": False,
+}
+
+
+def _fuses(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or node.target in user_lowerings:
+        return False
+    if not (
+        node.target.overloadpacket in _RESHAPES
+        or node.target is torch.ops.prims.convert_element_type.default
+        or (torch.Tag.pointwise in node.target.tags and not node.target._schema.is_mutable)
+    ):
+        return False
+    # Its other inputs get random values, which integers, as divisors or indices, cannot take.
+    return all(
+        isinstance(value, torch.SymInt)
+        or (isinstance(value, torch.Tensor) and _takes_any_value(value))
+        for value in (source.meta.get("val") for source in node.all_input_nodes)
+    )
+
+
+def _takes_any_value(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.dtype == torch.bool
+
+
+def _grow(seeds: Sequence[Node], step: Callable[[Node], Any], admit: Callable[[Node], bool]) -> Any:
+    found: OrderedSet[Node] = OrderedSet()
+    queue = list(seeds)
+    while queue and len(found) < _MAX_NEIGHBOURS:
+        node = queue.pop(0)
+        if node not in found and admit(node):
+            found.add(node)
+            queue.extend(step(node))
+    return found
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    call: Call
+    node: Node
+    members: list[Node]  # in graph order, the call among them
+    sources: list[Node]  # what they read from outside
+    arguments: list[Node]  # the node of each of the call's inputs
+
+    @staticmethod
+    def alone(call: Call) -> Neighbourhood:
+        (node,) = call.as_graph().graph.find_nodes(op="call_function", target=call.op)
+        return Neighbourhood.around(call, node, ())
+
+    @staticmethod
+    def around(call: Call, node: Node, generated: Collection[str]) -> Neighbourhood:
+        """``generated`` names the arguments whose values the user supplies."""
+        arguments = call.select_inputs(bind(call.op, node.args, node.kwargs))
+        mutated = [arguments[position] for position in call.mutated]
+        given = [x for x, name in zip(arguments, call.input_names, strict=True) if name in generated]
+        producers = _grow(
+            arguments,
+            lambda n: n.all_input_nodes,
+            lambda n: _fuses(n) and n not in mutated + given and _takes_any_value(n.meta["val"]),
+        )
+        results = _unpacked(node)
+        readers = [user for value in results + mutated for user in value.users if user > node]
+        consumers = _grow(readers, lambda n: n.users, _fuses)
+        members = sorted({*producers, *results, *consumers})
+        read = OrderedSet(source for member in members for source in member.all_input_nodes)
+        return Neighbourhood(call, node, members, list(read - OrderedSet(members)), arguments)
+
+    @property
+    def examples(self) -> list[Any]:
+        """The probe's inputs as fakes. Symbols come first: a size such as 2*s0 does not bind s0."""
+        own = dict(zip(self.arguments, self.call.inputs, strict=True))
+        values = [own.get(source, source.meta["val"]) for source in self.sources]
+        symbols = sorted(free_symbols(values), key=str)
+        return [*map(convert_to_symint, symbols), *values]
+
+    def graph(self, implementation: Implementation) -> GraphModule:
+        graph, placeholders = Graph(), []
+        for index, example in enumerate(self.examples):
+            placeholders.append(graph.placeholder(f"arg{index}"))
+            placeholders[-1].meta["val"] = example
+        env = dict(zip(reversed(self.sources), reversed(placeholders), strict=False))
+        for member in self.members:
+            env[member] = graph.node_copy(member, env.__getitem__)
+        env[self.node].meta[CHOSEN] = implementation
+        graph.output(
+            tuple(
+                env[member]
+                for member in self.members
+                if isinstance(member.meta.get("val"), torch.Tensor)
+                and (not member.users or not member.users.keys() <= set(self.members))
+            )
+        )
+        return GraphModule({}, graph)
+
+    def values(self, inputs: Sequence[Any], resolve: Resolve) -> list[Any]:
+        """The probe's real inputs, given the call's."""
+        own = dict(zip(self.arguments, inputs, strict=True))
+        examples = self.examples
+        symbols = examples[: len(examples) - len(self.sources)]
+        return [
+            *map(resolve, symbols),
+            *(own[n] if n in own else make_value(n.meta["val"], resolve) for n in self.sources),
+        ]
+
+
+def _unpacked(node: Node) -> list[Node]:
+    items = [user for user in node.users if user.target is operator.getitem]
+    return [node, *(inner for item in items for inner in _unpacked(item))]
+
+
+@dataclass(frozen=True)
+class Probe:
+    code: str
+    constants: dict[str, Any]
+
+    @staticmethod
+    def generate(neighbourhood: Neighbourhood, implementation: Implementation) -> Probe:
+        """Also hands its Triton kernels to the compile workers, so that probes build in parallel."""
+        from ..graph import GraphLowering
+
+        # Cached for the real graph too, so made while guards still count.
+        _ = implementation.lowerable
+        shape_env, examples = V.graph.sizevars.shape_env, neighbourhood.examples
+        # The probe runs at one size, so what Inductor assumes for it must not bind the real graph.
+        with shape_env.suppress_guards(), config.patch(_STANDALONE), V.set_extern_kernel_nodes([]):
+            graph = GraphLowering(
+                neighbourhood.graph(implementation),
+                example_inputs=examples,
+                shape_env=shape_env,
+                is_inference=True,
+                **compat.unpartitioned(),
+            )
+            graph.ras_by_symbol = {}  # the real graph's run-time assertions
+            with V.set_graph_handler(graph):
+                graph.run(*examples)
+                code = graph.codegen()[0].value
+        if GraphLowering.save_output_code is not None:
+            GraphLowering.save_output_code(code)
+        return Probe(code, graph.constants)
+
+    def load(self) -> Callable[[list[Any]], object]:
+        key, path = PyCodeCache.write(self.code)
+        return PyCodeCache.load_by_key_path(key, path, attrs=self.constants).call
+
+
+def start_loading(probes: Mapping[str, Probe], device: torch.device) -> dict[str, Callable[[], Any]]:
+    """C++ kernels are compiled when their module is loaded, so those load side by side."""
+    threads = config.compile_threads or 1
+    if device.type != "cpu" or threads == 1:
+        return {name: probe.load for name, probe in probes.items()}
+    distinct: dict[str, Future[Any]] = {}
+    with ThreadPoolExecutor(threads) as pool:
+        for probe in probes.values():
+            if probe.code not in distinct:
+                distinct[probe.code] = pool.submit(contextvars.copy_context().run, probe.load)
+    return {name: distinct[probe.code].result for name, probe in probes.items()}
+
+
+def bound(compiled: Callable[[list[Any]], object], values: list[Any], written: list[Any]) -> Run:
+    """A repeatable call. Integers that it updates are reset, or they would leave their range."""
+    counters = [(x, x.clone()) for x in written if not _takes_any_value(x)]
+
+    def run() -> object:
+        for counter, start in counters:
+            counter.copy_(start)
+        return compiled(values.copy())
+
+    return run

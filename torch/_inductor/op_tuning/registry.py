@@ -1,0 +1,98 @@
+"""Which ops are tuned. Inductor always imports this, so the rest is imported on first use."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch._ops import OpOverload
+
+from ..fingerprint import cache_key_part, describe
+
+if TYPE_CHECKING:
+    from .options import Registration
+
+# In a node's meta: the implementation to lower it with, or None for the op's usual lowering.
+CHOSEN = "op_tuning_choice"
+
+_being_inlined: ContextVar[tuple[OpOverload, ...]] = ContextVar("being_inlined", default=())
+
+
+@dataclass(frozen=True)
+class TunedLowering:
+    """An entry of ``user_lowerings``, where None stands for the usual lowering."""
+
+    registration: Registration
+
+    def lower(self, args: Any, kwargs: Any) -> Any:
+        from .lowering import lower_call
+
+        if self.registration.op in _being_inlined.get():
+            return NotImplemented
+        return lower_call(self.registration, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.lower(args, kwargs)
+        return None if result is NotImplemented else result
+
+
+def _user_lowerings() -> dict[Any, Any]:
+    from ..lowering import user_lowerings
+
+    return user_lowerings
+
+
+def register(registration: Registration) -> None:
+    _user_lowerings()[registration.op] = TunedLowering(registration)
+
+
+def lower_if_tuned(target: object, args: Any, kwargs: Any) -> Any:
+    """Runs before the op's layout constraints, which would keep the winner from fusing."""
+    lowering = _user_lowerings().get(target)
+    return lowering.lower(args, kwargs) if isinstance(lowering, TunedLowering) else NotImplemented
+
+
+@contextlib.contextmanager
+def not_tuning(op: OpOverload) -> Iterator[None]:
+    """A candidate that calls its own op means the op itself."""
+    token = _being_inlined.set((*_being_inlined.get(), op))
+    try:
+        yield
+    finally:
+        _being_inlined.reset(token)
+
+
+def cache_key() -> list[object]:
+    """All registrations: a graph does not show the ops that its backward will call."""
+    registrations = [
+        lowering.registration
+        for lowering in _user_lowerings().values()
+        if isinstance(lowering, TunedLowering)
+    ]
+    if not registrations:
+        return []
+    from .store import Store
+
+    return [*sorted(map(_cache_key_of, registrations)), Store.current().revision()]
+
+
+def _cache_key_of(registration: Registration) -> tuple[str, str]:
+    from ..codecache import BypassFxGraphCache
+    from .ranks import has_peers
+    from .tracing import op_body, op_fingerprint
+
+    functions = (
+        op_body(registration.op),
+        registration.config_generator,
+        *(config.decomposition for config in registration.configs),
+    )
+    if has_peers() and any(
+        "distributed" in token or "c10d" in token for token in describe(functions, state=False)
+    ):
+        # A rank that found the graph in its cache would leave the others waiting to tune.
+        raise BypassFxGraphCache(f"{registration.name} may be tuned in step across ranks")
+    content = cache_key_part(f"the registration of {registration.name}", registration)
+    return content, op_fingerprint(registration.op)

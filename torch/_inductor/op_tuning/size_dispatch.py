@@ -1,0 +1,89 @@
+"""Runs one of several implementations, by a size that is known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import sympy
+import torch
+from torch._higher_order_ops.region_options import NAME
+
+from .. import ir
+from ..region_buffers import write_back
+from ..virtualized import V
+from .inlining import inline
+from .probes import Neighbourhood
+from .tracing import Implementation
+
+if TYPE_CHECKING:
+    from ..codegen.wrapper import PythonWrapperCodegen
+
+# Each implementation with the largest size that it serves; the last one's is infinite.
+Branches = Sequence[tuple[float, Implementation]]
+
+
+class SizeDispatch(ir.InvokeSubgraph):
+    """Unlike ``torch.cond`` this can be captured: each size has a CUDA graph of its own."""
+
+    def __init__(
+        self,
+        size: sympy.Expr,
+        ends: Sequence[float],
+        branches: Sequence[ir.Subgraph],
+        operands: Sequence[ir.IRNode],
+        device: torch.device,
+    ) -> None:
+        super().__init__(branches[0], operands, ir.MultiOutputLayout(device=device))
+        self.size_expr, self.ends, self.branches = size, ends, branches
+
+    def codegen(self, wrapper: PythonWrapperCodegen) -> None:
+        for branch in self.branches:
+            wrapper.codegen_subgraph_common(branch)
+        *bounded, last = [branch.graph.name for branch in self.branches]
+        size = wrapper.codegen_sizevar(self.size_expr)
+        tests = [f"{f} if {size} <= {end} else " for f, end in zip(bounded, self.ends, strict=False)]
+        arguments = ", ".join(operand.codegen_reference() for operand in self.inputs)
+        wrapper.writeline(f"{self.get_name()} = ({''.join(tests)}{last})([{arguments}])")
+
+
+def lower_by_size(size: sympy.Expr, branches: Branches, operands: Sequence[Any]) -> list[Any]:
+    if len(branches) == 1 or V.graph.cpp_wrapper or V.graph.fx_wrapper:
+        # Those wrappers cannot pick a function at run time, so each range gets a graph.
+        holds = V.graph.sizevars.guard_or_false
+        fitting = (found for end, found in branches[:-1] if holds(sympy.Le(size, end)))
+        return inline(next(fitting, branches[-1][1]), operands)
+
+    call = branches[0][1].call
+    alone = Neighbourhood.alone(call)
+    examples = alone.examples
+    given = dict(zip(alone.arguments, operands, strict=True))
+    symbols = [symbol.node.expr for symbol in examples[: len(examples) - len(alone.sources)]]
+    values = [*symbols, *(given[source] for source in alone.sources)]
+    passed = [_operand(value, example) for value, example in zip(values, examples, strict=True)]
+    subgraphs = [_lower_branch(alone, implementation) for _, implementation in branches]
+    node = SizeDispatch(size, [end for end, _ in branches], subgraphs, passed, call.device)
+    node.outputs = [
+        ir.MultiOutput(ir.FallbackKernel.tensor_to_layout(output), node, [(list, index)])
+        for index, output in enumerate(call.outputs)
+    ]
+    write_back(node, values)
+    return [ir.TensorBox.create(output) for output in node.outputs]
+
+
+def _operand(value: Any, example: Any) -> ir.IRNode:
+    if isinstance(example, torch.Tensor):
+        value = ir.ExternKernel.require_exact_strides(
+            ir.ExternKernel.realize_input(value), example.stride()
+        )
+    return ir.ExternKernel.realize_input(value)
+
+
+def _lower_branch(alone: Neighbourhood, implementation: Implementation) -> ir.Subgraph:
+    gm, name = alone.graph(implementation), f"by_size_{len(V.graph.seen_subgraphs)}"
+    gm.meta[NAME] = implementation.call.op.name()
+    subgraph = V.graph.seen_subgraphs[name] = ir.Subgraph(name=name, graph_module=gm)
+    subgraph.graph = V.graph.make_subgraph(gm, alone.examples, name)
+    with V.set_graph_handler(subgraph.graph):
+        subgraph.graph.run(*alone.examples)
+    return subgraph

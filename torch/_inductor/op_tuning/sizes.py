@@ -1,0 +1,101 @@
+"""The concrete sizes at which a call with symbolic ones is tuned."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from ..virtualized import V
+from .call import Call, tensors_in
+from .options import Dispatch, tensor_argument_names
+
+# Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
+_MAX_ELEMENTS = 2**30
+
+
+@dataclass(frozen=True)
+class Point:
+    """A value for each symbol: the one it had when traced, unless overridden."""
+
+    overrides: Mapping[sympy.Symbol, int] = field(default_factory=dict)
+
+    def __call__(self, size: Any) -> int:
+        expr = sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size)
+        return int(expr.xreplace({s: sympy.Integer(self.value(s)) for s in expr.free_symbols}))
+
+    def value(self, symbol: sympy.Symbol) -> int:
+        if symbol in self.overrides:
+            return self.overrides[symbol]
+        low, high = _bounds(symbol)
+        return int(min(max(V.graph.sizevars.optimization_hint(symbol), low), high))
+
+    def describe(self, call: Call) -> str:
+        """The same text for the same call in any graph. Dynamic sizes go up to a power of two."""
+        symbols = free_symbols(call.inputs)
+        names = {s: sympy.Symbol(f"n{index}") for index, s in enumerate(symbols)}
+
+        def show(value: Any) -> str:
+            if isinstance(value, torch.SymInt):
+                return str(value.node.expr.xreplace(names))
+            if isinstance(value, (list, tuple)):
+                return f"[{', '.join(map(show, value))}]"
+            if not isinstance(value, torch.Tensor):
+                return value.type if isinstance(value, torch.device) else repr(value)
+            text = f"{str(value.dtype).removeprefix('torch.')}{show(value.shape)}"
+            dense = torch._prims_common.is_contiguous_or_false(value)
+            place = "" if value.device == call.device else f" on {value.device.type}"
+            return text + ("" if dense else f" strides {show(value.stride())}") + place
+
+        parts = [f"{name}={show(value)}" for name, value in call.arguments.items()]
+        parts += [f"{names[s]}~{1 << max(self.value(s) - 1, 0).bit_length()}" for s in symbols]
+        return ", ".join(parts)
+
+
+def _bounds(symbol: sympy.Expr) -> tuple[float, float]:
+    bounds = V.graph.sizevars.shape_env.bound_sympy(symbol)
+    low, high = bounds.lower, bounds.upper
+    return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
+
+
+def dispatched_size(call: Call, dispatch: Dispatch, first: Any) -> sympy.Expr:
+    names = tensor_argument_names(call.op, first)
+    tensor = call.arguments.get(names.get(dispatch.tensor_name, ""))
+    if not isinstance(tensor, torch.Tensor) or not -tensor.ndim <= dispatch.dim < tensor.ndim:
+        raise ValueError(
+            f"dispatch_on asks for dimension {dispatch.dim} of {dispatch.tensor_name!r}, but "
+            f"{call.op} is called with {Point().describe(call)}. Name one of those tensors."
+        )
+    size = tensor.shape[dispatch.dim]
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float, Point]]:
+    """The end of each range that the size can fall in, and the point at which to tune it."""
+    if not size.free_symbols:
+        return [(math.inf, Point())]
+    low, high = _bounds(size)
+    ends = [end for end in dispatch.split_points if low <= end < high]
+    last = min(max(dispatch.upper_bound, max(ends, default=0) + 1), high)
+    points = [_point_where(call, size, int(target)) for target in [*ends, last]]
+    return list(zip([*ends, math.inf], points, strict=True))
+
+
+def _point_where(call: Call, size: sympy.Expr, target: int) -> Point:
+    """Moves one symbol, so that every argument that shares it is resized."""
+    symbol = min(size.free_symbols, key=str)
+
+    def too_large(value: int) -> bool:
+        point = Point({symbol: value})
+        elements = (point(x.numel()) for x in tensors_in([call.inputs, call.outputs]))
+        return point(size) > target or max(elements) > _MAX_ELEMENTS
+
+    low, high = _bounds(symbol)
+    values = range(int(max(low, 1)), int(min(high, _MAX_ELEMENTS)) + 1)
+    return Point({symbol: values[max(bisect.bisect_left(values, True, key=too_large) - 1, 0)]})

@@ -1,0 +1,142 @@
+"""Times callables against each other, the way that they will run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+
+from .errors import Rejected
+from .ranks import ALONE, Ranks
+
+Run = Callable[[], object]
+# Takes one measurement, in seconds a call.
+Sampler = Callable[[], float]
+
+_BATCH_SECONDS = 1e-3
+_MAX_ROUNDS = 30
+_MAX_SECONDS = 2.0
+
+
+def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Sampler:
+    """Calls back to back: the slower of launching the work and doing it."""
+
+    def synchronize() -> None:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+
+    def sample(calls: int) -> float:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        synchronize()
+        return (time.perf_counter() - start) / calls
+
+    run()
+    (estimate,) = ranks.slowest([min(sample(1), sample(1))])
+    return functools.partial(sample, min(200, math.ceil(_BATCH_SECONDS / estimate)))
+
+
+def replay_sampler(run: Run, estimate: Callable[[Run], float] | None = None) -> Sampler:
+    """Device time under CUDA-graph replay. ``estimate`` gives a rough one in milliseconds."""
+    stream = _capture_stream(torch.cuda.current_device())
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run()
+        start.record()
+        with _refusing_host_syncs():
+            run()
+        end.record()
+    end.synchronize()
+    milliseconds = estimate(run) if estimate else start.elapsed_time(end)
+    # Several calls to a graph, so that the gap between two replays does not count.
+    calls = min(16, math.ceil(4 / max(milliseconds, 1e-3)))
+    graph = _capture(run, calls, stream)
+
+    def sample(replays: int) -> float:
+        graph.replay()  # keeps the device busy while the timed replays are queued
+        start.record()
+        for _ in range(replays):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e-3 / (calls * replays)
+
+    once = max(sample(1) * calls, 1e-6)
+    return functools.partial(sample, min(8, math.ceil(_BATCH_SECONDS / 4 / once)))
+
+
+def race(samplers: Mapping[str, Sampler], ranks: Ranks = ALONE) -> dict[str, float]:
+    """Samples in turn, so that drift hits all alike, and stops sampling the clear losers."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    running, spent = list(samplers), 0.0
+    for rounds in range(1, _MAX_ROUNDS + 1):
+        running.append(running.pop(0))
+        start = time.perf_counter()
+        times = [samplers[name]() for name in running]
+        *times, elapsed = ranks.slowest([*times, time.perf_counter() - start])
+        spent += elapsed
+        for name, seconds in zip(running, times, strict=True):
+            samples[name].append(seconds)
+        if rounds >= 2:
+            limit = min(_typical(samples[name]) for name in running) * (1.02 + 2.5 / rounds**2)
+            running = [name for name in running if min(samples[name]) <= limit]
+            if len(running) == 1 or spent > _MAX_SECONDS:
+                break
+    times = {name: _typical(taken) for name, taken in samples.items()}
+    # One that dropped out was not sampled through the same drift as the leaders, and cannot win.
+    best = min(times[name] for name in running)
+    floor = math.nextafter(best, math.inf)
+    return {name: t if name in running else max(t, floor) for name, t in times.items()}
+
+
+def _typical(samples: list[float]) -> float:
+    """The lower quartile: disturbances only ever add time."""
+    return sorted(samples)[len(samples) // 4]
+
+
+@functools.cache
+def _capture_stream(device_index: int) -> torch.cuda.Stream:
+    # One for all tuning, because cuBLAS keeps a workspace for every stream that it has seen.
+    return torch.cuda.Stream(device_index)
+
+
+@contextlib.contextmanager
+def _refusing_host_syncs() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        except RuntimeError as error:
+            raise Rejected.because("cannot be captured", error) from error
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
+def _capture(run: Run, calls: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    try:
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                for _ in range(calls):
+                    run()
+            finally:
+                graph.capture_end()
+    except RuntimeError as error:
+        # A capture that ends badly leaves the allocator and the generator in capture mode.
+        with contextlib.suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+            torch.zeros(1, device=stream.device)
+        raise Rejected.because("cannot be captured", error) from error
+    return graph

@@ -1,0 +1,190 @@
+"""Turns a candidate function into the graph that is checked, timed and inlined."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+import torch.utils._pytree as pytree
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import counters
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._library.custom_ops import _maybe_get_opdef
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.graph_module import _get_attr
+
+from .. import config
+from ..decomposition import select_decomp_table
+from ..fingerprint import NotFingerprintable, fingerprint, tensor_digest
+from ..virtualized import V
+from .call import Call, tensors_in
+from .errors import Rejected
+
+
+@dataclass(frozen=True, eq=False)
+class Implementation:
+    """A graph from a call's inputs to its outputs, valid for every size that the call accepts."""
+
+    name: str
+    call: Call
+    gm: GraphModule
+    config_patches: Mapping[str, Any] = field(default_factory=dict)
+    is_opaque: bool = False  # the graph only calls the op
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies what it computes, the same in every process."""
+        content = [*_describe(self.gm), fingerprint(dict(self.config_patches), state=True)]
+        return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+
+    @cached_property
+    def lowerable(self) -> GraphModule:
+        """After the passes that the graph around the call has been through."""
+        from .. import compile_fx
+
+        if self.is_opaque:
+            return self.gm
+        gm = GraphModule(self.gm, copy.deepcopy(self.gm.graph))
+        with config.patch(dict(self.config_patches)):
+            gm = compile_fx._recursive_joint_graph_passes(gm, input_device=self.call.device)
+            compile_fx.view_to_reshape(gm)
+            compile_fx._recursive_post_grad_passes(gm, is_inference=V.graph.is_inference)
+        return gm
+
+
+def op_body(op: OpOverload) -> Callable[..., Any] | None:
+    definition = _maybe_get_opdef(op)
+    return None if definition is None else definition._init_fn
+
+
+def op_fingerprint(op: OpOverload) -> str:
+    """The op's Python code, if any. Not the state that it reads, which no graph holds."""
+    definition = _maybe_get_opdef(op)
+    kernels = () if definition is None else tuple(definition._backend_fns.values())
+    return fingerprint((str(op._schema), kernels), state=False)
+
+
+def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
+    """Traces ``run(inputs)`` as a pure function, followed by the writes to mutated arguments."""
+
+    def pure(*inputs: Any) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
+        outputs = _checked_outputs(call, run(inputs))
+        return outputs, {i: inputs[i] for i in _written(call, inputs)}
+
+    def with_writes(*inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs, updates = dispatch_functionalize(pure, FunctionalTensorMode())(*inputs)
+        for position, value in updates.items():
+            inputs[position].copy_(value)
+        return tuple(outputs)
+
+    with V.fake_mode, torch.no_grad(), enable_python_dispatcher(), _on_trial(call):
+        gm = make_fx(with_writes, decomposition_table=select_decomp_table())(*call.inputs)
+    gm.graph.eliminate_dead_code()
+    gm.recompile()
+    values = [node.meta.get("val") for node in gm.graph.nodes]
+    if _unbacked(values) - _unbacked(call.inputs):
+        raise Rejected("cannot be traced", "it makes a size or a scalar from a tensor's data")
+    return gm
+
+
+def _unbacked(values: Sequence[object]) -> set[sympy.Symbol]:
+    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    leaves = [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, symbolic)]
+    return set(free_unbacked_symbols(leaves))
+
+
+@contextlib.contextmanager
+def _on_trial(call: Call) -> Iterator[None]:
+    """Lets the candidate use constant tensors, but not narrow the sizes that the graph accepts."""
+    static_sizes = {n for x in tensors_in(call.inputs) for n in x.shape if isinstance(n, int)}
+
+    def refuse_unless_sizes_match(guard: sympy.Basic, holds: sympy.Basic) -> None:
+        # The op's fake function seldom says that two arguments share a size; its candidates do.
+        if (type(guard), holds) in ((sympy.Eq, sympy.true), (sympy.Ne, sympy.false)) and all(
+            side.is_Symbol or (side.is_Integer and int(side) in static_sizes) for side in guard.args
+        ):
+            return
+        counters["inductor"]["custom_op_decomp_guard_skips"] += 1
+        raise Rejected(
+            "needs a guard",
+            f"it depends on {guard}, and the graph accepts other sizes too. "
+            "Mark that size static, or avoid branching on it",
+        )
+
+    fake_mode, shape_env = V.fake_mode, V.graph.sizevars.shape_env
+    before = fake_mode.allow_non_fake_inputs, shape_env.guard_filter
+    fake_mode.allow_non_fake_inputs, shape_env.guard_filter = True, refuse_unless_sizes_match
+    try:
+        with shape_env.ignore_fresh_unbacked_symbols():
+            yield
+    finally:
+        fake_mode.allow_non_fake_inputs, shape_env.guard_filter = before
+
+
+def _checked_outputs(call: Call, result: object) -> list[torch.Tensor]:
+    outputs = tensors_in(result)
+    if len(outputs) != len(call.outputs):
+        raise Rejected("wrong", f"it returns {len(outputs)} tensors, the op {len(call.outputs)}")
+    for index, (got, want) in enumerate(zip(outputs, call.outputs, strict=True)):
+        if (got.dtype, got.device, got.ndim) != (want.dtype, want.device, want.ndim) or not all(
+            a == b for a, b in zip(got.shape, want.shape, strict=True)
+        ):
+            got_text, want_text = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want))
+            raise Rejected("wrong", f"output {index} is {got_text}, the op's {want_text}")
+    return outputs
+
+
+def _written(call: Call, inputs: Sequence[Any]) -> Iterator[int]:
+    for position, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            torch._sync(value)
+            name, inner = call.input_names[position], value.elem  # type: ignore[attr-defined]
+            if torch._functionalize_has_metadata_mutation(inner):  # type: ignore[attr-defined]
+                raise Rejected("wrong", f"it changes the shape or strides of {name}")
+            if torch._functionalize_has_data_mutation(inner):  # type: ignore[attr-defined]
+                if position not in call.mutated:
+                    raise Rejected("wrong", f"it writes to {name}, which the op does not")
+                yield position
+
+
+def _describe(gm: GraphModule) -> Iterator[object]:
+    position = {node: index for index, node in enumerate(gm.graph.nodes)}
+
+    def neutral(value: object) -> str:
+        if isinstance(value, torch.fx.Node):
+            return f"%{position[value]}"
+        if isinstance(value, OpOverload):
+            return op_fingerprint(value)
+        return value.type if isinstance(value, torch.device) else repr(value)
+
+    for node in gm.graph.nodes:
+        if node.op == "get_attr":
+            value = _get_attr(gm, node.target)
+            yield list(_describe(value)) if isinstance(value, GraphModule) else tensor_digest(value)
+        elif node.op != "placeholder":
+            kwargs = dict(node.kwargs)
+            if "kernel_idx" in kwargs:  # positions in tables of this process
+                kernel = kernel_side_table.get_kernel(kwargs["kernel_idx"])
+                constants = kernel_side_table.get_constant_args(kwargs["constant_args_idx"])
+                kwargs.update(kernel_idx=_kernel_digest(kernel), constant_args_idx=repr(constants))
+            target = getattr(node.target, "__name__", node.target)
+            yield neutral(node.target) if isinstance(node.target, OpOverload) else target
+            yield torch.fx.node.map_aggregate((node.args, kwargs), neutral)
+
+
+def _kernel_digest(kernel: object) -> str:
+    try:
+        return fingerprint(kernel)
+    except NotFingerprintable:
+        return fingerprint(kernel, state=False)

@@ -1,0 +1,232 @@
+"""Chooses the implementation of one call: recall it, or check, time and remember."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+
+from .. import compat, config
+from ..fingerprint import NotFingerprintable, fingerprint
+from . import probes, timing
+from .call import Call
+from .candidates import THE_OP, Candidate
+from .contest import PASSED, Contest, Outcome
+from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
+from .inputs import private_random_state
+from .options import Registration, tensor_argument_names
+from .probes import Neighbourhood, Probe
+from .ranks import ALONE, Ranks, has_peers
+from .results import Question, Result
+from .sizes import Point
+from .store import Store, device_name, versions
+from .tracing import Implementation, op_body, op_fingerprint
+from .trial import Trial
+
+
+@dataclass(frozen=True)
+class Choice:
+    implementation: Implementation
+    basis: str
+    outcomes: Sequence[Outcome]
+
+
+@dataclass(frozen=True)
+class Tuner:
+    registration: Registration
+    call: Call
+    candidates: Sequence[Candidate]
+    node: Node | None  # the call in its graph, if it can fuse with its neighbours there
+    first_function: Any  # whose parameter names input_gen_fns may use
+    in_cuda_graph: bool
+
+    def choose(self, point: Point) -> Choice:
+        forced = config.test_configs.force_custom_op_decomposition
+        if forced is not None:
+            return self._forced(forced)
+        question, store = self._question(point), Store.current()
+        stored = store.get(question)
+        if stored is not None and not isinstance(self.traced.get(stored.winner), Implementation):
+            stored = None
+        winners = self.ranks.gather(stored and stored.winner)
+        if stored is not None and len(set(winners)) == 1:
+            return self._choice(stored, "stored")
+        if config.custom_op_tuning_stored_only:
+            raise ResultNotStored(
+                f"No stored result for {question.op}({question.arguments}), timed by "
+                f"{question.timing} on {question.device} with {question.versions} and these "
+                f"candidates, in {store.directory}. Tune it and import the results, or turn "
+                "custom_op_tuning_stored_only off."
+            )
+        with self._sandbox():
+            result = self._tune(question, point)
+        # The ranks agree on this result, which an older one on some of them must not undo.
+        return self._choice(store.add(result, replace=self.ranks != ALONE), "tuned")
+
+    @cached_property
+    def traced(self) -> dict[str, Implementation | Rejected]:
+        candidates = [*self.candidates, Candidate(THE_OP, run=None)]
+        return {candidate.name: candidate.implement(self.call) for candidate in candidates}
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        if not has_peers():
+            return ALONE
+        traced = list(self.traced.values())
+        if (body := op_body(self.call.op)) is not None:
+            # Shows the collectives even on a rank where no candidate can be traced.
+            probe = Candidate("", lambda inputs: self.call.invoke(body, {}, inputs))
+            traced.append(probe.implement(self.call))
+        return Ranks.taking_part_in(t.gm for t in traced if isinstance(t, Implementation))
+
+    @cached_property
+    def replayed(self) -> bool:
+        wanted = self.in_cuda_graph or self.registration.benchmark_with_cudagraphs
+        return wanted and self.call.device.type == "cuda" and self.ranks == ALONE
+
+    def _tune(self, question: Question, point: Point) -> Result:
+        registration, accuracy = self.registration, self.registration.accuracy
+        if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
+            raise NoValidCandidate(
+                f"{registration.name} has other candidates on other ranks. Register the same ones."
+            )
+        contest = Contest(registration.name, list(self.traced), self.ranks)
+        implementations = contest.stage("tracing", "cannot be traced", self._implementation)
+        if self.node is None:
+            around = Neighbourhood.alone(self.call)
+        else:
+            around = Neighbourhood.around(self.call, self.node, self._generators)
+        generated = contest.stage(
+            "generating", "does not compile", lambda n: Probe.generate(around, implementations[n])
+        )
+
+        reference = Contest(registration.name, [THE_OP], self.ranks)
+        trials = reference.stage("running", "raises", lambda _: self._trial(point, reference))
+        if not trials:
+            return self._untuned(question, reference.rejected[THE_OP])
+        trial = trials[THE_OP]
+        contest.errors = contest.stage(
+            "checking",
+            "raises",
+            lambda name: None
+            if name == THE_OP
+            else trial.check(implementations[name].gm, accuracy, contest.wait_for_peers),
+        )
+
+        if not registration.include_fallback:
+            contest.rejected[THE_OP] = Rejected("left out", "include_fallback is False")
+        if contest.remaining != [THE_OP]:
+            remaining = {name: generated[name] for name in contest.remaining}
+            loading = probes.start_loading(remaining, self.call.device)
+            compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
+            values = around.values(trial.inputs, point)
+            written = [trial.inputs[position] for position in self.call.mutated]
+            runs = {name: probes.bound(fn, values, written) for name, fn in compiled.items()}
+            contest.race(contest.stage("timing", "raises", lambda name: self._sampler(runs[name])))
+        return self._conclude(question, contest)
+
+    def _implementation(self, name: str) -> Implementation:
+        if isinstance(traced := self.traced[name], Rejected):
+            raise traced
+        return traced
+
+    @cached_property
+    def _generators(self) -> dict[str, Any]:
+        names, generators = tensor_argument_names(self.call.op, self.first_function), {}
+        for name, generator in self.registration.input_gen_fns.items():
+            if name in names:
+                generators[names[name]] = generator
+            else:
+                warn(
+                    f"Unknown argument name {name!r} in input_gen_fns of {self.registration.name}. "
+                    f"The tensor arguments are {', '.join(names)}."
+                )
+        return generators
+
+    def _trial(self, point: Point, contest: Contest) -> Trial:
+        trial = Trial(self.call, point, self._generators)
+        trial.run_the_op(self.registration.accuracy, self.ranks, contest.wait_for_peers)
+        return trial
+
+    def _sampler(self, run: timing.Run) -> timing.Sampler:
+        if not self.replayed:
+            return timing.launch_sampler(run, self.call.device, self.ranks)
+        asked = self.registration.benchmark_with_cudagraphs
+        return timing.replay_sampler(run, compat.stock_replay_timer() if asked else None)
+
+    def _conclude(self, question: Question, contest: Contest) -> Result:
+        name = self.registration.name
+        dropped = [
+            f"{candidate} ({rejected.verdict}): {rejected.reason}"
+            for candidate, rejected in contest.rejected.items()
+            if rejected.verdict != "left out"
+        ]
+        winner = contest.winner(THE_OP, self.registration.min_speedup_threshold)
+        if winner is None and not self.registration.include_fallback:
+            raise NoValidCandidate(f"No valid choices for {name}. " + "; ".join(dropped))
+        for text in dropped:
+            warn(f"{name}({question.arguments}) drops {text}.")
+        if winner is None:
+            winner = THE_OP
+            del contest.rejected[THE_OP]
+        return Result(question, winner, tuple(contest.outcomes()))
+
+    def _untuned(self, question: Question, cause: Rejected) -> Result:
+        hint = "" if cause.verdict == "random" else ". Give it valid inputs with input_gen_fns"
+        message = f"{self.registration.name} cannot be tuned: {cause.reason}{hint}."
+        if not self.registration.include_fallback:
+            raise NoValidCandidate(message)
+        warn(f"{message} The op itself is used.")
+        return Result(question, THE_OP, (Outcome(THE_OP, PASSED, cause.reason),))
+
+    def _forced(self, decomposition: bool) -> Choice:
+        usable = [t for t in self.traced.values() if isinstance(t, Implementation)]
+        chosen = usable[0 if decomposition else -1]
+        return Choice(chosen, "forced by test_configs", [Outcome(chosen.name, PASSED)])
+
+    def _choice(self, result: Result, how: str) -> Choice:
+        basis = f"{how}, timed by {result.question.timing}"
+        return Choice(self._implementation(result.winner), basis, result.candidates)
+
+    def _question(self, point: Point) -> Question:
+        registration, device = self.registration, self.call.device
+        options = (
+            *vars(registration.accuracy).values(),
+            registration.min_speedup_threshold,
+            registration.include_fallback,
+            torch.backends.cuda.matmul.fp32_precision == "tf32",
+            config.max_autotune or config.max_autotune_gemm,
+        )
+        try:
+            settings = fingerprint(options)
+        except NotFingerprintable:
+            settings = fingerprint(options, state=False)
+        content = (
+            op_fingerprint(self.call.op),
+            tuple((name, getattr(traced, "digest", None)) for name, traced in self.traced.items()),
+            settings,
+            fingerprint(tuple(registration.input_gen_fns.items()), state=False),
+            len(self.ranks.gather(None)),
+        )
+        return Question(
+            op=self.call.op.name(),
+            arguments=point.describe(self.call),
+            timing="CUDA-graph replay" if self.replayed else "launch and run",
+            device=device_name(device),
+            versions=versions(device.type),
+            content=fingerprint(content)[:32],
+        )
+
+    def _sandbox(self) -> contextlib.ExitStack:
+        stack, device = contextlib.ExitStack(), self.call.device
+        if device.type != "cpu":
+            stack.enter_context(torch.get_device_module(device).device(device))
+        for context in (unset_fake_temporarily(), torch.no_grad(), private_random_state(device)):
+            stack.enter_context(context)
+        return stack

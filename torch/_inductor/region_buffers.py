@@ -1,0 +1,103 @@
+"""Tells the caller's graph what a region does to the buffers that cross its border.
+
+The scheduler sees a region as one opaque kernel. Unless told, it assumes that the kernel
+writes none of its inputs and that each output is a buffer of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import ir
+from .utils import GPU_ALIGN_BYTES
+from .virtualized import V
+
+if TYPE_CHECKING:
+    from .graph import GraphLowering
+
+
+def _mutated_positions(call: ir.InvokeSubgraph) -> list[int]:
+    body = call.subgraph.graph
+    return [i for i, name in enumerate(body.graph_input_names) if name in body.mutated_buffers]
+
+
+def declare_mutations(call: ir.InvokeSubgraph) -> None:
+    """Must precede ``register_operation``, so that pending reads are scheduled before the call."""
+    for position in _mutated_positions(call):
+        operand = call.inputs[position]
+        layout = ir.NoneLayout(device=operand.get_device())
+        call.mutation_outputs.append(ir.MutationOutput(layout, operand, call))
+
+
+def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
+    results = ir.InvokeSubgraph.create(subgraph, *operands)
+    call = next(op for op in reversed(V.graph.operations) if isinstance(op, ir.InvokeSubgraph))
+    write_back(call, operands)
+    return _with_aliases(call, subgraph.graph, results)
+
+
+def write_back(call: ir.InvokeSubgraph, operands: Sequence[Any]) -> None:
+    """The call gets a copy of an operand whose strides do not suit it, and mutates the copy."""
+    for position in _mutated_positions(call):
+        passed = call.inputs[position]
+        if passed.get_name() != operands[position].maybe_get_name():
+            copy = ir.TensorBox.create(passed)
+            V.graph.call_function(torch.ops.aten.copy_.default, (operands[position], copy), {})
+
+
+def _with_aliases(call: ir.InvokeSubgraph, body: GraphLowering, results: list[Any]) -> list[Any]:
+    """An output that shares memory with an operand or an earlier output becomes its view."""
+    # Body buffer -> the caller's node on the same memory, and where in the buffer it starts.
+    owners = {name: (node, 0) for name, node in zip(body.graph_input_names, call.inputs, strict=True)}
+    aliased = []
+    for output, result in zip(body.graph_outputs, results, strict=True):
+        if isinstance(result, ir.MultiOutput):
+            result = _alias_or_own(output, result, owners)
+        aliased.append(result)
+    return aliased
+
+
+def _alias_or_own(output: ir.IRNode, result: ir.MultiOutput, owners: dict[str, Any]) -> ir.IRNode:
+    name, start = _allocation(output)
+    layout = result.layout
+    # The tensor that the body returns already points at its first element.
+    result.layout = ir.FixedLayout(
+        layout.device, layout.dtype, layout.size, layout.stride, is_pinned=layout.is_pinned
+    )
+    if name in owners:
+        owner, owner_start = owners[name]
+        if owner.get_dtype() == layout.dtype and V.graph.sizevars.statically_known_geq(
+            start, owner_start
+        ):
+            storage, base = ir.as_storage_and_layout(ir.TensorBox.create(owner))
+            offset = base.offset + start - owner_start
+            view = ir.FixedLayout(layout.device, layout.dtype, layout.size, layout.stride, offset)
+            return ir.ReinterpretView(data=storage, layout=view)
+        V.graph.never_reuse_buffers.update((owner.get_name(), result.get_name()))
+    owners.setdefault(name, (result, start))
+    if isinstance(output, ir.BaseView) or start != 0:
+        V.graph.never_reuse_buffers.add(result.get_name())  # may be a part of a larger buffer
+    if not V.graph.sizevars.statically_known_multiple_of(
+        start * layout.dtype.itemsize, GPU_ALIGN_BYTES
+    ):
+        V.graph.unaligned_buffers.add(result.get_name())
+    return result
+
+
+def _allocation(node: ir.IRNode) -> tuple[str, Any]:
+    """The buffer that owns the node's memory, and the node's offset in it."""
+    offset = node.get_layout().offset
+    while True:
+        while isinstance(node, (ir.MutableBox, ir.BaseView)):
+            node = node.data
+        layout = node.get_output_spec()
+        if isinstance(layout, ir.NonOwningLayout):
+            node = layout.view
+        elif isinstance(layout, ir.MutationLayoutSHOULDREMOVE):
+            node = layout.target
+        else:
+            return node.get_name(), offset
+        offset += node.get_layout().offset
