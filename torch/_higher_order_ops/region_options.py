@@ -20,6 +20,8 @@ from torch.fx import GraphModule, Node
 OPTIONS = "nested_region_config"
 # The key, in a body's meta, of the name of the function that it was traced from.
 NAME = "nested_region_name"
+# The key, in a body's meta, of the positions of the inputs that it writes to.
+MUTATED = "nested_region_mutated_inputs"
 
 PARTITIONER_NAMES = ("default_partition", "min_cut_rematerialization_partition")
 
@@ -146,23 +148,20 @@ def give_own_function(fn: Callable[..., Any], options: Any) -> tuple[Callable[..
     else:
         options = derive(options)
 
-    @functools.wraps(fn, updated=())
+    @as_wrapper_of(fn)
     def region(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
     return region, options
 
 
-def reuse_key(fn: Any) -> object:
-    """What two calls must share before their traces are compared or reused."""
-    return fn.__code__ if getattr(fn, "__marked_compile_region_config__", None) is None else fn
+def as_wrapper_of(fn: Callable[..., Any]) -> Callable[[Any], Any]:
+    def decorate(wrapper: Any) -> Any:
+        # Dynamo counts recompiles for each code object, which all regions would otherwise share.
+        wrapper.__code__ = wrapper.__code__.replace()
+        return functools.update_wrapper(wrapper, fn, updated=())
 
-
-def name_of(variable: Any) -> str:
-    """The name of the function or module that Dynamo is tracing as a region."""
-    target = variable.get_function() if hasattr(variable, "get_function") else variable.value
-    target = getattr(target, "__wrapped__", target)
-    return getattr(target, "__qualname__", type(target).__qualname__)
+    return decorate
 
 
 def annotate_call(node: Node, options: Any) -> None:
@@ -175,12 +174,13 @@ def annotate_call(node: Node, options: Any) -> None:
     node.meta["custom"] = custom
 
 
-def inherit_meta(body: GraphModule, traced_from: Any) -> None:
+def inherit_meta(body: GraphModule, traced_from: Any, same_signature: bool = True) -> None:
     """Tracing makes a new module, which must remember the region that it stands for."""
     while inner := getattr(traced_from, "subgraph", getattr(traced_from, "orig_callable", None)):
         traced_from = inner  # functionalization wraps the module
     meta = getattr(traced_from, "meta", {})
-    body.meta.update({key: meta[key] for key in (OPTIONS, NAME) if key in meta})
+    keys = (OPTIONS, NAME, MUTATED) if same_signature else (OPTIONS, NAME)
+    body.meta.update({key: meta[key] for key in keys if key in meta})
 
 
 def body_of(owner: GraphModule, node: Node) -> GraphModule | None:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from torch._functorch import partitioners
+import torch
 from torch._higher_order_ops.region_options import (
     NAME,
     OPTIONS,
@@ -25,6 +25,8 @@ class _RegionPartitioner(CustomPartitionerFn):
     """The user's partitioner, in the form in which Inductor runs one after its joint passes."""
 
     def __init__(self, partitioner: Partitioner | str) -> None:
+        from torch._functorch import partitioners
+
         named = isinstance(partitioner, str)
         self.partitioner = getattr(partitioners, partitioner) if named else partitioner
 
@@ -36,7 +38,9 @@ class _RegionPartitioner(CustomPartitionerFn):
         return None  # the cache keys hold the region's options instead
 
 
-def partitioner_for(call: Node, outer: Partitioner) -> tuple[bool, Partitioner]:
+def partitioner_for(
+    call: Node, outer: Partitioner, partition_inner_regions: Callable[[GraphModule], GraphModule]
+) -> tuple[bool, Partitioner]:
     """Whether the region that ``call`` runs has its own partitioner, and the function to use."""
     body = body_of(call.graph.owning_module, call)
     assert body is not None
@@ -49,6 +53,9 @@ def partitioner_for(call: Node, outer: Partitioner) -> tuple[bool, Partitioner]:
         chosen = outer
         with contextlib.ExitStack() as stack:
             stack.enter_context(config.patch(settings_of(options)))
+            # A saved view would have to be made again outside the region, for every call.
+            stack.enter_context(torch._functorch.config.patch(recompute_views=True))
+            joint = partition_inner_regions(joint)
             if own is not None:
                 chosen = _RegionPartitioner(own)
                 if getattr(outer, "func", outer) is partition_fn or options.fw_compiler:

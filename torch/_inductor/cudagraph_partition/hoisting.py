@@ -8,12 +8,12 @@ and static inputs, mutations and partition indices need no second treatment.
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._higher_order_ops.region_graphs import splice
 from torch._higher_order_ops.region_options import inherit_meta
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
@@ -42,7 +42,7 @@ def _hoist(gm: GraphModule, outlines: dict[GraphModule, GraphModule | None]) -> 
             _hoist(body, outlines)
             outlines[body] = _outline(body) if _is_divisible(body) else None
         if (outline := outlines[body]) is not None:
-            _splice(gm, call, outline)
+            splice(call, outline)
             gm.recompile()
 
 
@@ -137,7 +137,7 @@ class _Piece:
         output = self.graph.output(tuple(self.copier.env[node] for node in self.results))
         output.meta["user_visible_output_idxs"] = list(range(len(self.results)))
         module = GraphModule(body, self.graph)
-        inherit_meta(module, body)
+        inherit_meta(module, body, same_signature=False)
         record_original_output_strides(module)
         return module
 
@@ -202,32 +202,3 @@ def _outline(body: GraphModule) -> GraphModule:
         modules[name] = piece.finish(body)
         call.meta["val"] = tuple(node.meta["val"] for node in piece.results)
     return GraphModule(modules, graph)
-
-
-def _splice(gm: GraphModule, call: Node, outline: GraphModule) -> None:
-    body_node, _, *operands = call.args
-    env = dict(zip(outline.graph.find_nodes(op="placeholder"), operands, strict=True))
-    with gm.graph.inserting_before(call):
-        for node in outline.graph.find_nodes(op="get_attr"):
-            env[node] = gm.graph.get_attr(_adopt(gm, body_node.target, outline, node.target))
-            env[node].meta.update(node.meta)
-        results = gm.graph.graph_copy(outline.graph, env)
-    for user in list(call.users):
-        result = results[user.args[1]]
-        for reader in list(user.users):
-            reader.args, reader.kwargs = torch.fx.node.map_arg(
-                (reader.args, reader.kwargs), lambda n: result if n is user else n  # noqa: B023
-            )
-        gm.graph.erase_node(user)
-    gm.graph.erase_node(call)
-    if not body_node.users:
-        gm.graph.erase_node(body_node)
-
-
-def _adopt(gm: GraphModule, prefix: str, outline: GraphModule, target: str) -> str:
-    """The name under which ``gm`` holds one of the outline's attributes."""
-    value = _get_attr(outline, target)
-    names = (f"{prefix}_{target}{'_' * n}".replace(".", "_") for n in itertools.count())
-    name = next(name for name in names if getattr(gm, name, value) is value)
-    setattr(gm, name, value)
-    return name

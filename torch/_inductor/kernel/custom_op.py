@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,6 @@ import torch
 from torch._inductor import compat
 from torch._inductor.op_tuning import registry
 from torch._inductor.op_tuning.checking import Accuracy, Checker
-from torch._inductor.op_tuning.ir_api import (
-    fallback_choice as _create_fallback_choice,  # noqa: F401
-)
-from torch._inductor.op_tuning.ir_api import tune_ir_call
 from torch._inductor.op_tuning.options import (
     DEFAULT_RANGE_UPPER_BOUND,  # noqa: F401
     CustomOpConfig,
@@ -21,6 +18,7 @@ from torch._inductor.op_tuning.options import (
     Registration,
     checked_candidates,
 )
+from torch._inductor.select_algorithm import ExternKernelChoice
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 
@@ -156,8 +154,19 @@ def autotune_custom_op(
         benchmark_with_cudagraphs=benchmark_with_cudagraphs,
         include_fallback=include_fallback,
     )
+    from torch._inductor.op_tuning.ir_api import tune_ir_call
+
     choice = tune_ir_call(registration, decompositions, inputs, non_tensor_args, patches)
     return (choice.result, choice) if return_choice else choice.result
+
+
+@functools.cache
+def _create_fallback_choice(op: OpOverload) -> ExternKernelChoice:
+    """The op itself, as a choice for Inductor's algorithm selector."""
+    name = f"{op.namespace}_{op._opname}_{op._overloadname}_fallback_{id(op):x}"
+    return ExternKernelChoice(
+        op, name=name, has_out_variant=False, op_overload=op, use_fallback_kernel=True
+    )
 
 
 def _overload(op: object) -> OpOverload:

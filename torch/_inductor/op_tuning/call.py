@@ -78,13 +78,15 @@ class Call:
         remaining = iter(outputs)
         return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self.result)
 
-    def detached(self) -> Call:
-        """With a new fake for each tensor, so that a trace does not depend on which are the same."""
-
-        def fresh(x: torch.Tensor) -> torch.Tensor:
-            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-
-        return replace(self, arguments=pytree.tree_map_only(torch.Tensor, fresh, self.arguments))
+    def with_layouts_of(self, examples: Sequence[Any]) -> Call:
+        """Each tensor is a new one, so that a trace does not depend on which are the same."""
+        inputs = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            if isinstance(x, torch.Tensor)
+            else own
+            for own, x in zip(self.inputs, examples, strict=True)
+        ]
+        return replace(self, arguments=self.with_inputs(inputs))
 
     def was_passed(self, name: str) -> bool:
         """Tracing fills in defaults, so a value equal to the default counts as not passed."""

@@ -34,7 +34,7 @@ class Rejected(Exception):
             return exception
         if isinstance(exception, (torch.OutOfMemoryError, MemoryError)):
             verdict = "out of memory"
-        summary = next(iter(str(exception).strip().splitlines()), "")[:300]
+        summary = next(iter(str(exception).strip().splitlines()), "")[:300].rstrip(".")
         return Rejected(verdict, f"{type(exception).__name__}: {summary}")
 
 

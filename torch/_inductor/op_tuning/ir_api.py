@@ -12,7 +12,6 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ..cudagraph_partition import splits
-from ..select_algorithm import ExternKernelChoice
 from ..virtualized import V
 from .call import Call, bind
 from .candidates import THE_OP, Candidate, unique_names
@@ -93,12 +92,3 @@ def _bind_to_op(op: OpOverload, inputs: Sequence[Any], named: Mapping[str, Any])
     if len(inputs) > len(free):
         raise ValueError(f"{op._schema} cannot take {len(inputs)} tensor inputs")
     return bind(op, (), given | dict(zip(free, inputs, strict=False)))
-
-
-@functools.cache
-def fallback_choice(op: OpOverload) -> ExternKernelChoice:
-    """The op itself, as a choice for Inductor's algorithm selector."""
-    name = f"{op.namespace}_{op._opname}_{op._overloadname}_fallback_{id(op):x}"
-    return ExternKernelChoice(
-        op, name=name, has_out_variant=False, op_overload=op, use_fallback_kernel=True
-    )

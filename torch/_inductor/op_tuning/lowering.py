@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 import torch.utils._pytree as pytree
-from torch._C._dynamo.guards import compute_overlapping_tensors
+from torch._higher_order_ops.region_graphs import may_overlap
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
@@ -54,13 +54,16 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
         return chosen.call.with_outputs(inline(chosen, chosen.call.select_inputs(arguments)))
 
     values = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
-    call = Call(op, bind(op, *node.meta.get("eager_input_vals", values)), node.meta.get("val"))
+    # A mutating node may keep the value of the functional one that it was made from.
+    call = Call(op, bind(op, *values), node.meta.get("val") if op._schema.returns else None)
     plan = kept_out = None
-    if obstacle := _obstacle(node, Call(op, bind(op, *values), call.result)):
+    if obstacle := _obstacle(node, call):
         log.info("Not tuning %s, because %s", op, obstacle)
     else:
+        # Graph passes may have changed strides; the op is promised the ones it has in eager.
+        eager = call.select_inputs(bind(op, *node.meta.get("eager_input_vals", values)))
         with V.fake_mode:
-            call = call.detached()
+            call = call.with_layouts_of(eager)
         if splits.captures_graphs():
             kept_out = splits.reason_for_call(op, *call.spread(call.arguments))
         plan = _plan_for(registration, call, node, bool(kept_out))
@@ -96,19 +99,9 @@ def _obstacle(node: Node, call: Call) -> str | None:
         return "it has nothing to compute"
     for position in call.mutated:
         others = tensors_in(call.inputs[:position] + call.inputs[position + 1 :])
-        if any(_may_overlap(call.inputs[position], other) for other in others):
+        if any(may_overlap(call.inputs[position], other) for other in others):
             return "an argument that it writes to overlaps another"
     return None
-
-
-def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
-        return False
-    return (
-        a._has_symbolic_sizes_strides  # type: ignore[attr-defined]
-        or b._has_symbolic_sizes_strides  # type: ignore[attr-defined]
-        or bool(compute_overlapping_tensors([a, b], symbolic=False))
-    )
 
 
 def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool) -> _Plan | None:

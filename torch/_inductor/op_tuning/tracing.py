@@ -15,10 +15,10 @@ import torch
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
+from torch._higher_order_ops.region_functional import is_written, run_with_writes_last
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._ops import OpOverload
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -78,15 +78,13 @@ def op_fingerprint(op: OpOverload) -> str:
 def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
     """Traces ``run(inputs)`` as a pure function, followed by the writes to mutated arguments."""
 
-    def pure(*inputs: Any) -> tuple[list[torch.Tensor], dict[int, torch.Tensor]]:
+    def checked(*inputs: Any) -> list[torch.Tensor]:
         outputs = _checked_outputs(call, run(inputs))
-        return outputs, {i: inputs[i] for i in _written(call, inputs)}
+        _check_writes(call, inputs)
+        return outputs
 
     def with_writes(*inputs: Any) -> tuple[torch.Tensor, ...]:
-        outputs, updates = dispatch_functionalize(pure, FunctionalTensorMode())(*inputs)
-        for position, value in updates.items():
-            inputs[position].copy_(value)
-        return tuple(outputs)
+        return run_with_writes_last(checked, *inputs)
 
     with V.fake_mode, torch.no_grad(), enable_python_dispatcher(), _on_trial(call):
         gm = make_fx(with_writes, decomposition_table=select_decomp_table())(*call.inputs)
@@ -145,17 +143,12 @@ def _checked_outputs(call: Call, result: object) -> list[torch.Tensor]:
     return outputs
 
 
-def _written(call: Call, inputs: Sequence[Any]) -> Iterator[int]:
-    for position, value in enumerate(inputs):
-        if isinstance(value, torch.Tensor):
-            torch._sync(value)
-            name, inner = call.input_names[position], value.elem  # type: ignore[attr-defined]
-            if torch._functionalize_has_metadata_mutation(inner):  # type: ignore[attr-defined]
-                raise Rejected("wrong", f"it changes the shape or strides of {name}")
-            if torch._functionalize_has_data_mutation(inner):  # type: ignore[attr-defined]
-                if position not in call.mutated:
-                    raise Rejected("wrong", f"it writes to {name}, which the op does not")
-                yield position
+def _check_writes(call: Call, inputs: Sequence[Any]) -> None:
+    for position, (name, value) in enumerate(zip(call.input_names, inputs, strict=True)):
+        if is_written(value) and position not in call.mutated:
+            raise Rejected("wrong", f"it writes to {name}, which the op does not")
+        if isinstance(value, torch.Tensor) and torch._functionalize_has_metadata_mutation(value.elem):
+            raise Rejected("wrong", f"it changes the shape or strides of {name}")
 
 
 def _describe(gm: GraphModule) -> Iterator[object]:

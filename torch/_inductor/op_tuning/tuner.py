@@ -66,6 +66,8 @@ class Tuner:
             )
         with self._sandbox():
             result = self._tune(question, point)
+        if any(outcome.verdict == "out of memory" for outcome in result.candidates):
+            return self._choice(result, "tuned")  # which may not happen next time
         # The ranks agree on this result, which an older one on some of them must not undo.
         return self._choice(store.add(result, replace=self.ranks != ALONE), "tuned")
 
@@ -183,7 +185,8 @@ class Tuner:
         if not self.registration.include_fallback:
             raise NoValidCandidate(message)
         warn(f"{message} The op itself is used.")
-        return Result(question, THE_OP, (Outcome(THE_OP, PASSED, cause.reason),))
+        untried = [Outcome(c.name, cause.verdict, "the op cannot be tuned") for c in self.candidates]
+        return Result(question, THE_OP, (*untried, Outcome(THE_OP, PASSED, cause.reason)))
 
     def _forced(self, decomposition: bool) -> Choice:
         usable = [t for t in self.traced.values() if isinstance(t, Implementation)]

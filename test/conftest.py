@@ -1,0 +1,26 @@
+import os
+import sys
+import tempfile
+
+import hypothesis
+import pytest
+
+from torch_tiller.tree import is_tree
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not any(map(is_tree, sys.path)):
+        raise pytest.UsageError("The tests need the patched torch: torch-tiller run -m pytest")
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
+        config.add_cleanup(cache.cleanup)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name

@@ -1,0 +1,457 @@
+"""A region never changes what a program computes."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._dynamo import region_tracing
+from torch._dynamo.utils import counters
+from torch._inductor import config, decisions
+from torch.compiler import nested_compile_region as region
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    define_op,
+    graph_caches,
+    isolated,  # noqa: F401
+    on_each_device,
+)
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+
+
+@pytest.fixture(autouse=True)
+def strict():
+    region_tracing._warned.clear()
+    with torch._dynamo.config.patch(strict_compile_regions=True):
+        yield
+
+
+def rand(*shape, grad=True, device="cpu"):
+    return torch.randn(*shape or (8, 8), device=device, requires_grad=grad)
+
+
+# ---- who owns a buffer
+
+
+@on_each_device
+def test_a_saved_view_keeps_the_callers_buffer_alive(device):
+    loss = region(lambda x, w: (x @ w).tanh().sum())
+    fn = lambda x, w: loss(x[0] * 2, w) + loss(x[1] * 2, w)
+    assert_matches_eager(fn, rand(2, 4, 8, device=device), rand(device=device))
+
+
+@on_each_device
+def test_backward_overwrites_neither_inputs_nor_outputs(device):
+    block = region(lambda x, w: (x * w).tanh())
+
+    def fn(x, m):
+        w = m @ m
+        return block(block(block(x, w), w), w).view(-1)
+
+    assert_matches_eager(fn, rand(device=device), rand(device=device))
+
+
+@on_each_device
+def test_saved_slices_of_one_buffer_keep_their_offsets(device):
+    @region
+    def attend(x, w):
+        q, k, v = (x @ w).split(8, -1)
+        return F.scaled_dot_product_attention(*(t.view(1, 1, 4, 8) for t in (q, k, v))).view(4, 8)
+
+    fn = lambda x, w: attend(attend(x, w), w)
+    assert_matches_eager(fn, rand(4, 8, device=device), rand(8, 24, device=device) / 4)
+
+
+@training
+def test_an_output_with_an_offset(grad):
+    tail = region(lambda x: (x @ x)[3:, 1:])
+    assert_matches_eager(lambda x: tail(x).sin() + tail(x * 2).cos(), rand(grad=grad))
+
+
+@training
+def test_outputs_that_are_inputs_or_views_still_alias(grad):
+    @region
+    def block(x):
+        y = x.sin()
+        return x, x.t()[1:], y, y.view(-1), y
+
+    def fn(x):
+        x = x * 1.5
+        same, part, y, flat, again = block(block(x)[0])
+        part.mul_(2)
+        flat.add_(1)
+        return x, same, y, again
+
+    assert_matches_eager(fn, rand(grad=grad))
+
+
+def test_a_view_that_escapes_through_a_side_effect():
+    def fn(x):
+        kept = []
+        return keep_row(keep_row(x, kept), kept), kept
+
+    @region
+    def keep_row(x, kept):
+        y = x.sin()
+        kept.append(y[0])
+        return y
+
+    assert_matches_eager(fn, rand())
+
+
+# ---- mutation
+
+
+@training
+@on_each_device
+def test_updates_of_an_input_are_ordered_with_the_callers_reads(grad, device):
+    @region
+    def step(state, x):
+        state.mul_(0.5).add_(x)
+        return state.sin()
+
+    def fn(state, x):
+        before = state * 3
+        first = step(state, x)
+        between = state + 1
+        return before, first, between, step(state, x), state * 2
+
+    assert_matches_eager(fn, rand(grad=False, device=device), rand(grad=grad, device=device))
+
+
+@training
+def test_a_region_that_only_writes_to_slices_of_one_cache(grad):
+    @region
+    def write(row, x):
+        row[2:4] = x[:2].cos()
+
+    def fn(cache, x):
+        for row in cache:
+            write(row, x)
+        return cache.sum(0)
+
+    assert_matches_eager(fn, rand(3, 8, 8, grad=False), rand(grad=grad))
+
+
+def test_writes_by_keyword_by_custom_op_and_by_an_inner_region():
+    def accumulate(total: Tensor, x: Tensor) -> None:
+        total.add_(x)
+
+    op = define_op(accumulate, mutates=["total"])
+    inner = region(lambda a, x: (torch.add(a, x, out=a), x.sin())[1])
+
+    @region
+    def outer(a, b, x):
+        op(b, x)
+        return inner(a, x)
+
+    fn = lambda a, b, x: outer(a, b, outer(a, b, x))
+    assert_matches_eager(fn, *(rand(grad=False) for _ in range(3)))
+
+
+def test_batch_norm_updates_its_statistics_in_training():
+    block = region(lambda x, mean, var: F.batch_norm(x, mean, var, training=True).tanh())
+    fn = lambda x, mean, var: block(block(x, mean, var), mean, var)
+    assert_matches_eager(fn, rand(), torch.zeros(8), torch.ones(8))
+
+
+def test_the_caller_may_update_an_operand_that_backward_does_not_need():
+    block = region(lambda x, w: x + w.sin())
+
+    def fn(x, w):
+        h = x * 2
+        y = block(block(h, w), w)
+        return y, h.add_(1)
+
+    assert_matches_eager(fn, rand(), rand())
+
+
+# ---- what a reused trace depends on
+
+
+def holder(**attributes):
+    module = nn.Module()
+    vars(module).update(attributes)
+    return module
+
+
+@pytest.mark.parametrize("nest", [region, lambda f: lambda *a: checkpoint(f, *a, use_reentrant=False)])
+def test_a_setting_that_only_a_nested_body_reads(nest):
+    activate = nest(lambda m, x: x.relu() if m.kind == "relu" else x.tanh())
+    block = region(lambda m, x: activate(m, x - 0.5) * 2)
+    first, second = holder(kind="relu"), holder(kind="tanh")
+    assert_matches_eager(lambda x: block(second, block(first, x)), rand())
+
+
+def test_closures_of_one_function():
+    def make(weight, shift):
+        return region(lambda x: x * weight + shift)
+
+    first, second = make(rand(grad=False), 1), make(rand(grad=False), 2)
+    assert_matches_eager(lambda x: second(first(second(first(x)))), rand())
+
+
+def test_graphs_that_differ_only_in_a_keyword_a_length_or_a_type():
+    clamp = region(lambda x, bound: x.clamp(**{bound: 0}))
+    join = region(lambda x, n: torch.cat([x] * n))
+    scale = region(lambda x, factor: x.long() * factor)
+    fn = lambda x: (clamp(x, "min"), clamp(x, "max"), join(x, 2), join(x, 3), scale(x, 2), scale(x, 2.0))
+    assert_matches_eager(fn, rand(grad=False))
+
+
+def test_state_that_the_caller_changes_between_calls():
+    settings, block = holder(gain=1), region(lambda x: x.sin() * settings.gain)
+
+    def fn(x):
+        for gain in (1, 2, 3):
+            settings.gain = gain
+            x = block(x)
+        return x
+
+    assert_matches_eager(fn, rand())
+
+
+@training
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_follows_each_call(dtype, grad):
+    @region
+    def block(x):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ x
+        return x @ x, exact
+
+    def fn(x):
+        with torch.autocast("cpu", dtype):
+            low = block(x)
+        return low, block(x)
+
+    assert_matches_eager(fn, rand(grad=grad) / 4, tol=5e-2)
+
+
+def test_the_grad_mode_and_attention_backend_follow_each_call():
+    block = region(lambda x: F.scaled_dot_product_attention(x, x, x))
+
+    def fn(x):
+        with torch.no_grad():
+            frozen = block(x)
+        with sdpa_kernel(SDPBackend.MATH):
+            plain = block(x)
+        return block(x) * frozen + plain
+
+    assert_matches_eager(fn, rand(1, 2, 4, 8))
+
+
+# ---- random state
+
+
+@on_each_device
+@pytest.mark.parametrize("wrapper", ["none", "checkpoint", "region", "budget"])
+def test_backward_uses_the_mask_that_forward_drew(wrapper, device):
+    drop = region(lambda x: F.dropout(x, 0.5))
+    twice = lambda x: drop(x) * drop(x)
+    call = {"checkpoint": lambda x: checkpoint(twice, x, use_reentrant=False), "region": region(twice)}
+    fn = torch.compile(lambda x: [call.get(wrapper, twice)(x) for _ in "ab"], fullgraph=True)
+    x = torch.ones(512, device=device, requires_grad=True)
+    budget = 0.01 if wrapper == "budget" else 1.0
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        a, b = fn(x)
+        (a + 3 * b).sum().backward()
+    assert not torch.equal(a, b) and 64 < int(a.count_nonzero()) < 192
+    torch.testing.assert_close(x.grad, 2 * a + 6 * b)
+
+
+def test_a_call_without_a_gradient_among_equal_calls():
+    drop = region(lambda x: F.dropout(x, 0.5))
+    x = torch.ones(256, requires_grad=True)
+    fn = torch.compile(lambda x: (drop(x).detach(), drop(x), drop(x).detach()), fullgraph=True)
+    _, y, _ = fn(x)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, y)
+
+
+# ---- ordinary code
+
+
+@training
+def test_dynamic_shapes_and_returned_sizes_compile_once(grad):
+    @region
+    def block(x, w, p=0.0):
+        return F.dropout(x @ w, p).flatten(), x.shape[0] * 2
+
+    def fn(x, w):
+        for _ in range(3):
+            flat, n = block(x, w)
+            x = flat.view(n // 2, -1).tanh()
+        return x
+
+    compiled = torch.compile(fn, dynamic=True, fullgraph=True)
+    with decisions.collect() as records:
+        for rows in (3, 5):
+            assert_matches_eager(fn, rand(rows, 8, grad=grad), rand(grad=grad), compiled=compiled)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert [record["bodies"] for record in records] == [1] * (1 + grad)
+
+
+@training
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
+def test_a_data_dependent_size_made_inside(grad):
+    positive = region(lambda x: x[x > 0].sin())
+    assert_matches_eager(lambda x: positive(x).sum() + positive(x - 1).sum(), rand(grad=grad))
+
+
+@training
+def test_nested_regions_with_keywords_containers_and_none(grad):
+    @region
+    def inner(pair, *, bias=None, func=torch.sin):
+        y = func(pair["a"] @ pair["b"][0])
+        return {"y": y if bias is None else y + bias, "nothing": None, "ids": y.argmax(-1)}
+
+    @region
+    def outer(x, w):
+        first = inner({"a": x, "b": [w]}, func=torch.cos)
+        return inner({"a": first["y"], "b": [w]}, bias=w[first["ids"]])["y"], first["nothing"]
+
+    fn = lambda x, w: outer(outer(x, w)[0], w)[0]
+    assert_matches_eager(fn, rand(grad=grad), rand(grad=grad))
+
+
+@training
+def test_a_constant_made_inside(grad):
+    block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
+    assert_matches_eager(lambda x: block(block(x).sin()), rand(grad=grad) / 8)
+
+
+@training
+def test_tensor_subclasses(grad):
+    block = region(lambda x, w: (x @ w).tanh())
+    fn = lambda x, w: block(block(x, w), w)
+    results = []
+    for run in (fn, torch.compile(fn, fullgraph=True)):
+        torch.manual_seed(0)
+        x, w = (TwoTensor(torch.randn(8, 8), torch.randn(8, 8)).requires_grad_(grad) for _ in "xw")
+        with decisions.collect() as records:
+            y = run(x, w)
+        grads = torch.autograd.grad(y, (x, w), y.detach()) if grad else ()
+        results.append([(t.a, t.b) for t in (y, *grads)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert (records[0]["calls"], records[0]["bodies"]) == (2, 1)
+
+
+@training
+@on_each_device
+@config.patch(cpp_wrapper=True)
+def test_cpp_wrapper(grad, device):
+    inner = region(lambda x, ids: x[ids].sin())
+    block = region(lambda x, w, ids: x + inner(inner(x @ w, ids), ids))
+    fn = lambda x, w, ids: block(block(x, w, ids), w, ids)
+    x, w = (rand(grad=grad, device=device) for _ in "xw")
+    assert_matches_eager(fn, x, w, torch.randperm(8, device=device))
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+
+    @region
+    def step(self, layer, x):
+        return x + layer(x).tanh()
+
+    @region
+    def finish(self, x):
+        return x.sin()
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = self.step(layer, x)
+        return self.finish(self.finish(x))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_export_keeps_one_body_and_trains(strict):
+    model, x = Layers(), rand(grad=False)
+    program = torch.export.export(model, (x,), strict=strict)
+    calls = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    assert len(calls) == 5 and (not strict or len({call.args[0].target for call in calls}) == 2)
+    results = []
+    for run in (model, program.module()):
+        y = run(x)
+        results.append((y, torch.autograd.grad(y.sum(), list(run.parameters()))))
+    torch.testing.assert_close(*results)
+
+
+def test_a_warm_start_from_the_disk_cache():
+    model = Layers()
+    with graph_caches():
+        for _ in range(2):
+            torch.compiler.reset()
+            assert_matches_eager(lambda x: model(x), rand())
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_the_eager_backend_trains():
+    block = region(lambda x: x.sin())
+    assert_matches_eager(lambda x: block(block(x)), rand(), backend="eager")
+
+
+# ---- when a region cannot be kept
+
+
+def breaks(x, y):
+    x = x.sin()
+    torch._dynamo.graph_break()
+    return x.cos()
+
+
+def raises(x, y):
+    raise KeyError("not today")
+
+
+def writes_overlapping(x, y):
+    return x.add_(1) * y
+
+
+def reshapes_input(x, y):
+    return x.t_().sin()
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (breaks, "tracing it as one graph failed"),
+        (raises, "it raises KeyError"),
+        (writes_overlapping, "overlaps another of its inputs"),
+        (reshapes_input, "changes the shape or the storage of an input"),
+    ],
+)
+def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
+    block = region(body)
+
+    def call(x):
+        x = x * 2
+        return block(x, x.view(8, 8))
+
+    def guarded(x):
+        try:
+            return call(x)
+        except KeyError:
+            return x + 1
+
+    step = guarded if body is raises else call
+    fn = lambda x: step(step(x))
+    with pytest.raises(Exception, match=f"{body.__name__} cannot be kept, because .*{cause}"):
+        torch.compile(fn)(rand(grad=False))
+    torch.compiler.reset()
+    with (
+        torch._dynamo.config.patch(strict_compile_regions=False),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        assert_matches_eager(fn, rand(grad=False), fullgraph=body is not breaks)
+    (message,) = [str(w.message) for w in caught if w.category is region_tracing.RegionInlinedWarning]
+    assert cause in message and "options were not applied" in message

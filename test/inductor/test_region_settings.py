@@ -1,0 +1,133 @@
+import re
+import threading
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._functorch.partitioners import default_partition
+from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._inductor import config, decisions
+from torch._inductor.utils import run_and_get_code, run_fw_bw_and_get_code
+from torch.compiler import nested_compile_region
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    gpu,
+    graph_caches,
+    isolated,  # noqa: F401
+    on_each_device,
+)
+
+
+def region(fn, settings, partitioner=None):
+    options = NestedCompileRegionOptions(NestedCompileBackend.INDUCTOR, settings, partitioner)
+    return nested_compile_region(fn, backend_options=options)
+
+
+def leaf(device="cpu"):
+    return torch.randn(8, 8, device=device, requires_grad=True)
+
+
+def functions(code):
+    """The generated Python functions: the regions' bodies in order, and the caller."""
+    found = dict(re.findall(r"def (\w+)\((?:self, )?args\):\n((?: .*\n|\n)*)", code))
+    return [text for name, text in found.items() if name != "call"], found["call"]
+
+
+@on_each_device
+def test_a_lowering_setting_applies_to_forward_and_backward_and_nothing_else(device):
+    block = region(lambda x: x.sin(), {"fallback_by_default": True})
+    fn = lambda x: block(block(x.sin())).sin()
+    _, (forward, backward) = run_fw_bw_and_get_code(lambda: torch.compile(fn)(leaf(device)))
+    for code, op in ((forward, "torch.ops.aten.sin"), (backward, "torch.ops.aten.cos")):
+        (body,), caller = functions(code)
+        assert f"= {op}" in body and f"= {op}" not in caller
+    assert_matches_eager(fn, leaf(device))
+
+
+def test_a_code_generation_setting_is_inherited_and_overridden():
+    inherits = nested_compile_region(lambda x: x.cos())
+    overrides = region(lambda x: x.tanh(), {"nan_asserts": False})
+    outer = region(lambda x: overrides(inherits(inherits(x.sin()))), {"nan_asserts": True})
+    _, (code,) = run_and_get_code(torch.compile(lambda x: outer(x * 2)), torch.randn(8))
+    bodies, caller = functions(code)
+    assert ["isnan" in body for body in bodies] == [True, False, True]  # the inner two come first
+    assert "isnan" not in caller
+
+
+def test_a_scheduling_setting_applies_to_its_region_alone():
+    def two_results(x):
+        return x.sin(), x.cos()
+
+    seen = []
+    spy = lambda nodes: seen.append(len(nodes)) or nodes
+    block = region(two_results, {"_pre_fusion_custom_pass": spy})
+    assert_matches_eager(lambda x: [y.sum() for y in block(x + 1)], torch.randn(64))
+    assert seen == [2]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "phase", ["pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_post_pass"]
+)
+def test_graph_passes_see_the_region_and_nothing_else(phase, training):
+    seen = []
+    block = region(lambda x: x.tanh(), {phase: lambda graph: seen.append(str(graph))})
+    assert_matches_eager(lambda x: block(block(x.erf() + 1)), leaf().requires_grad_(training))
+    assert "tanh" in seen[0] and not any("erf" in graph for graph in seen)
+    if training and phase != "pre_grad_custom_pass":
+        assert any("tangents" in graph for graph in seen)
+
+
+@gpu
+def test_kernel_tuning_settings_reach_only_the_regions_kernels():
+    block = region(lambda x: x.sin(), {"coordinate_descent_tuning": True})
+    _, (code,) = run_and_get_code(torch.compile(lambda x: block(x.cos())), leaf("cuda").detach())
+    tuned = {
+        re.search(r"'kernel_name': 'triton_poi_fused_(\w+?)_", meta)[1]
+        for meta in re.findall(r"inductor_meta=.*'coordinate_descent_tuning': True", code)
+    }
+    assert tuned == {"sin"}
+
+
+@pytest.mark.parametrize("key", ["cpp_wrapper", "freezing", "triton.cudagraph_skip_dynamic_graphs"])
+def test_a_global_setting_is_refused_by_name(key):
+    block = region(lambda x: x.sin(), {key: True})
+    with pytest.raises(Exception, match=f"sets '{key}', which can only apply to a whole graph"):
+        torch.compile(lambda x: block(x))(torch.randn(4))
+
+
+def keep_all(margin):
+    return lambda *args, **kwargs: (margin, default_partition(*args, **kwargs))[1]
+
+
+def test_options_are_in_the_cache_keys_by_content():
+    def is_cached(settings, partitioner):
+        torch.compiler.reset()
+        counters.clear()
+        block = region(lambda x: x.sin().cos(), settings, partitioner)
+        with decisions.collect() as records:
+            assert_matches_eager(lambda x: block(block(x)), leaf())
+        assert [(r["graph"], r["calls"], r["bodies"]) for r in records] == [
+            ("forward", 2, 1),
+            ("backward", 2, 1),
+        ]
+        return counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+    with graph_caches():
+        assert not is_cached({"dce": True}, keep_all(1))
+        assert is_cached({"dce": True}, keep_all(1))
+        assert not is_cached({"dce": True}, keep_all(2))
+        assert not is_cached({"dce": False}, keep_all(1))
+        assert counters["inductor"]["fxgraph_cache_hit"] == 0
+        assert not is_cached({}, keep_all(threading.Lock()))
+        assert not is_cached({}, keep_all(threading.Lock()))
+
+
+def test_settings_are_restored_after_a_failure():
+    def fail(graph):
+        raise KeyError("broken pass")
+
+    block = region(lambda x: x.sin(), {"post_grad_custom_pre_pass": fail, "dce": True})
+    with pytest.raises(Exception, match="broken pass"):
+        torch.compile(lambda x: block(x))(torch.randn(4))
+    assert not config.dce and config.post_grad_custom_pre_pass is None

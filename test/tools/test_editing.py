@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+
+from torch_tiller.git import Repository
+
+
+@pytest.fixture
+def commits(sandbox):
+    sandbox.install(other="x = 1\n").output("edit")
+    return Repository(sandbox.checkout / ".tiller/9.1.0")
+
+
+def patches(sandbox):
+    root = sandbox.checkout / "patches"
+    return {str(path.relative_to(root)): path.read_text() for path in root.glob("*/*")}
+
+
+def test_edit_then_refresh_changes_nothing(sandbox, commits):
+    assert commits.text("log", "--format=%s").splitlines() == ["Greet loudly", "torch 9.1.0"]
+    before = patches(sandbox)
+    sandbox.output("refresh")
+    assert patches(sandbox) == before
+
+
+def test_a_new_commit_becomes_a_patch_and_a_dropped_one_goes(sandbox, commits):
+    commits.run("reset", "--hard", "base")
+    commits.commit({"torch/other.py": b"x = 2\n"}, "[core] Raise ../x\n\nBecause two is more.")
+    sandbox.output("refresh")
+    assert set(patches(sandbox)) == {"9.1.0/series", "9.1.0/core-raise-x.patch"}
+    assert "Because two is more." in patches(sandbox)["9.1.0/core-raise-x.patch"]
+    code = "import torch, torch.other; print(torch.greeting, torch.other.x)"
+    assert sandbox.output("run", "-c", code) == "hello 2"
+
+
+def test_releases_share_a_patch_until_one_changes_it(sandbox, commits):
+    shutil.copytree(sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0")
+    sandbox.output("refresh")
+    assert patches(sandbox)["9.2.0/series"] == "../9.1.0/greet.patch\n"
+    (commits.path / "torch/__init__.py").write_text('greeting = "AHOY"\nanswer = 42\n')
+    commits.run("commit", "--all", "--amend", "--no-edit")
+    sandbox.output("refresh")
+    assert sandbox.greeting() == "AHOY"
+    assert sandbox.install("9.2.0").greeting() == "HELLO"
+
+
+def test_unsaved_work_is_never_lost(sandbox, commits):
+    before = patches(sandbox)
+    (commits.path / "torch/other.py").write_text("x = 3\n")
+    assert "uncommitted changes" in sandbox.refusal("refresh")
+    assert "is not empty" in sandbox.refusal("edit")
+    assert commits.read("torch/other.py") == b"x = 3\n"
+    assert patches(sandbox) == before
+
+
+def test_a_commit_that_adds_a_file_is_refused(sandbox, commits):
+    commits.commit({"torch/new.py": b"y = 1\n"}, "Add a module")
+    assert "put whole files under torch/" in sandbox.refusal("refresh")

@@ -1,0 +1,131 @@
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from torch_tiller.base import Base
+from torch_tiller.series import Series, releases
+
+
+def snapshot(directory):
+    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def test_run_sees_patches_and_our_files_and_leaves_the_install_alone(sandbox):
+    before = snapshot(sandbox.install().site)
+    code = "import torch, torch.ours; print(torch.greeting, torch.ours.value)"
+    assert sandbox.output("run", "-c", code) == "HELLO 1"
+    assert snapshot(sandbox.site) == before
+
+
+def test_children_and_nested_runs_get_one_tree(sandbox):
+    child = "import os, torch; print(torch.greeting, os.environ['PYTHONPATH'].count('the cache'))"
+    nested = [sys.executable, "-S", "-m", "torch_tiller", "run", "-c", child]
+    assert sandbox.install().output("run", "-c", f"import subprocess; subprocess.run({nested})") == (
+        "HELLO 1"
+    )
+
+
+def test_arguments_exit_status_and_signals_pass_through(sandbox):
+    sandbox.install()
+    assert sandbox.output("run", "-c", "import sys; print(sys.argv[1:])", "-I", "--help") == (
+        "['-I', '--help']"
+    )
+    assert sandbox.run("run", "-c", "raise SystemExit(7)").returncode == 7
+    process = sandbox.start("run", "-uc", "import time; print('up'); time.sleep(60)")
+    assert process.stdout.readline() == "up\n"
+    process.terminate()
+    process.communicate()
+    assert process.returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize("flags", [["-I"], ["-uE"], ["-W", "ignore", "-I"]])
+def test_flags_that_would_load_stock_torch_are_refused(sandbox, flags):
+    assert "ignores PYTHONPATH" in sandbox.install().refusal("run", *flags, "-c", "pass")
+
+
+def test_no_torch(sandbox):
+    assert "pip install torch" in sandbox.refusal("run", "-c", "pass")
+    assert not sandbox.directories_in_cache()
+
+
+def test_unsupported_version(sandbox):
+    message = sandbox.install("8.0.0").refusal("run", "-c", "pass")
+    assert "torch 8.0.0 is not supported" in message and "pip install torch==9.1.0" in message
+    assert not sandbox.directories_in_cache()
+
+
+@pytest.mark.parametrize("built_before", [False, True])
+def test_altered_base_file_is_refused_even_where_the_patch_would_apply(sandbox, built_before):
+    sandbox.install()
+    if built_before:
+        sandbox.greeting()
+    with open(sandbox.site / "torch/__init__.py", "a") as file:
+        file.write("# a local fix\n")
+    message = sandbox.refusal("run", "-c", "pass")
+    assert "__init__.py was changed" in message and "--force-reinstall" in message
+    assert len(sandbox.directories_in_cache()) == built_before
+
+
+def test_unwritable_cache(sandbox):
+    (sandbox.root / "a file").touch()
+    cache = str(sandbox.root / "a file/cache")
+    assert "Set TORCH_TILLER_CACHE" in sandbox.install().refusal("run", TORCH_TILLER_CACHE=cache)
+
+
+def test_a_build_that_fails_halfway_leaves_nothing(sandbox):
+    (sandbox.install().site / "torch/z.py").symlink_to("missing")
+    assert "cannot build" in sandbox.refusal("run", "-c", "pass")
+    assert not sandbox.directories_in_cache()
+
+
+def test_a_changed_series_or_install_gets_a_new_tree(sandbox):
+    assert sandbox.install(other="x = 1\n").greeting() == "HELLO"
+    patch = sandbox.checkout / "patches/9.1.0/greet.patch"
+    patch.write_text(patch.read_text().replace("HELLO", "AHOY"))
+    assert sandbox.greeting() == "AHOY"
+    (sandbox.site / "torch/other.py").write_text("x = 22\n")
+    assert sandbox.output("run", "-c", "import torch.other as o; print(o.x)") == "22"
+
+
+def test_eight_runs_at_once_after_a_killed_build_leave_one_good_tree(sandbox):
+    sandbox.install(**{f"m{i}": "x = 1\n" for i in range(4000)})
+    victim = sandbox.start("run", "-c", "pass")
+    while not (sandbox.cache / ".building/torch").exists():
+        assert victim.poll() is None, "the build ended before it could be killed"
+        time.sleep(0.001)
+    victim.kill()
+    victim.communicate()
+    assert [path.name for path in sandbox.directories_in_cache()] == [".building"]
+
+    code = "import torch, torch.m3999; print(torch.greeting)"
+    processes = [sandbox.start("run", "-c", code) for _ in range(8)]
+    assert [process.communicate() for process in processes] == [("HELLO\n", "")] * 8
+    (tree,) = sandbox.directories_in_cache()
+    assert len(list(tree.glob("torch/m*.py"))) == 4000
+
+
+def test_unchanged_files_keep_their_bytecode_and_patched_ones_do_not(sandbox):
+    sandbox.install(other="x = 1\n")
+    subprocess.run([sys.executable, "-m", "compileall", "-q", sandbox.site], check=True)
+    log = sandbox.run("run", "-v", "-c", "import torch.other").stderr
+    matched = [line for line in log.splitlines() if " matches " in line and "the cache" in line]
+    assert [Path(line).name for line in matched] == ["other.py"]
+
+
+def test_status_says_whether_the_series_is_active(sandbox):
+    outside = sandbox.install().output("status")
+    assert "torch 9.1.0+cpu" in outside and "1 patches" in outside and "not built yet" in outside
+    assert "active:  no; start your program with torch-tiller run" in outside
+    assert "active:  yes" in sandbox.output("run", "-S", "-m", "torch_tiller", "status")
+
+
+def test_the_real_series_parses_for_every_release_and_leaves_this_torch_as_installed():
+    assert all(Series.load(release).patches() for release in releases())
+    base = Base.find()
+    changes = Series.load(base.release).changes(base)
+    for path in changes.keys() & base.recorded_hashes.keys():
+        assert base.read_unaltered(path) != changes[path]

@@ -1,0 +1,193 @@
+"""Rewrites Dynamo's region calls into the form that the later stages assume.
+
+Those stages need outputs that alias nothing and, under autograd, bodies that mutate no input.
+Ordinary code does both, so the views and the writes move to the caller.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.region_autograd import restored
+from torch._higher_order_ops.region_graphs import (
+    CannotKeepRegion,
+    calls_by_body,
+    may_overlap,
+    move_aliases_out,
+    replace_node,
+    retarget,
+    set_outputs,
+    splice,
+    take_result,
+    value_of,
+)
+from torch._higher_order_ops.region_options import MUTATED, NAME
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .region_tracing import STATE, report_inlined
+
+
+def settle_borders(gm: GraphModule, fake_mode: Any, exporting: bool) -> None:
+    settled: dict[GraphModule, str] = {}  # with their identifiers
+    for body in calls_by_body(gm):
+        if STATE not in body.meta:
+            continue  # made by graph deduplication, which keeps to the assumptions itself
+        calls = calls_by_body(gm)[body]  # inlining an earlier body may have added some
+        owners = {call.graph.owning_module for call in calls}
+        try:
+            _drop_specialized_sizes(body, calls)
+            if _settle(body, calls, fake_mode):
+                twins = (other for other in settled if _same(other, body, fake_mode, exporting))
+                twin = next(twins, body)
+                identifier = settled.setdefault(twin, calls[0].args[1])
+                for call in calls if twin is not body else ():
+                    retarget(call, twin, identifier)
+        except CannotKeepRegion as cause:
+            report_inlined(body.meta[NAME], str(cause))
+            for call in calls:
+                splice(call, body)
+        for owner in owners:
+            owner.recompile()
+
+
+def _drop_specialized_sizes(body: GraphModule, calls: Sequence[Node]) -> None:
+    """A size that turned out to be static during the first call is an input of its body alone."""
+    for position, node in reversed(list(enumerate(body.graph.find_nodes(op="placeholder")))):
+        size = value_of(node)
+        if isinstance(size, torch.SymInt) and size.node.expr.is_number:
+            replace_node(node, int(size))
+            for call in calls:
+                call.args = call.args[: 2 + position] + call.args[3 + position :]
+    body.recompile()
+
+
+def _same(a: GraphModule, b: GraphModule, fake_mode: Any, exporting: bool) -> bool:
+    from .variables.higher_order_ops import are_same_graph_modules
+
+    if a.meta[NAME] != b.meta[NAME]:
+        return False
+    with contextlib.ExitStack() as stack:
+        # An exported program does not say which gradients are wanted.
+        for node in (*a.graph.nodes, *b.graph.nodes) if exporting else ():
+            if node.op == "placeholder" and isinstance(example := value_of(node), torch.Tensor):
+                stack.callback(node.meta.update, example_value=example)
+                node.meta["example_value"] = example.detach()
+        return are_same_graph_modules(a.meta[NAME], a, b, fake_mode)
+
+
+def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
+    """False if nothing is left of the region."""
+    placeholders = body.graph.find_nodes(op="placeholder")
+    if any(isinstance(value_of(node), (torch.SymFloat, torch.SymBool)) for node in placeholders):
+        raise CannotKeepRegion("it takes a symbolic float or bool; pass a tensor instead")
+    mutated = _mutated_inputs(body, fake_mode)
+    for call in calls:
+        operands = [value_of(operand) for operand in call.args[2:]]
+        for position in mutated:
+            if any(may_overlap(operands[position], x) for i, x in enumerate(operands) if i != position):
+                raise CannotKeepRegion("it writes to an input that overlaps another of its inputs")
+    grad_enabled = body.meta[STATE][-1]
+    switched = set(_under_other_grad_mode(body, grad_enabled))
+    for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
+        move_aliases_out(body, calls, may_move=lambda node: node not in switched)
+
+    examples = [value_of(node) for node in placeholders]
+    trains = grad_enabled and any(getattr(x, "requires_grad", False) for x in examples)
+    if mutated and (trains or any(map(is_traceable_wrapper_subclass, examples))):
+        _move_writes_out(body, calls, mutated, grad_enabled)
+        mutated = ()
+    if not any(isinstance(value_of(n), torch.Tensor) for n in body.graph.output_node().args[0]):
+        if not mutated:  # all that is left is views and sizes, with nothing to compile
+            for call in calls:
+                splice(call, body)
+            return False
+        _add_dummy_output(body, calls, placeholders[mutated[0]], fake_mode)
+    body.meta[MUTATED] = mutated
+    return True
+
+
+def _mutated_inputs(body: GraphModule, fake_mode: Any) -> tuple[int, ...]:
+    """By functionalizing: version counters miss batch norm, Triton kernels and some custom ops."""
+    from torch._functorch._aot_autograd import functional_utils
+
+    with (
+        fake_mode,
+        fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
+        enable_python_dispatcher(),
+        restored(body.meta[STATE]),
+    ):
+        examples = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
+        examples = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
+        with (
+            torch._C._ExcludeDispatchKeyGuard(
+                torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+            ),
+            FunctionalTensorMode(_allow_token_discovery=True),
+        ):
+            inputs = [functional_utils.to_fun(example) for example in examples]
+            body(*inputs)
+            tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+            for position, tensor in tensors.items():
+                functional_utils.sync_functional_tensor(tensor)
+                if functional_utils.has_metadata_mutation(
+                    tensor, examples[position], check_only_storage_mutation=False
+                ):
+                    raise CannotKeepRegion("it changes the shape or the storage of an input")
+            return tuple(i for i, x in tensors.items() if functional_utils.has_data_mutation(x))
+
+
+def _under_other_grad_mode(body: GraphModule, at_entry: bool) -> Iterator[Node]:
+    enabled = at_entry
+    for node in body.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            enabled = node.args[0]
+        elif enabled != at_entry:
+            yield node
+
+
+def _like(node: Node, example: Node) -> Node:
+    node.meta["example_value"] = value_of(example)
+    return node
+
+
+def _move_writes_out(
+    body: GraphModule, calls: Sequence[Node], mutated: Sequence[int], grad_enabled: bool
+) -> None:
+    """The body updates copies and returns them, and the caller copies them in."""
+    graph, outputs = body.graph, list(body.graph.output_node().args[0])
+    placeholders, first = graph.find_nodes(op="placeholder"), len(outputs)
+    with graph.inserting_before(placeholders[-1].next):
+        for position in mutated:
+            original = placeholders[position]
+            copy = _like(graph.call_method("clone", (original,)), original)
+            original.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)
+            outputs.append(copy)
+    set_outputs(body, calls, outputs)
+    for call in calls:
+        graph = call.graph
+        with graph.inserting_before(call.next):
+            for index, position in enumerate(mutated, first):
+                operand = call.args[2 + position]
+                example = value_of(operand)
+                base = example if example._base is None else example._base
+                untracked = grad_enabled and (base.is_leaf or not example.requires_grad)
+                result = take_result(call, index, operand)
+                if untracked:
+                    graph.call_function(torch._C._set_grad_enabled, (False,))
+                _like(graph.call_method("copy_", (operand, result)), operand)
+                if untracked:
+                    graph.call_function(torch._C._set_grad_enabled, (True,))
+
+
+def _add_dummy_output(body: GraphModule, calls: Sequence[Node], like: Node, fake_mode: Any) -> None:
+    """A higher-order operator must return something."""
+    with body.graph.inserting_before(body.graph.output_node()), fake_mode:
+        dummy = body.graph.call_method("new_empty", (like, (0,)))
+        dummy.meta["example_value"] = value_of(like).new_empty((0,))
+    set_outputs(body, calls, [*body.graph.output_node().args[0], dummy])

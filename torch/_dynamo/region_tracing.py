@@ -1,0 +1,158 @@
+"""When two calls may share a traced region, and what happens when a region cannot be traced."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch._higher_order_ops import region_options
+from torch._higher_order_ops.region_autograd import ambient_state
+from torch._higher_order_ops.region_graphs import storages, value_of
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from . import config, exc
+
+STATE = "nested_region_state"
+
+_warned: set[tuple[str, str]] = set()
+
+
+class RegionInlinedWarning(UserWarning):
+    pass
+
+
+def report_inlined(name: str, cause: str) -> None:
+    if config.strict_compile_regions:
+        raise exc.TorchDynamoException(
+            f"The region {name} cannot be kept, because {cause}. Change it, or turn "
+            "torch._dynamo.config.strict_compile_regions off to have it inlined."
+        )
+    if (name, cause) not in _warned:
+        _warned.add((name, cause))
+        warnings.warn(
+            f"The region {name} was inlined and its options were not applied, because {cause}.",
+            RegionInlinedWarning,
+            stacklevel=1,
+        )
+
+
+def reuse_key(fn: Any) -> object:
+    """What two calls must share before one's trace stands in for the other's."""
+    has_options = getattr(fn, "__marked_compile_region_config__", None) is not None
+    # Closures of one function share its code, but not the values that they read.
+    return fn if has_options or fn.__closure__ else fn.__code__, ambient_state()
+
+
+def mark_body(body: GraphModule, variable: Any) -> None:
+    """Before the body is compared with earlier ones."""
+    target = _target(variable)
+    named = getattr(target, "__wrapped__", target)
+    body.meta[region_options.NAME] = getattr(named, "__qualname__", type(named).__qualname__)
+    body.meta[STATE] = ambient_state()
+    if (options := getattr(target, "__marked_compile_region_config__", None)) is not None:
+        if inspect.isfunction(target):
+            body.meta[region_options.OPTIONS] = options
+
+
+def _target(variable: Any) -> Any:
+    return variable.get_function() if hasattr(variable, "get_function") else variable.value
+
+
+def same_details(a: GraphModule, b: GraphModule) -> bool:
+    """What comparing two graphs' operands pair by pair does not see."""
+    keys = (STATE, region_options.OPTIONS)
+    return (
+        [a.meta.get(key) for key in keys] == [b.meta.get(key) for key in keys]
+        and len(a.graph.nodes) == len(b.graph.nodes)
+        and all(_details(x) == _details(y) for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True))
+    )
+
+
+def _details(node: Node) -> object:
+    if node.op == "placeholder":
+        return _kind(value_of(node))
+    leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    numbers = [repr(leaf) for leaf in leaves if isinstance(leaf, (int, float, complex))]
+    return structure, numbers, node.meta.get("custom")
+
+
+def _kind(value: object) -> object:
+    if is_traceable_wrapper_subclass(value):
+        names, context = value.__tensor_flatten__()
+        inner = [getattr(value, name) for name in names]
+        layouts = [(_kind(x), x.dtype, str(x.shape), str(x.stride())) for x in inner]
+        return type(value), names, repr(context), layouts
+    return isinstance(value, torch.Tensor)
+
+
+def inside_region(tx: Any) -> bool:
+    """A reused trace would hide what it read from the enclosing region's reuse condition."""
+    tracer = tx.output.current_tracer
+    while tracer is not None and "invoke_subgraph" not in (tracer.description or ""):
+        tracer = tracer.parent
+    return tracer is not None
+
+
+def report_to_parent(tracer: Any) -> None:
+    """What a nested operator's body read or changed, the enclosing body did too."""
+    tracer.parent.traced_sources |= tracer.traced_sources
+    tracer.parent.side_effect_stack = tracer.parent.side_effect_stack or tracer.side_effect_stack
+
+
+def can_stamp_out(operands: Sequence[Any], result: Any, arguments: Sequence[Any]) -> bool:
+    """A stamped-out call gets new, unrelated results, and finds its operands by their sources."""
+    given = {variable.as_proxy().node for variable in arguments if hasattr(variable, "proxy")}
+    nodes = [proxy.node for proxy in operands]
+    if not all(
+        node in given or "grapharg" in node.meta or isinstance(value_of(node), torch.SymInt)
+        for node in nodes
+    ):
+        return False
+    results = [item for item in vars(result).get("items", [result]) if hasattr(item, "proxy")]
+    taken = storages([value_of(node) for node in nodes])
+    for item in results:
+        own = storages(value_of(item.as_proxy().node))
+        if own & taken:
+            return False
+        taken |= own
+    return True
+
+
+def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any]:
+    """After a failure the frame is traced again, with a plain call in the region's place."""
+
+    @functools.wraps(trace_region)
+    def call(self: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        function = args[0].realize()
+        # The log outlives a restart, and no more.
+        failed = vars(tx.speculation_log).setdefault("untraceable_regions", set())
+        try:
+            target = _target(function)
+        except (AttributeError, NotImplementedError):
+            report_inlined(str(function), "it is defined inside the compiled function")
+            return function.call_function(tx, list(args[1:]), kwargs)
+        if id(target) in failed:
+            return function.call_function(tx, list(args[1:]), kwargs)
+        try:
+            # A symbolic float cannot cross the border, so those first met inside are constants.
+            with config.patch(specialize_float=True):
+                return trace_region(self, tx, args, kwargs)
+        except (exc.Unsupported, exc.ObservedException) as error:
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"it raises {type(error).__name__.removeprefix('Observed')}"
+            if isinstance(error, exc.Unsupported):
+                cause = f"tracing it as one graph failed ({first_line})"
+            named = getattr(target, "__wrapped__", target)
+            report_inlined(getattr(named, "__qualname__", type(named).__qualname__), cause)
+            failed.add(id(target))
+            tx.speculation_log.clear()
+            raise exc.RestartAnalysis(restart_reason=cause) from None
+
+    return call

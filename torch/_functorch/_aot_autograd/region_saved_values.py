@@ -1,0 +1,79 @@
+"""Shows the caller's partitioner what a partitioned region saves for backward."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.region_graphs import calls_by_body, move_aliases_out, value_of
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils.checkpoint import CheckpointPolicy
+
+
+def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node, Node]:
+    """The forward call of each backward call. A forward whose result gets no gradient has none."""
+    unpaired, pairs = list(reversed(forwards)), {}
+    for backward in backwards:
+        name = "fw" + backward.args[1].removeprefix("bw").rpartition("_")[0]
+        matches = [
+            call
+            for call in unpaired
+            if call.args[1] == name and call.args[2:] == backward.args[2 : len(call.args)]
+        ]
+        # Calls with the same operands still differ if the region draws random numbers.
+        pairs[backward] = min(matches, key=lambda call: call.meta.get("seq_nr") != backward.meta.get("seq_nr"))
+        unpaired.remove(pairs[backward])
+    return pairs
+
+
+def expose_saved_values(joint: GraphModule) -> None:
+    """Otherwise a saved input or view passes for a new buffer, which backward may overwrite."""
+    for body, calls in calls_by_body(joint).items():
+        calls = [call for call in calls if call.graph is joint.graph]
+        if calls and calls[0].args[1].startswith("partitioned_fw"):
+            _refresh_views(move_aliases_out(body, calls))
+        if _draws_random_numbers(body):
+            for call in calls:
+                for node in (call, *call.users):
+                    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _refresh_views(nodes: Sequence[Node]) -> None:
+    """Makes the fake values of these views, and of views of them, alias their new bases."""
+    pending = set(nodes)
+    while pending:
+        node = min(pending)
+        pending.remove(node)
+        args, kwargs = map_arg((node.args, node.kwargs), value_of)
+        if fake_mode := detect_fake_mode(args):
+            with fake_mode, torch._dispatch.python.enable_python_dispatcher():
+                node.meta["val"] = node.target(*args, **kwargs)
+        pending.update(
+            user
+            for user in node.users
+            if user.target is operator.getitem or getattr(user.target, "is_view", False)
+        )
+
+
+def _draws_random_numbers(body: GraphModule) -> bool:
+    return any(
+        isinstance(node.target, OpOverload) and _is_random(node)
+        for module in body.modules()
+        if isinstance(module, GraphModule)
+        for node in module.graph.nodes
+    )
+
+
+def _is_random(node: Node) -> bool:
+    if node.target.name().startswith("prims::inductor_seed"):
+        return True
+    names = (argument.name for argument in node.target._schema.arguments)
+    arguments = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    has_dropout = any(argument.name == "dropout_p" for argument in node.target._schema.arguments)
+    # Attention is tagged as random whether or not it drops anything.
+    is_seeded = torch.Tag.nondeterministic_seeded in node.target.tags
+    return is_seeded and not (has_dropout and not arguments.get("dropout_p"))

@@ -1,0 +1,105 @@
+"""Tensor subclasses at a region's border: below autograd, the tensors that they wrap cross it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+
+from .region_functional import with_node_meta
+from .region_options import inherit_meta
+from .utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
+
+Rebuild = Callable[[Iterator[Any]], list[Any]]
+
+# For a graph on plain tensors, how to wrap its outputs again.
+_rebuilders: weakref.WeakKeyDictionary[GraphModule, Rebuild] = weakref.WeakKeyDictionary()
+_plain_bodies: weakref.WeakKeyDictionary[Any, GraphModule] = weakref.WeakKeyDictionary()
+
+
+def example(value: Any) -> Any:
+    """A new fake like the value, outside functionalization."""
+    if not is_traceable_wrapper_subclass(value):
+        return _from_fun(value)
+    copy = transform_subclass(value, lambda _, inner: example(inner))
+    return copy.requires_grad_(value.requires_grad)
+
+
+def must_unwrap(operands: Sequence[Any]) -> bool:
+    if not any(map(is_traceable_wrapper_subclass, operands)):
+        return False
+    return (
+        not torch.is_grad_enabled()
+        or torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradOther)
+        or not any(getattr(operand, "requires_grad", False) for operand in operands)
+        or detect_fake_mode(operands) is None
+    )
+
+
+def call_unwrapped(hop: Any, body: Any, identifier: str, operands: Sequence[Any]) -> Any:
+    flat, _ = _flatten(operands)
+    if detect_fake_mode(flat) is None:
+        return body(*operands)
+    if body not in _rebuilders:
+        if body not in _plain_bodies:
+            with torch.no_grad():
+                plain = _trace(lambda fn, args: materialize_as_graph(fn, tuple(args)), body, operands)
+            inherit_meta(plain, body, same_signature=False)
+            _plain_bodies[body] = plain
+        body = _plain_bodies[body]
+    return tuple(_rebuilders[body](iter(hop(body, identifier, *flat))))
+
+
+def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., GraphModule]:
+    def trace(fn: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
+        return _maybe_reenter_make_fx(fn, **options)(*args)
+
+    def run(*args: Any) -> GraphModule:
+        has_subclasses = any(map(is_traceable_wrapper_subclass, args))
+        return _trace(trace, fn, args) if has_subclasses else trace(fn, args)
+
+    return run
+
+
+def _trace(trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]) -> GraphModule:
+    flat, rebuild_operands = _flatten(operands, track_grad=torch.is_grad_enabled())
+    rebuilders = []
+
+    def on_plain_tensors(*inner: Any) -> tuple[Any, ...]:
+        outputs, rebuild = _flatten(with_node_meta(fn)(*rebuild_operands(iter(inner))))
+        rebuilders.append(rebuild)
+        return tuple(outputs)
+
+    gm = trace(on_plain_tensors, flat)
+    _rebuilders[gm] = rebuilders[0]
+    return gm
+
+
+def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any], Rebuild]:
+    flat: list[Any] = []
+    builders: list[Callable[[Iterator[Any]], Any]] = []
+    for value in values:
+        if is_traceable_wrapper_subclass(value):
+            names, context = value.__tensor_flatten__()
+            inner, rebuild = _flatten([getattr(value, name) for name in names])
+            flat.extend(inner)
+            needs_grad = track_grad and value.requires_grad
+            outer = type(value), names, context, value.size(), value.stride(), needs_grad
+            builders.append(functools.partial(_wrap, outer, rebuild))
+        else:
+            flat.append(value)
+            builders.append(next)
+    return flat, lambda items: [build(items) for build in builders]
+
+
+def _wrap(outer: tuple[Any, ...], rebuild: Rebuild, items: Iterator[Any]) -> torch.Tensor:
+    cls, names, context, size, stride, needs_grad = outer
+    inner = dict(zip(names, rebuild(items), strict=True))
+    return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(needs_grad)

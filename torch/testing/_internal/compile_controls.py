@@ -1,0 +1,151 @@
+"""Shared by the pytest tests of regions, partition rules and custom-op autotuning."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pytest
+import torch
+import torch.utils._pytree as pytree
+from torch._dynamo.utils import counters
+from torch._inductor import config, lowering, scheduler
+from torch._inductor.utils import set_customized_partition_wrappers
+from torch._library.custom_ops import CustomOpDef
+
+_needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+_op_ids = itertools.count()
+
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, _needs_cuda])]
+)
+
+
+def gpu(test: Callable[..., None]) -> Callable[..., None]:
+    return pytest.mark.gpu(_needs_cuda(test))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Each test compiles anew, and its registrations and tuning results end with it."""
+    monkeypatch.setenv("TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR", str(tmp_path / "tuning"))
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    counters.clear()
+    with (
+        mock.patch.dict(getattr(lowering, "user_lowerings", {})),
+        mock.patch.dict(getattr(scheduler, "_custom_should_partition_fns", {})),
+        config.patch(fx_graph_cache=False),
+    ):
+        yield
+    torch.compiler.reset()
+
+
+@contextlib.contextmanager
+def graph_caches() -> Iterator[None]:
+    """Turns the graph caches on, empty. Compiled kernels are still shared, for speed."""
+    with (
+        config.patch(fx_graph_cache=True),
+        torch.compiler.config.patch(cache_key_tag=os.urandom(8).hex()),
+    ):
+        yield
+
+
+def run_script(directory: Path, source: str, *args: str, **environment: str) -> str:
+    """Runs ``source`` in a new process. Calls with one directory share their graph caches."""
+    script = directory / "script.py"
+    script.write_text(textwrap.dedent(source))
+    done = subprocess.run(
+        [sys.executable, str(script), *args],
+        env={**os.environ, "TORCH_COMPILE_CACHE_KEY_TAG": str(directory), **environment},
+        capture_output=True,
+        text=True,
+        timeout=500,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout.strip()
+
+
+def define_op(
+    fn: Callable[..., Any], mutates: Sequence[str] = (), fake: Any = None, **options: Any
+) -> CustomOpDef:
+    """A new custom op with ``fn`` as its body and, by default, as its fake function too."""
+    op = torch.library.custom_op(f"test::op{next(_op_ids)}", fn, mutates_args=mutates, **options)
+    op.register_fake(fake or fn)
+    return op
+
+
+def assert_matches_eager(
+    fn: Callable[..., Any], *args: Any, compiled: Any = None, tol: float = 1e-4, **options: Any
+) -> None:
+    """Compares the outputs, the gradients and the inputs afterwards."""
+    compiled = compiled or torch.compile(fn, **{"fullgraph": True, **options})
+    results = []
+    for run in (fn, compiled):
+        own = pytree.tree_map_only(torch.Tensor, _copy_leaf, args)
+        torch.manual_seed(1)
+        outputs = run(*own)
+        leaves = [x for x in pytree.tree_leaves(own) if isinstance(x, torch.Tensor)]
+        trained = [x for x in pytree.tree_leaves(outputs) if getattr(x, "requires_grad", False)]
+        if trained:
+            sum(((i + 1) * x).sin().sum() for i, x in enumerate(trained)).backward()  # type: ignore[union-attr]
+        results.append({"outputs": outputs, "grads": [x.grad for x in leaves], "inputs": leaves})
+    torch.testing.assert_close(results[1], results[0], rtol=tol, atol=tol)
+
+
+def _copy_leaf(x: torch.Tensor) -> torch.Tensor:
+    copy = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    vars(copy).update(vars(x))  # what mark_dynamic sets
+    return copy.copy_(x.detach()).requires_grad_(x.requires_grad)
+
+
+@dataclass
+class Partitions:
+    """Watches partitions run. An op that reads ``running`` knows whether it would be captured."""
+
+    running: bool = False
+    runs: list[tuple[int, int]] = field(default_factory=list)  # (index, count)
+    arguments: list[list[Any]] = field(default_factory=list)
+
+    def wrap(self, partition: Callable[[list[Any]], Any], metadata: Any) -> Callable[..., Any]:
+        def run(args: list[Any]) -> Any:
+            self.runs.append((metadata.partition_index, metadata.num_partitions))
+            self.arguments.append(list(args))
+            self.running = True
+            try:
+                return partition(args)
+            finally:
+                self.running = False
+
+        return run
+
+
+@contextlib.contextmanager
+def partitioned_on_cpu() -> Iterator[Partitions]:
+    """Partitions as for CUDA graphs, with CPU kernels counted as capturable."""
+    partitions, decide = Partitions(), scheduler.Scheduler.should_partition
+
+    @functools.wraps(decide)
+    def as_if_on_gpu(self: Any, node: Any) -> str | None:
+        with mock.patch.object(type(node), "is_gpu", lambda self: True):
+            return decide(self, node)
+
+    set_customized_partition_wrappers(partitions.wrap)
+    try:
+        with (
+            mock.patch.object(scheduler.Scheduler, "should_partition", as_if_on_gpu),
+            config.patch(graph_partition=True),
+        ):
+            yield partitions
+    finally:
+        set_customized_partition_wrappers(None)  # type: ignore[arg-type]
