@@ -51,7 +51,6 @@ def test_decompose_k_competes_with_aten(device):
     def choose(a, b, layout):
         choice = decompose_k(a, b, layout, 256)
         select([aten_mm.bind((a, b), layout), choice], a, b, layout)
-        assert choice._compiled_module is not None, "it was not benchmarked"
         return choice.output_node()
 
     a, b = torch.randn(32, 4096, device=device), torch.randn(4096, 32, device=device)

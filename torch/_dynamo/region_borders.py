@@ -7,6 +7,7 @@ Ordinary code does both, so the views and the writes move to the caller.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch._higher_order_ops.region_graphs import (
     set_outputs,
     splice,
     take_result,
+    unbacked_symbols,
     value_of,
 )
 from torch._higher_order_ops.region_options import MUTATED, NAME
@@ -30,10 +32,12 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .region_tracing import STATE, report_inlined
+from .region_tracing import STATE, restart_inlined
 
 
-def settle_borders(gm: GraphModule, fake_mode: Any, exporting: bool) -> None:
+def settle_borders(gm: GraphModule, tx: Any) -> None:
+    fake_mode, strict_export = tx.fake_mode, tx.output.export
+    exporting = strict_export or torch.compiler.is_exporting()
     settled: dict[GraphModule, str] = {}  # with their identifiers
     for body in calls_by_body(gm):
         if STATE not in body.meta:
@@ -41,22 +45,23 @@ def settle_borders(gm: GraphModule, fake_mode: Any, exporting: bool) -> None:
         calls = calls_by_body(gm)[body]  # inlining an earlier body may have added some
         owners = {call.graph.owning_module for call in calls}
         try:
-            _drop_specialized_sizes(body, calls)
+            _drop_needless_sizes(body, calls)
             if _settle(body, calls, fake_mode):
                 twins = (other for other in settled if _same(other, body, fake_mode, exporting))
                 twin = next(twins, body)
                 identifier = settled.setdefault(twin, calls[0].args[1])
-                for call in calls if twin is not body else ():
+                if exporting and not strict_export and len(calls) == 1:
+                    # Each call is then compiled on its own, and all would be "subgraph_0".
+                    identifier = f"subgraph_{_digest(twin)}"
+                for call in calls if identifier != calls[0].args[1] else ():
                     retarget(call, twin, identifier)
         except CannotKeepRegion as cause:
-            report_inlined(body.meta[NAME], str(cause))
-            for call in calls:
-                splice(call, body)
+            restart_inlined(tx, body.meta[NAME], str(cause))
         for owner in owners:
             owner.recompile()
 
 
-def _drop_specialized_sizes(body: GraphModule, calls: Sequence[Node]) -> None:
+def _drop_needless_sizes(body: GraphModule, calls: Sequence[Node]) -> None:
     """A size that turned out to be static during the first call is an input of its body alone."""
     for position, node in reversed(list(enumerate(body.graph.find_nodes(op="placeholder")))):
         size = value_of(node)
@@ -64,6 +69,11 @@ def _drop_specialized_sizes(body: GraphModule, calls: Sequence[Node]) -> None:
             replace_node(node, int(size))
             for call in calls:
                 call.args = call.args[: 2 + position] + call.args[3 + position :]
+    for node in reversed(body.graph.nodes):
+        # Which sizes Dynamo reads without using them depends on what earlier calls have read.
+        is_size = isinstance(value_of(node), (torch.SymInt, torch.Size)) and node.op != "placeholder"
+        if is_size and not node.users and not node.meta.get("unbacked_bindings"):
+            body.graph.erase_node(node)
     body.recompile()
 
 
@@ -81,6 +91,13 @@ def _same(a: GraphModule, b: GraphModule, fake_mode: Any, exporting: bool) -> bo
         return are_same_graph_modules(a.meta[NAME], a, b, fake_mode)
 
 
+def _digest(body: GraphModule) -> str:
+    examples = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
+    layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in examples if torch.is_tensor(x)]
+    code = [module.code for module in body.modules() if isinstance(module, GraphModule)]
+    return hashlib.sha256(repr((code, layouts, body.meta)).encode()).hexdigest()[:8]
+
+
 def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     """False if nothing is left of the region."""
     placeholders = body.graph.find_nodes(op="placeholder")
@@ -93,12 +110,16 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
             if any(may_overlap(operands[position], x) for i, x in enumerate(operands) if i != position):
                 raise CannotKeepRegion("it writes to an input that overlaps another of its inputs")
     grad_enabled = body.meta[STATE][-1]
+    examples = [value_of(node) for node in placeholders]
+    trains = grad_enabled and any(getattr(x, "requires_grad", False) for x in examples)
+    # Under autograd, intermediates leave the region too, to be saved.
+    leaving = body.graph.nodes if trains else body.graph.output_node().all_input_nodes
+    if unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(examples):
+        raise CannotKeepRegion("a size that it computes from data is needed outside it")
     switched = set(_under_other_grad_mode(body, grad_enabled))
     for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
         move_aliases_out(body, calls, may_move=lambda node: node not in switched)
 
-    examples = [value_of(node) for node in placeholders]
-    trains = grad_enabled and any(getattr(x, "requires_grad", False) for x in examples)
     if mutated and (trains or any(map(is_traceable_wrapper_subclass, examples))):
         _move_writes_out(body, calls, mutated, grad_enabled)
         mutated = ()

@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.utils._pytree as pytree
@@ -27,7 +27,20 @@ class RegionInlinedWarning(UserWarning):
     pass
 
 
-def report_inlined(name: str, cause: str) -> None:
+def _inlined_regions(tx: Any) -> set[str]:
+    # The log outlives a restart, and no more.
+    return vars(tx.speculation_log).setdefault("inlined_regions", set())
+
+
+def restart_inlined(tx: Any, name: str, cause: str) -> NoReturn:
+    """Has the frame traced again, with plain calls in the region's place."""
+    _report_inlined(name, cause)
+    _inlined_regions(tx).add(name)
+    tx.speculation_log.clear()
+    raise exc.RestartAnalysis(restart_reason=cause) from None
+
+
+def _report_inlined(name: str, cause: str) -> None:
     if config.strict_compile_regions:
         raise exc.TorchDynamoException(
             f"The region {name} cannot be kept, because {cause}. Change it, or turn "
@@ -51,17 +64,18 @@ def reuse_key(fn: Any) -> object:
 
 def mark_body(body: GraphModule, variable: Any) -> None:
     """Before the body is compared with earlier ones."""
-    target = _target(variable)
-    named = getattr(target, "__wrapped__", target)
-    body.meta[region_options.NAME] = getattr(named, "__qualname__", type(named).__qualname__)
+    body.meta[region_options.NAME] = _name(variable.realize())
     body.meta[STATE] = ambient_state()
-    if (options := getattr(target, "__marked_compile_region_config__", None)) is not None:
-        if inspect.isfunction(target):
-            body.meta[region_options.OPTIONS] = options
+    if options := getattr(getattr(variable, "fn", None), "__marked_compile_region_config__", None):
+        body.meta[region_options.OPTIONS] = options
 
 
-def _target(variable: Any) -> Any:
-    return variable.get_function() if hasattr(variable, "get_function") else variable.value
+def _name(variable: Any) -> str:
+    target = inspect.unwrap(vars(variable).get("fn", vars(variable).get("value")))
+    if target is None:  # made inside the compiled function
+        return variable.get_name() if hasattr(variable, "get_name") else variable.python_type_name()
+    name = getattr(target, "__qualname__", type(target).__qualname__)
+    return f"{name}:{target.__code__.co_firstlineno}" if name.endswith("<lambda>") else name
 
 
 def same_details(a: GraphModule, b: GraphModule) -> bool:
@@ -126,33 +140,20 @@ def can_stamp_out(operands: Sequence[Any], result: Any, arguments: Sequence[Any]
 
 
 def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any]:
-    """After a failure the frame is traced again, with a plain call in the region's place."""
-
     @functools.wraps(trace_region)
     def call(self: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         function = args[0].realize()
-        # The log outlives a restart, and no more.
-        failed = vars(tx.speculation_log).setdefault("untraceable_regions", set())
-        try:
-            target = _target(function)
-        except (AttributeError, NotImplementedError):
-            report_inlined(str(function), "it is defined inside the compiled function")
-            return function.call_function(tx, list(args[1:]), kwargs)
-        if id(target) in failed:
+        name = _name(function)
+        if name in _inlined_regions(tx):
             return function.call_function(tx, list(args[1:]), kwargs)
         try:
             # A symbolic float cannot cross the border, so those first met inside are constants.
             with config.patch(specialize_float=True):
                 return trace_region(self, tx, args, kwargs)
-        except (exc.Unsupported, exc.ObservedException) as error:
-            first_line = str(error).strip().partition("\n")[0]
-            cause = f"it raises {type(error).__name__.removeprefix('Observed')}"
-            if isinstance(error, exc.Unsupported):
-                cause = f"tracing it as one graph failed ({first_line})"
-            named = getattr(target, "__wrapped__", target)
-            report_inlined(getattr(named, "__qualname__", type(named).__qualname__), cause)
-            failed.add(id(target))
-            tx.speculation_log.clear()
-            raise exc.RestartAnalysis(restart_reason=cause) from None
+        except exc.ObservedException as error:
+            restart_inlined(tx, name, f"it raises {type(error).__name__.removeprefix('Observed')}")
+        except exc.Unsupported as error:
+            summary = str(error).strip().partition("\n")[0]
+            restart_inlined(tx, name, f"tracing it as one graph failed ({summary})")
 
     return call

@@ -40,6 +40,14 @@ def storages(value: object) -> set[StorageWeakRef]:
     return found
 
 
+def unbacked_symbols(values: object) -> set[Any]:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+    leaves = [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, symbolic)]
+    return set(free_unbacked_symbols(leaves))
+
+
 def may_overlap(a: object, b: object) -> bool:
     if not storages(a) & storages(b):
         return False

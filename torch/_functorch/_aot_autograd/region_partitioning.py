@@ -18,6 +18,8 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
+from .region_saved_values import relabel_calls
+
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
 
@@ -55,6 +57,7 @@ def partitioner_for(
             stack.enter_context(config.patch(settings_of(options)))
             # A saved view would have to be made again outside the region, for every call.
             stack.enter_context(torch._functorch.config.patch(recompute_views=True))
+            relabel_calls(joint)
             joint = partition_inner_regions(joint)
             if own is not None:
                 chosen = _RegionPartitioner(own)

@@ -13,6 +13,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
+_RANDOM = "region_draws_random_numbers"
+
 
 def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node, Node]:
     """The forward call of each backward call. A forward whose result gets no gradient has none."""
@@ -30,6 +32,28 @@ def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node
     return pairs
 
 
+def relabel_calls(joint: GraphModule) -> None:
+    """Where calls are paired by an id, those inside a region were traced under the region's."""
+    calls = joint.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    if any("call_id" in call.meta.get("custom", {}) for call in calls):
+        forwards, backwards = ([c for c in calls if c.args[1].startswith(p)] for p in ("fw", "bw"))
+        pairs = pair_calls(forwards, backwards)
+        for call in calls:
+            label = calls.index(pairs.get(call, call))
+            call.meta["custom"] = {**call.meta.get("custom", {}), "call_id": label}
+
+
+def with_random_results(saved: list[Node], joint: torch.fx.Graph) -> list[Node]:
+    """Under a tight memory budget the partitioner saves a call's tuple, or nothing of it."""
+    calls = [
+        call
+        for call in joint.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+        if call.meta.get(_RANDOM)
+    ]
+    results = [result for call in calls for result in call.users if value_of(result) is not None]
+    return list(dict.fromkeys([*(node for node in saved if node not in calls), *results]))
+
+
 def expose_saved_values(joint: GraphModule) -> None:
     """Otherwise a saved input or view passes for a new buffer, which backward may overwrite."""
     for body, calls in calls_by_body(joint).items():
@@ -37,7 +61,8 @@ def expose_saved_values(joint: GraphModule) -> None:
         if calls and calls[0].args[1].startswith("partitioned_fw"):
             _refresh_views(move_aliases_out(body, calls))
         if _draws_random_numbers(body):
-            for call in calls:
+            for call in (call for call in calls if "bw_" not in call.args[1]):
+                call.meta[_RANDOM] = True
                 for node in (call, *call.users):
                     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 

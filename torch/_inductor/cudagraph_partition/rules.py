@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch._library.custom_ops import CustomOpDef
-from torch._library.utils import fill_defaults
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..fingerprint import cache_key_part
+from ..op_arguments import bind
 from ..virtualized import V
 
 log = logging.getLogger(__name__)
@@ -96,10 +96,11 @@ def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     """Why the op's rule splits at this call, or None if it does not."""
     rule = _custom_should_partition_fns[op]
     name = getattr(rule, "__qualname__", None) or repr(rule)
-    args, kwargs = fill_defaults(op._schema, args, kwargs)
+    values = bind(op, args, kwargs)
+    kwargs = {a.name: values.pop(a.name) for a in op._schema.arguments if a.kwarg_only}
     try:
         with V.fake_mode:
-            verdict = rule(*args, **kwargs)
+            verdict = rule(*values.values(), **kwargs)
             if isinstance(verdict, torch.SymBool):
                 verdict = bool(verdict)  # guards on the answer
     except GuardOnDataDependentSymNode as error:

@@ -170,6 +170,8 @@ def _requested(operation: Any) -> str | None:
 
 def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
     """The operator calls that an operation carries out, with fake arguments if a rule wants them."""
+    from .. import lowering
+
     if isinstance(operation, ir.FallbackKernel) and isinstance(operation.op_overload, OpOverload):
         op, args, kwargs = operation.op_overload, (), {}
         if has_rule(op):
@@ -181,8 +183,9 @@ def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
         if node is not None and (has_rule(node.target) or listed_reason(node.target)):
             yield node.target, *_fake_arguments(node, operation.inputs)
     else:
-        for node in operation.get_origins():
-            if has_rule(node.target):
+        # A buffer's own origins also hold the kernel that made it be realized.
+        for node in getattr(operation, "data", operation).origins:
+            if has_rule(node.target) and node.target not in lowering.fallbacks:
                 yield node.target, *_fake_arguments(node, ())
 
 
@@ -206,7 +209,7 @@ def as_fake(value: Any) -> Any:
         if not value.is_integer:
             return shape_env.create_symfloatnode(value, hint=None)
         return convert_to_symint(value)
-    if isinstance(value, ir.IRNode) and value.has_tensor_output():
+    if isinstance(value, ir.TensorBox) or isinstance(value, ir.IRNode) and value.has_tensor_output():
         with V.fake_mode:
             return ir.ir_node_to_tensor(value)
     return value

@@ -11,19 +11,11 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._library.utils import fill_defaults, is_builtin
+from torch._library.utils import is_builtin
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
 
 _Parameter = inspect.Parameter
-
-
-def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by its name in the schema, with defaults filled in."""
-    args, kwargs = fill_defaults(op._schema, args, kwargs)
-    names = (argument.name for argument in op._schema.arguments)
-    values = {**dict(zip(names, args, strict=False)), **kwargs}
-    return {k: list(v) if isinstance(v, (list, tuple)) else v for k, v in values.items()}
 
 
 def _varies(value: object) -> bool:
@@ -166,11 +158,11 @@ def _match(
     for name, value in values.items():
         if name in names:
             continue
-        # A default of the op's fills a knob of the candidate's only if both are floats, like eps.
+        # An op's default replaces a candidate's only where it cannot be a knob, as with eps.
         wanted = free and (
             name not in optional
             or free[0].default is _Parameter.empty
-            or (isinstance(value, float) and isinstance(free[0].default, float))
+            or (type(value) is type(free[0].default) and isinstance(value, (float, type(None))))
         )
         if wanted:
             matched[free.pop(0).name] = value

@@ -13,7 +13,8 @@ from torch.fx import GraphModule
 
 from ..cudagraph_partition import splits
 from ..virtualized import V
-from .call import Call, bind
+from ..op_arguments import bind
+from .call import Call
 from .candidates import THE_OP, Candidate, unique_names
 from .inlining import inline
 from .lowering import record_choice

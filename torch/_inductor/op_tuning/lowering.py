@@ -22,7 +22,8 @@ from .. import config, decisions
 from ..cudagraph_partition import splits
 from ..virtualized import V
 from . import candidates, sizes
-from .call import Call, bind, tensors_in
+from ..op_arguments import bind
+from .call import Call, tensors_in
 from .inlining import inline
 from .options import Registration
 from .registry import CHOSEN

@@ -20,7 +20,8 @@ from ..codecache import PyCodeCache
 from ..lowering import user_lowerings
 from ..utils import convert_to_symint
 from ..virtualized import V
-from .call import Call, bind
+from ..op_arguments import bind
+from .call import Call
 from .inputs import Resolve, make_value
 from .registry import CHOSEN
 from .timing import Run

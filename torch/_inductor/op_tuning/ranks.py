@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
-from .call import bind
+from ..op_arguments import bind
 
 _T = TypeVar("_T")
 

@@ -16,12 +16,13 @@ import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.region_functional import is_written, run_with_writes_last
+from torch._higher_order_ops.region_graphs import unbacked_symbols
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._ops import OpOverload
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.graph_module import _get_attr
 
 from .. import config
@@ -91,15 +92,13 @@ def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
     gm.graph.eliminate_dead_code()
     gm.recompile()
     values = [node.meta.get("val") for node in gm.graph.nodes]
-    if _unbacked(values) - _unbacked(call.inputs):
+    if unbacked_symbols(values) - unbacked_symbols(call.inputs):
         raise Rejected("cannot be traced", "it makes a size or a scalar from a tensor's data")
     return gm
 
 
-def _unbacked(values: Sequence[object]) -> set[sympy.Symbol]:
-    symbolic = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-    leaves = [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, symbolic)]
-    return set(free_unbacked_symbols(leaves))
+class _NeedsGuard(GuardOnDataDependentSymNode):
+    """To a candidate on trial, a dynamic size is as unknown as a data-dependent one."""
 
 
 @contextlib.contextmanager
@@ -114,11 +113,7 @@ def _on_trial(call: Call) -> Iterator[None]:
         ):
             return
         counters["inductor"]["custom_op_decomp_guard_skips"] += 1
-        raise Rejected(
-            "needs a guard",
-            f"it depends on {guard}, and the graph accepts other sizes too. "
-            "Mark that size static, or avoid branching on it",
-        )
+        raise _NeedsGuard(guard)
 
     fake_mode, shape_env = V.fake_mode, V.graph.sizevars.shape_env
     before = fake_mode.allow_non_fake_inputs, shape_env.guard_filter
@@ -126,6 +121,12 @@ def _on_trial(call: Call) -> Iterator[None]:
     try:
         with shape_env.ignore_fresh_unbacked_symbols():
             yield
+    except _NeedsGuard as error:
+        raise Rejected(
+            "needs a guard",
+            f"it depends on {error.cond}, and the graph accepts other sizes too. "
+            "Mark that size static, or avoid branching on it",
+        ) from None
     finally:
         fake_mode.allow_non_fake_inputs, shape_env.guard_filter = before
 
