@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+
 from torch_tiller.tree import is_tree
 
 _K = TypeVar("_K")

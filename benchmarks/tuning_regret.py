@@ -152,9 +152,14 @@ def report() -> None:
     common.table(["op", "shape", *columns], rows)
     common.table(
         ["pick / oracle: geometric mean / worst", "ours", "stock", "oracle against itself"],
-        [[mode, *(summary(regrets[mode, who]) for who in ("ours", "stock", "noise"))] for mode in MODES],
+        [
+            [mode, *(summary(regrets[mode, who]) for who in ("ours", "stock", "noise"))]
+            for mode in MODES
+        ],
     )
-    both = [(a[1], b[1]) for a, b in zip(ours["CUDA graphs"], stock, strict=True) if b[0] is not None]
+    both = [
+        (a[1], b[1]) for a, b in zip(ours["CUDA graphs"], stock, strict=True) if b[0] is not None
+    ]
     mine, theirs = map(sum, zip(*both, strict=True))
     print(
         f"Tuning the {len(both)} pairs that stock can tune, with cold caches: "

@@ -6,6 +6,7 @@ import argparse
 import statistics
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +53,9 @@ def load(name: str | None, layers: int, dtype: torch.dtype) -> tuple[Any, Any]:
         sys.exit(f"Cannot load {name}: {error}\nWithout --model, the demo downloads nothing.")
 
 
-def generate(model: Any, decode: Decode, prompt: Tensor, count: int) -> tuple[Tensor, Tensor, float]:
+def generate(
+    model: Any, decode: Decode, prompt: Tensor, count: int
+) -> tuple[Tensor, Tensor, float]:
     """Greedy tokens, the logits of each decode step, and the median seconds that one took."""
     from controls import step
 
@@ -106,6 +109,7 @@ def main() -> int:
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
     where = torch.cuda.get_device_name() if on_gpu else "the CPU: no GPU, so CUDA graphs are off"
     progress(f"torch {torch.__version__} on {where}")
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # about the rotary angles
     # cuDNN's attention would build a plan for each new length, in every mode alike.
     torch.backends.cuda.enable_cudnn_sdp(False)
     (reference, tokenizer), (model, _) = (load(options.model, options.layers, dtype) for _ in "ab")
@@ -133,9 +137,9 @@ def main() -> int:
     measure("torch.compile", torch.compile(decode, fullgraph=True, dynamic=False))
     torch.compiler.reset()
     controls.use_controls(model)
-    mode = "reduce-overhead" if on_gpu else None
+    settings = {"triton.cudagraphs": on_gpu, "triton.cudagraph_direct_replay": True}
     with decisions.collect() as records:
-        compiled = torch.compile(decode, fullgraph=True, dynamic=False, mode=mode)
+        compiled = torch.compile(decode, fullgraph=True, dynamic=False, options=settings)
         tokens = measure("with the controls", compiled)
     progress("done")
 

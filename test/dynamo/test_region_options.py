@@ -44,7 +44,11 @@ def test_defaults_and_enum_values():
 
 def test_both_positional_forms_and_replace():
     ours = NestedCompileRegionOptions(INDUCTOR, {"max_autotune": True}, "default_partition")
-    assert (ours.backend, ours.partitioner, ours.fw_compiler) == (INDUCTOR, "default_partition", None)
+    assert (ours.backend, ours.partitioner, ours.fw_compiler) == (
+        INDUCTOR,
+        "default_partition",
+        None,
+    )
     stock = NestedCompileRegionOptions(sine, None, "default_partition", {})
     assert (stock.fw_compiler, stock.decompositions, stock.backend) == (sine, {}, DEFAULT)
     changed = dataclasses.replace(ours, partitioner=None, bw_compiler=sine)
@@ -60,7 +64,9 @@ def test_mistakes_are_named_when_the_options_are_made():
         str(error.value),
         """Unknown HOP partitioner config: best. Pass a callable, or one of default_partition, min_cut_rematerialization_partition.""",  # noqa: E501
     )
-    with pytest.raises(ValueError, match=r"'triton\.cudagraph'\. Did you mean 'triton\.cudagraphs'"):
+    with pytest.raises(
+        ValueError, match=r"'triton\.cudagraph'\. Did you mean 'triton\.cudagraphs'"
+    ):
         inductor(**{"triton.cudagraph": True})
     with pytest.raises(TypeError, match="multiple values for argument 'backend'"):
         NestedCompileRegionOptions(INDUCTOR, backend=INDUCTOR)
@@ -154,7 +160,10 @@ def test_options_override_an_enclosing_annotation():
 
     (call,) = calls(fn)
     assert configs([call]) == [{}]
-    assert (call.meta["custom"]["stage"], call.meta["custom"]["partitioner"]) == (1, "default_partition")
+    assert (call.meta["custom"]["stage"], call.meta["custom"]["partitioner"]) == (
+        1,
+        "default_partition",
+    )
     assert configs(call.graph.find_nodes(op="call_method", target="cos")) == [{"dce": True}]
 
 

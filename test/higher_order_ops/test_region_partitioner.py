@@ -129,7 +129,9 @@ def test_regional_inductor_compiles_only_inductor_regions_once_each_way(regional
     backend, compiles = regional
     block = region(chain, INDUCTOR, {"unroll_reductions_threshold": 3}, "default_partition")
     other = region(lambda x: x.sigmoid())
-    assert_matches_eager(lambda x: other(block(block(x.exp()) * 2)).sum(), leaf(device), backend=backend)
+    assert_matches_eager(
+        lambda x: other(block(block(x.exp()) * 2)).sum(), leaf(device), backend=backend
+    )
     assert [threshold for _, threshold in compiles] == [3, 3]
     assert not {"aten.exp.default", "aten.sigmoid.default"} & (compiles[0][0] | compiles[1][0])
 

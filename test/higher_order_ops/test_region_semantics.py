@@ -180,7 +180,9 @@ def holder(**attributes):
     return module
 
 
-@pytest.mark.parametrize("nest", [region, lambda f: lambda *a: checkpoint(f, *a, use_reentrant=False)])
+@pytest.mark.parametrize(
+    "nest", [region, lambda f: lambda *a: checkpoint(f, *a, use_reentrant=False)]
+)
 def test_a_setting_that_only_a_nested_body_reads(nest):
     activate = nest(lambda m, x: x.relu() if m.kind == "relu" else x.tanh())
     block = region(lambda m, x: activate(m, x - 0.5) * 2)
@@ -200,7 +202,14 @@ def test_graphs_that_differ_only_in_a_keyword_a_length_or_a_type():
     clamp = region(lambda x, bound: x.clamp(**{bound: 0}))
     join = region(lambda x, n: torch.cat([x] * n))
     scale = region(lambda x, factor: x.long() * factor)
-    fn = lambda x: (clamp(x, "min"), clamp(x, "max"), join(x, 2), join(x, 3), scale(x, 2), scale(x, 2.0))
+    fn = lambda x: (
+        clamp(x, "min"),
+        clamp(x, "max"),
+        join(x, 2),
+        join(x, 3),
+        scale(x, 2),
+        scale(x, 2.0),
+    )
     assert_matches_eager(fn, rand(grad=False))
 
 
@@ -254,7 +263,10 @@ def test_the_grad_mode_and_attention_backend_follow_each_call():
 def test_backward_uses_the_mask_that_forward_drew(wrapper, device):
     drop = region(lambda x: F.dropout(x, 0.5))
     twice = lambda x: drop(x) * drop(x)
-    call = {"checkpoint": lambda x: checkpoint(twice, x, use_reentrant=False), "region": region(twice)}
+    call = {
+        "checkpoint": lambda x: checkpoint(twice, x, use_reentrant=False),
+        "region": region(twice),
+    }
     fn = torch.compile(lambda x: [call.get(wrapper, twice)(x) for _ in "ab"], fullgraph=True)
     x = torch.ones(512, device=device, requires_grad=True)
     budget = 0.01 if wrapper == "budget" else 1.0
@@ -382,7 +394,9 @@ class Layers(nn.Module):
 def test_export_keeps_one_body_and_trains(strict):
     model, x = Layers(), rand(grad=False)
     program = torch.export.export(model, (x,), strict=strict)
-    calls = program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    calls = program.graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.invoke_subgraph
+    )
     if strict:
         assert (len(calls), len({call.args[0].target for call in calls})) == (5, 2)
     results = []
@@ -460,5 +474,7 @@ def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
     ):
         warnings.simplefilter("always")
         assert_matches_eager(fn, rand(grad=False), fullgraph=body is not breaks)
-    (message,) = [str(w.message) for w in caught if w.category is region_tracing.RegionInlinedWarning]
+    (message,) = [
+        str(w.message) for w in caught if w.category is region_tracing.RegionInlinedWarning
+    ]
     assert cause in message and "options were not applied" in message

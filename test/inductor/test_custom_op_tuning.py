@@ -185,9 +185,10 @@ def test_candidates_are_timed_with_their_neighbours():
 
 def test_the_op_itself_competes_at_every_shape_unless_left_out():
     op = tune(define_op(rms), rms_slowly)
-    assert winners(lambda a, b, w: (op(a, w), op(b[:3], w)), torch.randn(8, 64), *norm_inputs()) == [
-        THE_OP
-    ] * 2
+    assert (
+        winners(lambda a, b, w: (op(a, w), op(b[:3], w)), torch.randn(8, 64), *norm_inputs())
+        == [THE_OP] * 2
+    )
     tune(op, rms_slowly, include_fallback=False)
     assert winners(op, *norm_inputs()) == ["rms_slowly"]
 
@@ -201,7 +202,9 @@ def test_knobs_lambdas_and_partials():
     def scale(x: Tensor, algo: int = 0) -> Tensor:
         return stall(x, "algo", algo != 2) * 2
 
-    op = tune(define_op(scale, fake=lambda x, algo=0: x * 2), *(CustomOpConfig(algo=n) for n in (1, 2)))
+    op = tune(
+        define_op(scale, fake=lambda x, algo=0: x * 2), *(CustomOpConfig(algo=n) for n in (1, 2))
+    )
     assert winners(op, torch.randn(8)) == ["default, algo=2"]
     op = tune(slow_op(rms), lambda a, b: rms_slowly(a, b), lambda a, b: rms(a, b))
     assert winners(op, *norm_inputs()) == ["<lambda> #2"]
@@ -213,7 +216,9 @@ def test_a_body_that_cannot_be_traced_is_tuned_through_its_arguments():
     def scale(x: Tensor, algo: int = 0) -> Tensor:
         return torch.from_numpy(stall(x, "algo", algo != 2).numpy() * 2)
 
-    op = tune(define_op(scale, fake=lambda x, algo=0: x * 2), *(CustomOpConfig(algo=n) for n in (1, 2)))
+    op = tune(
+        define_op(scale, fake=lambda x, algo=0: x * 2), *(CustomOpConfig(algo=n) for n in (1, 2))
+    )
     assert winners(op, torch.randn(8)) == ["default, algo=2"]
 
 
@@ -233,7 +238,9 @@ def test_config_generator_gets_fakes_by_name():
         return x * alpha + y
 
     op, seen = slow_op(axpy), {}
-    register_custom_op_autotuning(op, config_generator=lambda t: seen.update(t) or (CustomOpConfig(axpy),))
+    register_custom_op_autotuning(
+        op, config_generator=lambda t: seen.update(t) or (CustomOpConfig(axpy),)
+    )
     assert winners(lambda x, y: op(x, 2.0, y), *norm_inputs()) == ["axpy"]
     assert {k: (type(v).__name__, v.shape) for k, v in seen.items()} == {
         "x": ("FakeTensor", (8, 64)),
@@ -257,7 +264,11 @@ def test_input_generators_by_either_name_and_an_unknown_one_warns():
         return rms(x, w)
 
     seen, op = set(), define_op(peek, fake=rms)
-    generators = {"rows": lambda t: torch.full_like(t, 7), "w": torch.ones_like, "z": torch.ones_like}
+    generators = {
+        "rows": lambda t: torch.full_like(t, 7),
+        "w": torch.ones_like,
+        "z": torch.ones_like,
+    }
     tune(op, lambda rows, gain: rms(rows, gain), input_gen_fns=generators)
     with pytest.warns(TuningWarning, match="Unknown argument name 'z'.* are x, w, rows, gain"):
         torch.compile(lambda x, w: op(x + 1, w))(*(t * 0 for t in norm_inputs()))

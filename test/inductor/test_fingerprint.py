@@ -43,7 +43,9 @@ def test_it_changes_with_the_content_and_with_nothing_else(template):
 def test_it_covers_what_is_read_from_a_module_or_the_environment(monkeypatch):
     settings = types.ModuleType("settings")
     settings.limit, settings.unused = 1, 1
-    rule = defined("import os\ndef make(s): return lambda: (s.limit, os.environ.get('LIMIT'))", "make")
+    rule = defined(
+        "import os\ndef make(s): return lambda: (s.limit, os.environ.get('LIMIT'))", "make"
+    )
     first = fingerprint(rule(settings))
     settings.unused = 2
     assert fingerprint(rule(settings)) == first

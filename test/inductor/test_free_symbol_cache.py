@@ -35,7 +35,9 @@ def symbols(node, **options):
 
 
 def test_every_class_that_computes_an_answer_caches_it():
-    classes = [cls for cls in vars(ir).values() if inspect.isclass(cls) and cls.__module__ == ir.__name__]
+    classes = [
+        cls for cls in vars(ir).values() if inspect.isclass(cls) and cls.__module__ == ir.__name__
+    ]
     defining = [cls for cls in classes if "get_free_symbol_uses" in vars(cls)]
     uncached = {cls for cls in defining if not hasattr(cls.get_free_symbol_uses, "through")}
     # Interfaces: they raise, or return a new empty set.

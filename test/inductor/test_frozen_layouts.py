@@ -27,7 +27,9 @@ def decompose_k(a, b, layout, part):
         a, b = a.reshape(a.shape[0], -1, part), b.reshape(-1, part, b.shape[1])
         return torch.bmm(a.permute(1, 0, 2).float(), b.float()).sum(0).to(a.dtype)
 
-    return SubgraphTemplate("split").generate("split", [a, b], layout, make_fx(split, select_decomp_table()))
+    return SubgraphTemplate("split").generate(
+        "split", [a, b], layout, make_fx(split, select_decomp_table())
+    )
 
 
 def lowered_by(choose):

@@ -67,7 +67,9 @@ def recordings():
 
 
 flat = lambda fn: fn
-nested = lambda fn: nested_compile_region(lambda *a, inner=nested_compile_region(fn): inner(*a) * 1.5)
+nested = lambda fn: nested_compile_region(
+    lambda *a, inner=nested_compile_region(fn): inner(*a) * 1.5
+)
 everywhere = pytest.mark.parametrize(
     "wrap", [flat, nested_compile_region, nested], ids=["flat", "region", "nested"]
 )
@@ -145,7 +147,9 @@ def cudagraphs(on):
 
 @gpu
 def test_a_region_with_cudagraphs_off_stays_out_whole():
-    check_steps(stack(define_op(add_step), lambda fn: lambda *a, r=cudagraphs(False)(fn): r(*a) * 2))
+    check_steps(
+        stack(define_op(add_step), lambda fn: lambda *a, r=cudagraphs(False)(fn): r(*a) * 2)
+    )
     assert len(recordings()) == 3
 
 

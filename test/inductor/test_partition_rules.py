@@ -108,14 +108,20 @@ def test_false_never_forces_an_unsafe_op_in(partitions):
 
 
 def test_a_rule_gets_each_calls_arguments_once_in_the_schemas_form(partitions):
-    def mix(x: Tensor, scale: float, rest: list[Tensor], bias: Tensor | None = None, *, n: int = 3) -> Tensor:
+    def mix(
+        x: Tensor, scale: float, rest: list[Tensor], bias: Tensor | None = None, *, n: int = 3
+    ) -> Tensor:
         real.append(x.stride())
         return (x * scale + sum(rest) + n).contiguous()
 
     real, seen = [], []
     op = define_op(mix, fake=lambda x, *args, **kwargs: x.new_empty(x.shape))
     register_should_partition_rule(op, lambda *args, **kwargs: bool(seen.append((args, kwargs))))
-    run(lambda x: op(op(x.sin().t(), 2.0, [x, x]), scale=1.0, rest=[x], n=5), real, torch.randn(4, 4))
+    run(
+        lambda x: op(op(x.sin().t(), 2.0, [x, x]), scale=1.0, rest=[x], n=5),
+        real,
+        torch.randn(4, 4),
+    )
     (first, keywords), (second, other_keywords) = seen
     assert [type(a) for a in first] == [FakeTensor, float, list, type(None)]
     assert [type(a) for a in first[2]] == [FakeTensor] * 2
@@ -193,7 +199,10 @@ def test_a_rule_that_cannot_be_decided_splits_and_says_why(partitions):
 
 @pytest.mark.parametrize(
     ("rule", "problem"),
-    [(lambda x: 1 / 0, "raised ZeroDivisionError"), (lambda x: 1, "returned 1. Return True or False")],
+    [
+        (lambda x: 1 / 0, "raised ZeroDivisionError"),
+        (lambda x: 1, "returned 1. Return True or False"),
+    ],
 )
 def test_a_broken_rule_is_named_with_its_op(partitions, rule, problem):
     op = define_op(double)

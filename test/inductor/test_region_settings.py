@@ -82,11 +82,12 @@ def test_graph_passes_see_the_region_and_nothing_else(phase, training):
 def test_kernel_tuning_settings_reach_only_the_regions_kernels():
     block = region(lambda x: x.sin(), {"coordinate_descent_tuning": True})
     _, (code,) = run_and_get_code(torch.compile(lambda x: block(x.cos())), leaf("cuda").detach())
+    kernels = code.split("async_compile.triton(")[1:]
     tuned = {
-        re.search(r"'kernel_name': 'triton_poi_fused_(\w+?)_", meta)[1]
-        for meta in re.findall(r"inductor_meta=.*'coordinate_descent_tuning': True", code)
+        re.search(r"\.(sin|cos)\(tmp", k)[1]: "'coordinate_descent_tuning': True" in k
+        for k in kernels
     }
-    assert tuned == {"sin"}
+    assert tuned == {"sin": True, "cos": False}
 
 
 @pytest.mark.parametrize("key", ["cpp_wrapper", "freezing", "triton.cudagraph_skip_dynamic_graphs"])

@@ -60,7 +60,9 @@ def test_long_tuning_shows_progress_on_a_terminal(monkeypatch, is_terminal):
 
 def result(n=0, winner="a", device=None):
     device = device or device_name(torch.device("cpu"))
-    question = Question("lib::op", f"x=float32[{n}]", "launch and run", device, versions("cpu"), "c")
+    question = Question(
+        "lib::op", f"x=float32[{n}]", "launch and run", device, versions("cpu"), "c"
+    )
     return Result(question, winner, tuple(Outcome(name, "passed", None, 0.0, 1.5) for name in "ab"))
 
 
@@ -174,7 +176,10 @@ def test_a_file_that_an_editor_saved_reads_the_same(tmp_path, save):
     ("text", "message"),
     [
         (lambda: results.dumps([result(), result(1, device="Other GPU")]), "tuned on Other GPU"),
-        (lambda: results.dumps([result()]).replace('"version": 1', '"version": 2'), "format version 2"),
+        (
+            lambda: results.dumps([result()]).replace('"version": 1', '"version": 2'),
+            "format version 2",
+        ),
         (lambda: results.dumps([result()]).replace('"op"', '"of"'), '"op" is missing'),
         (lambda: "[" * 100_000, "nested deeper than the limit of 16"),
         (lambda: " " * (results.MAX_BYTES + 1), "larger than the limit of 16 MiB"),
@@ -237,7 +242,7 @@ def test_two_ranks_choose_alike_and_a_failure_on_one_hangs_nobody(tmp_path):
         def main(rank, directory):
             os.environ["TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR"] = f"{directory}/rank{rank}"
             dist.init_process_group(
-                "gloo", f"file://{directory}/meet", datetime.timedelta(seconds=100), 2, rank
+                "gloo", f"file://{directory}/meet", datetime.timedelta(seconds=40), 2, rank
             )
             op = define_op(total, fake=torch.empty_like)
             before = define_op(local, fake=lambda x, delays: torch.empty_like(x))

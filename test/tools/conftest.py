@@ -36,7 +36,9 @@ class Sandbox:
         shutil.copytree(Path(torch_tiller.__file__).parent, self.checkout / "tools/torch_tiller")
         shutil.rmtree(self.checkout / "tools/torch_tiller/data", ignore_errors=True)
         self.write(self.checkout, {"torch/ours.py": "value = 1\n"})
-        self.write(self.checkout / "patches/9.1.0", {"series": "greet.patch\n", "greet.patch": PATCH})
+        self.write(
+            self.checkout / "patches/9.1.0", {"series": "greet.patch\n", "greet.patch": PATCH}
+        )
 
     def write(self, directory, files):
         for path, text in files.items():

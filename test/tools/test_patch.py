@@ -22,7 +22,9 @@ def edited(draw, original):
     result = list(original)
     for _ in range(draw(st.integers(1, 3))):
         at = draw(st.integers(0, len(result)))
-        result[at : at + draw(st.integers(0, 2))] = draw(st.lists(st.sampled_from(LINES), max_size=2))
+        result[at : at + draw(st.integers(0, 2))] = draw(
+            st.lists(st.sampled_from(LINES), max_size=2)
+        )
     return result
 
 

@@ -24,9 +24,9 @@ def test_run_sees_patches_and_our_files_and_leaves_the_install_alone(sandbox):
 def test_children_and_nested_runs_get_one_tree(sandbox):
     child = "import os, torch; print(torch.greeting, os.environ['PYTHONPATH'].count('the cache'))"
     nested = [sys.executable, "-S", "-m", "torch_tiller", "run", "-c", child]
-    assert sandbox.install().output("run", "-c", f"import subprocess; subprocess.run({nested})") == (
-        "HELLO 1"
-    )
+    assert sandbox.install().output(
+        "run", "-c", f"import subprocess; subprocess.run({nested})"
+    ) == ("HELLO 1")
 
 
 def test_arguments_exit_status_and_signals_pass_through(sandbox):

@@ -62,7 +62,9 @@ def status(options: argparse.Namespace) -> None:
     tree = Tree.for_environment()
     series = tree.series
     print(f"base:    torch {tree.base.version} in {tree.base.site}")
-    print(f"series:  {len(series.texts)} patches, {len(series.files)} files ({series.digest()[:8]})")
+    print(
+        f"series:  {len(series.texts)} patches, {len(series.files)} files ({series.digest()[:8]})"
+    )
     series.changes(tree.base)
     print(f"tree:    {tree.path}{'' if is_tree(tree.path) else ' (not built yet)'}")
     on_path = next(filter(is_tree, sys.path), None)

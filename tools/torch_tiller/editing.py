@@ -80,7 +80,9 @@ def _open_base(base: Base, directory: Path) -> Repository:
     except TillerError:
         shutil.rmtree(directory)
         raise
-    sources = {path: Path(entry).read_bytes() for path, entry in base.walk() if path.endswith(".py")}
+    sources = {
+        path: Path(entry).read_bytes() for path, entry in base.walk() if path.endswith(".py")
+    }
     repository.commit(sources, f"torch {base.release}")
     repository.run("tag", "base")
     return repository

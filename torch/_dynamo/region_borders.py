@@ -71,7 +71,9 @@ def _drop_needless_sizes(body: GraphModule, calls: Sequence[Node]) -> None:
                 call.args = call.args[: 2 + position] + call.args[3 + position :]
     for node in reversed(body.graph.nodes):
         # Which sizes Dynamo reads without using them depends on what earlier calls have read.
-        is_size = isinstance(value_of(node), (torch.SymInt, torch.Size)) and node.op != "placeholder"
+        is_size = (
+            isinstance(value_of(node), (torch.SymInt, torch.Size)) and node.op != "placeholder"
+        )
         if is_size and not node.users and not node.meta.get("unbacked_bindings"):
             body.graph.erase_node(node)
     body.recompile()
@@ -107,7 +109,9 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     for call in calls:
         operands = [value_of(operand) for operand in call.args[2:]]
         for position in mutated:
-            if any(may_overlap(operands[position], x) for i, x in enumerate(operands) if i != position):
+            if any(
+                may_overlap(operands[position], x) for i, x in enumerate(operands) if i != position
+            ):
                 raise CannotKeepRegion("it writes to an input that overlaps another of its inputs")
     grad_enabled = body.meta[STATE][-1]
     examples = [value_of(node) for node in placeholders]

@@ -84,7 +84,9 @@ def same_details(a: GraphModule, b: GraphModule) -> bool:
     return (
         [a.meta.get(key) for key in keys] == [b.meta.get(key) for key in keys]
         and len(a.graph.nodes) == len(b.graph.nodes)
-        and all(_details(x) == _details(y) for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True))
+        and all(
+            _details(x) == _details(y) for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True)
+        )
     )
 
 

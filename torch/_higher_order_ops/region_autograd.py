@@ -15,7 +15,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transfor
 
 from .region_functional import with_node_meta
 
-_variants: weakref.WeakKeyDictionary[Any, dict[str, dict[object, int]]] = weakref.WeakKeyDictionary()
+_variants: weakref.WeakKeyDictionary[Any, dict[str, dict[object, int]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def snapshots(operands: Sequence[Any]) -> list[Any]:

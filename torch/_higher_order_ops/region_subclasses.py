@@ -50,7 +50,9 @@ def call_unwrapped(hop: Any, body: Any, identifier: str, operands: Sequence[Any]
     if body not in _rebuilders:
         if body not in _plain_bodies:
             with torch.no_grad():
-                plain = _trace(lambda fn, args: materialize_as_graph(fn, tuple(args)), body, operands)
+                plain = _trace(
+                    lambda fn, args: materialize_as_graph(fn, tuple(args)), body, operands
+                )
             inherit_meta(plain, body, same_signature=False)
             _plain_bodies[body] = plain
         body = _plain_bodies[body]

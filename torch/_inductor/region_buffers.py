@@ -51,7 +51,9 @@ def write_back(call: ir.InvokeSubgraph, operands: Sequence[Any]) -> None:
 def _with_aliases(call: ir.InvokeSubgraph, body: GraphLowering, results: list[Any]) -> list[Any]:
     """An output that shares memory with an operand or an earlier output becomes its view."""
     # Body buffer -> the caller's node on the same memory, and where in the buffer it starts.
-    owners = {name: (node, 0) for name, node in zip(body.graph_input_names, call.inputs, strict=True)}
+    owners = {
+        name: (node, 0) for name, node in zip(body.graph_input_names, call.inputs, strict=True)
+    }
     aliased = []
     for output, result in zip(body.graph_outputs, results, strict=True):
         if isinstance(result, ir.MultiOutput):

@@ -27,14 +27,18 @@ def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node
             if call.args[1] == name and call.args[2:] == backward.args[2 : len(call.args)]
         ]
         # Calls with the same operands still differ if the region draws random numbers.
-        pairs[backward] = min(matches, key=lambda call: call.meta.get("seq_nr") != backward.meta.get("seq_nr"))
+        pairs[backward] = min(
+            matches, key=lambda call: call.meta.get("seq_nr") != backward.meta.get("seq_nr")
+        )
         unpaired.remove(pairs[backward])
     return pairs
 
 
 def relabel_calls(joint: GraphModule) -> None:
     """Where calls are paired by an id, those inside a region were traced under the region's."""
-    calls = joint.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    calls = joint.graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.invoke_subgraph
+    )
     if any("call_id" in call.meta.get("custom", {}) for call in calls):
         forwards, backwards = ([c for c in calls if c.args[1].startswith(p)] for p in ("fw", "bw"))
         pairs = pair_calls(forwards, backwards)
@@ -47,7 +51,9 @@ def with_random_results(saved: list[Node], joint: torch.fx.Graph) -> list[Node]:
     """Under a tight memory budget the partitioner saves a call's tuple, or nothing of it."""
     calls = [
         call
-        for call in joint.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+        for call in joint.find_nodes(
+            op="call_function", target=torch.ops.higher_order.invoke_subgraph
+        )
         if call.meta.get(_RANDOM)
     ]
     results = [result for call in calls for result in call.users if value_of(result) is not None]

@@ -199,7 +199,9 @@ class _Recording:
             storage = first.untyped_storage().clone()
             for position in group:
                 x = results[position]
-                results[position] = x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+                results[position] = x.new_empty(0).set_(
+                    storage, x.storage_offset(), x.shape, x.stride()
+                )
         return results
 
 

@@ -123,7 +123,11 @@ def record_partitions(
 
     if captures_graphs():
         rows = [
-            {"captured": not skip, "nodes": len(nodes), "splits": list(splits(nodes) if skip else ())}
+            {
+                "captured": not skip,
+                "nodes": len(nodes),
+                "splits": list(splits(nodes) if skip else ()),
+            }
             for nodes, skip in zip(partitions, skipped, strict=True)
         ]
         decisions.record("partitions", partitions=rows)
@@ -209,7 +213,9 @@ def as_fake(value: Any) -> Any:
         if not value.is_integer:
             return shape_env.create_symfloatnode(value, hint=None)
         return convert_to_symint(value)
-    if isinstance(value, ir.TensorBox) or isinstance(value, ir.IRNode) and value.has_tensor_output():
+    if isinstance(value, ir.TensorBox) or (
+        isinstance(value, ir.IRNode) and value.has_tensor_output()
+    ):
         with V.fake_mode:
             return ir.ir_node_to_tensor(value)
     return value

@@ -78,7 +78,9 @@ def main() -> int:
         if command in (export, import_):
             subparser.add_argument("file", type=Path)
         if command is export:
-            subparser.add_argument("--device", default="", help="only devices with this in the name")
+            subparser.add_argument(
+                "--device", default="", help="only devices with this in the name"
+            )
     options = parser.parse_args()
     try:
         options.command(Store.current(), options)

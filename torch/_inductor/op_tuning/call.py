@@ -29,6 +29,7 @@ class Call:
     op: OpOverload
     arguments: dict[str, Any]
     result: Any  # fake tensors with the layouts that the op declares
+    is_from_its_lowering: bool = False  # which must then not be entered again
 
     @cached_property
     def _leaves(self) -> list[tuple[str, Any]]:

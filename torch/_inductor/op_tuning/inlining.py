@@ -13,12 +13,20 @@ from torch.fx.graph_module import _get_attr
 from .. import compat, config, ir
 from ..codegen.subgraph import inline_subgraph_to_ir_nodes
 from ..lowering import clone
+from ..op_arguments import bind
 from ..virtualized import V
 from .registry import not_tuning
 from .tracing import Implementation
 
 aten = torch.ops.aten
 _READS_STORAGE = {aten.as_strided, aten.as_strided_, aten.as_strided_scatter}
+
+
+def lower_as(implementation: Implementation, args: Any, kwargs: Any) -> Any:
+    call = implementation.call
+    return call.with_outputs(
+        inline(implementation, call.select_inputs(bind(call.op, args, kwargs)))
+    )
 
 
 def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]:
@@ -33,7 +41,7 @@ def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]
             if position in call.mutated:
                 inputs[position] = _as_view(inputs[position])
     start = len(V.graph.operations)
-    with not_tuning(call.op), config.patch(dict(implementation.config_patches)):
+    with not_tuning(call), config.patch(dict(implementation.config_patches)):
         outputs = list(inline_subgraph_to_ir_nodes(gm, inputs, implementation.name))
         if not implementation.is_opaque:
             outputs = _as_declared(outputs, call.outputs, inputs)

@@ -12,8 +12,8 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from ..cudagraph_partition import splits
-from ..virtualized import V
 from ..op_arguments import bind
+from ..virtualized import V
 from .call import Call
 from .candidates import THE_OP, Candidate, unique_names
 from .inlining import inline
@@ -55,7 +55,7 @@ def tune_ir_call(
     with V.fake_mode:
         call = Call(op, torch.utils._pytree.tree_map(splits.as_fake, arguments), None)
         args, kwargs = call.spread(call.arguments)
-        call = Call(op, call.arguments, op(*args, **kwargs))
+        call = Call(op, call.arguments, op(*args, **kwargs), is_from_its_lowering=True)
 
     def run(fn: Callable[..., Any], named: Mapping[str, Any], traced: Sequence[Any]) -> Any:
         values = call.with_inputs(traced)

@@ -20,11 +20,10 @@ from torch.fx.node import map_arg
 
 from .. import config, decisions
 from ..cudagraph_partition import splits
+from ..op_arguments import bind
 from ..virtualized import V
 from . import candidates, sizes
-from ..op_arguments import bind
 from .call import Call, tensors_in
-from .inlining import inline
 from .options import Registration
 from .registry import CHOSEN
 from .size_dispatch import lower_by_size
@@ -49,11 +48,6 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
     """The IR for the current node, or NotImplemented if the op is to be lowered as usual."""
     node, op = V.graph.current_node, registration.op
     arguments = bind(op, args, kwargs)
-    if CHOSEN in node.meta:
-        if (chosen := node.meta[CHOSEN]) is None:
-            return NotImplemented
-        return chosen.call.with_outputs(inline(chosen, chosen.call.select_inputs(arguments)))
-
     values = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
     # A mutating node may keep the value of the functional one that it was made from.
     call = Call(op, bind(op, *values), node.meta.get("val") if op._schema.returns else None)
@@ -84,8 +78,6 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
 def _obstacle(node: Node, call: Call) -> str | None:
     sources = [source.meta.get("val") for source in node.all_input_nodes]
     written = [call.inputs[position] for position in call.mutated]
-    if node.target is not call.op:
-        return "another lowering calls it"
     if not all(isinstance(value, (torch.Tensor, torch.SymInt)) for value in sources):
         return "an argument is neither a tensor, a size nor a constant"
     if node.meta.get("unbacked_bindings"):

@@ -129,7 +129,9 @@ class Registration:
 def tensor_argument_names(op: OpOverload, first: Callable[..., Any] | None) -> dict[str, str]:
     """The schema's name for each tensor argument, by that name and by the first candidate's."""
     arguments = op._schema.arguments
-    names = {argument.name: argument.name for argument in arguments if "Tensor" in str(argument.type)}
+    names = {
+        argument.name: argument.name for argument in arguments if "Tensor" in str(argument.type)
+    }
     try:
         parameters = list(inspect.signature(first).parameters) if first else []
     except (TypeError, ValueError):

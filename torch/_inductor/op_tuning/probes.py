@@ -18,9 +18,9 @@ from torch.utils._ordered_set import OrderedSet
 from .. import compat, config
 from ..codecache import PyCodeCache
 from ..lowering import user_lowerings
+from ..op_arguments import bind
 from ..utils import convert_to_symint
 from ..virtualized import V
-from ..op_arguments import bind
 from .call import Call
 from .inputs import Resolve, make_value
 from .registry import CHOSEN
@@ -91,7 +91,9 @@ class Neighbourhood:
         """``generated`` names the arguments whose values the user supplies."""
         arguments = call.select_inputs(bind(call.op, node.args, node.kwargs))
         mutated = [arguments[position] for position in call.mutated]
-        given = [x for x, name in zip(arguments, call.input_names, strict=True) if name in generated]
+        given = [
+            x for x, name in zip(arguments, call.input_names, strict=True) if name in generated
+        ]
         producers = _grow(
             arguments,
             lambda n: n.all_input_nodes,
@@ -182,7 +184,9 @@ class Probe:
         return PyCodeCache.load_by_key_path(key, path, attrs=self.constants).call
 
 
-def start_loading(probes: Mapping[str, Probe], device: torch.device) -> dict[str, Callable[[], Any]]:
+def start_loading(
+    probes: Mapping[str, Probe], device: torch.device
+) -> dict[str, Callable[[], Any]]:
     """C++ kernels are compiled when their module is loaded, so those load side by side."""
     threads = config.compile_threads or 1
     if device.type != "cpu" or threads == 1:

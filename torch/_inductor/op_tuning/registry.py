@@ -8,17 +8,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch._ops import OpOverload
-
 from ..fingerprint import cache_key_part, describe
+from ..virtualized import V
 
 if TYPE_CHECKING:
+    from .call import Call
     from .options import Registration
 
 # In a node's meta: the implementation to lower it with, or None for the op's usual lowering.
 CHOSEN = "op_tuning_choice"
 
-_being_inlined: ContextVar[tuple[OpOverload, ...]] = ContextVar("being_inlined", default=())
+_being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", default=())
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,8 @@ class TunedLowering:
 
     registration: Registration
 
-    def lower(self, args: Any, kwargs: Any) -> Any:
-        from .lowering import lower_call
-
-        if self.registration.op in _being_inlined.get():
-            return NotImplemented
-        return lower_call(self.registration, args, kwargs)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.lower(args, kwargs)
+        result = lower_if_tuned(self.registration.op, args, kwargs)
         return None if result is NotImplemented else result
 
 
@@ -49,16 +42,33 @@ def register(registration: Registration) -> None:
     _user_lowerings()[registration.op] = TunedLowering(registration)
 
 
-def lower_if_tuned(target: object, args: Any, kwargs: Any) -> Any:
+def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
     """Runs before the op's layout constraints, which would keep the winner from fusing."""
-    lowering = _user_lowerings().get(target)
-    return lowering.lower(args, kwargs) if isinstance(lowering, TunedLowering) else NotImplemented
+    for call in _being_inlined.get():
+        if call.op is target:
+            from ..lowering import fallback_handler
+
+            opaque = fallback_handler(target, add_to_fallback_set=False)
+            return opaque(*args, **kwargs) if call.is_from_its_lowering else NotImplemented
+    node, entry = V.graph.current_node, _user_lowerings().get(target)
+    if getattr(node, "target", None) is not target:
+        return NotImplemented  # another lowering calls it
+    if CHOSEN in node.meta:
+        from .inlining import lower_as
+
+        chosen = node.meta[CHOSEN]
+        return NotImplemented if chosen is None else lower_as(chosen, args, kwargs)
+    if isinstance(entry, TunedLowering):
+        from .lowering import lower_call
+
+        return lower_call(entry.registration, args, kwargs)
+    return NotImplemented
 
 
 @contextlib.contextmanager
-def not_tuning(op: OpOverload) -> Iterator[None]:
+def not_tuning(call: Call) -> Iterator[None]:
     """A candidate that calls its own op means the op itself."""
-    token = _being_inlined.set((*_being_inlined.get(), op))
+    token = _being_inlined.set((*_being_inlined.get(), call))
     try:
         yield
     finally:

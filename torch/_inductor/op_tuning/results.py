@@ -118,5 +118,7 @@ def _result(entry: object) -> Result:
     if _field(entry, "key", str) != question.key:
         raise InvalidResults(f"the result for {question.op} does not match its key")
     if not any(row.name == winner and row.verdict == PASSED for row in candidates):
-        raise InvalidResults(f"the winner for {question.op}, {winner!r}, is no candidate that passed")
+        raise InvalidResults(
+            f"the winner for {question.op}, {winner!r}, is no candidate that passed"
+        )
     return Result(question, winner, candidates)

@@ -42,7 +42,9 @@ class SizeDispatch(ir.InvokeSubgraph):
             wrapper.codegen_subgraph_common(branch)
         *bounded, last = [branch.graph.name for branch in self.branches]
         size = wrapper.codegen_sizevar(self.size_expr)
-        tests = [f"{f} if {size} <= {end} else " for f, end in zip(bounded, self.ends, strict=False)]
+        tests = [
+            f"{f} if {size} <= {end} else " for f, end in zip(bounded, self.ends, strict=False)
+        ]
         arguments = ", ".join(operand.codegen_reference() for operand in self.inputs)
         wrapper.writeline(f"{self.get_name()} = ({''.join(tests)}{last})([{arguments}])")
 

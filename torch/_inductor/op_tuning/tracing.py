@@ -12,7 +12,6 @@ from typing import Any
 
 import sympy
 import torch
-import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.region_functional import is_written, run_with_writes_last
@@ -148,7 +147,9 @@ def _check_writes(call: Call, inputs: Sequence[Any]) -> None:
     for position, (name, value) in enumerate(zip(call.input_names, inputs, strict=True)):
         if is_written(value) and position not in call.mutated:
             raise Rejected("wrong", f"it writes to {name}, which the op does not")
-        if isinstance(value, torch.Tensor) and torch._functionalize_has_metadata_mutation(value.elem):
+        if isinstance(value, torch.Tensor) and torch._functionalize_has_metadata_mutation(
+            value.elem
+        ):
             raise Rejected("wrong", f"it changes the shape or strides of {name}")
 
 

@@ -116,9 +116,11 @@ class Tuner:
         contest.errors = contest.stage(
             "checking",
             "raises",
-            lambda name: None
-            if name == THE_OP
-            else trial.check(implementations[name].gm, accuracy, contest.wait_for_peers),
+            lambda name: (
+                None
+                if name == THE_OP
+                else trial.check(implementations[name].gm, accuracy, contest.wait_for_peers)
+            ),
         )
 
         if not registration.include_fallback:
@@ -185,7 +187,9 @@ class Tuner:
         if not self.registration.include_fallback:
             raise NoValidCandidate(message)
         warn(f"{message} The op itself is used.")
-        untried = [Outcome(c.name, cause.verdict, "the op cannot be tuned") for c in self.candidates]
+        untried = [
+            Outcome(c.name, cause.verdict, "the op cannot be tuned") for c in self.candidates
+        ]
         return Result(question, THE_OP, (*untried, Outcome(THE_OP, PASSED, cause.reason)))
 
     def _forced(self, decomposition: bool) -> Choice:

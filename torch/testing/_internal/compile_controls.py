@@ -99,7 +99,9 @@ def assert_matches_eager(
         trained = [x for x in pytree.tree_leaves(outputs) if getattr(x, "requires_grad", False)]
         if trained:
             sum(((i + 1) * x).sin().sum() for i, x in enumerate(trained)).backward()  # type: ignore[union-attr]
-        results.append({"outputs": outputs, "grads": [x.grad for x in leaves], "inputs": leaves})
+        results.append(
+            {"outputs": outputs, "grads": [x.grad for x in leaves if x.is_leaf], "inputs": leaves}
+        )
     torch.testing.assert_close(results[1], results[0], rtol=tol, atol=tol)
 
 
