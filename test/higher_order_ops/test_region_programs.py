@@ -63,7 +63,7 @@ positions = st.integers(0, 7)
 
 @dataclass(frozen=True)
 class Program:
-    """Blocks from three values to two. A step is a name or an earlier block; the last block runs."""
+    """Blocks from three values to two. A step is a name or an earlier block. The last runs."""
 
     blocks: tuple
     training: bool

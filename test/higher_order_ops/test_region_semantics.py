@@ -290,6 +290,13 @@ def test_a_call_without_a_gradient_among_equal_calls():
 
 
 @training
+def test_an_inner_region_returns_a_value_that_the_outermost_caller_uses_again(grad):
+    swap = region(lambda x, y: (y, x))
+    outer = region(lambda x, y: torch.add(*swap(x, y)).sin())
+    assert_matches_eager(lambda x, y: outer(x, y) * x - y, rand(grad=grad), rand(grad=grad))
+
+
+@training
 def test_dynamic_shapes_and_returned_sizes_compile_once(grad):
     @region
     def block(x, w, p=0.0):

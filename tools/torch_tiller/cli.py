@@ -22,7 +22,7 @@ def run(arguments: Sequence[str]) -> NoReturn:
     for flag in _interpreter_flags(arguments):
         if flag in "IE":
             raise TillerError(
-                f"python -{flag} ignores PYTHONPATH, so it would load the stock torch. Drop the flag."
+                f"python -{flag} ignores PYTHONPATH, so it would load stock torch. Drop the flag."
             )
     environment = Tree.for_environment().environment()
     # Python ignores these two, and a process that replaces it would inherit that.

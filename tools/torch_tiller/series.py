@@ -28,8 +28,12 @@ def releases() -> list[str]:
 
 def apply_all(patches: Iterable[Patch], read: Callable[[str], bytes]) -> dict[str, bytes]:
     changed: dict[str, bytes] = {}
+
+    def current(path: str) -> bytes:
+        return changed[path] if path in changed else read(path)
+
     for patch in patches:
-        changed |= patch.apply(lambda path: changed[path] if path in changed else read(path))
+        changed |= patch.apply(current)
     return changed
 
 

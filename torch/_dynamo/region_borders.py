@@ -215,4 +215,4 @@ def _add_dummy_output(body: GraphModule, calls: Sequence[Node], like: Node, fake
     with body.graph.inserting_before(body.graph.output_node()), fake_mode:
         dummy = body.graph.call_method("new_empty", (like, (0,)))
         dummy.meta["example_value"] = value_of(like).new_empty((0,))
-    set_outputs(body, calls, [*body.graph.output_node().args[0], dummy])
+    set_outputs(body, calls, [*body.graph.output_node().args[0], dummy])  # type: ignore[misc]

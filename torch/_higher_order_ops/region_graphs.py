@@ -48,10 +48,10 @@ def unbacked_symbols(values: object) -> set[Any]:
     return set(free_unbacked_symbols(leaves))
 
 
-def may_overlap(a: object, b: object) -> bool:
+def may_overlap(a: Any, b: Any) -> bool:
     if not storages(a) & storages(b):
         return False
-    if any(is_traceable_wrapper_subclass(x) or x._has_symbolic_sizes_strides for x in (a, b)):  # type: ignore[attr-defined]
+    if any(is_traceable_wrapper_subclass(x) or x._has_symbolic_sizes_strides for x in (a, b)):
         return True
     return bool(torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False))
 
@@ -217,8 +217,10 @@ def move_aliases_out(
 def _rewire(
     call: Node, body: GraphModule, old: list[Any], kept: list[Node], moved: dict[Node, Node | None]
 ) -> list[Node]:
-    env = dict(zip(body.graph.find_nodes(op="placeholder"), call.args[2:], strict=True))
-    users, made = list(call.users), []
+    placeholders = body.graph.find_nodes(op="placeholder")
+    env: dict[Node, Any] = dict(zip(placeholders, call.args[2:], strict=True))
+    users: list[Any] = list(call.users)
+    made: list[Node] = []
 
     def get(node: Node) -> Node:
         if node not in env:

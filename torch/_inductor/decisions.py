@@ -99,7 +99,8 @@ def _region(entry: Record) -> Iterator[str]:
 def _partitions(entry: Record) -> Iterator[str]:
     partitions = entry["partitions"]
     captured = sum(partition["captured"] for partition in partitions)
-    yield f"partitions ({entry['graph']}): {captured} captured, {len(partitions) - captured} outside"
+    outside = len(partitions) - captured
+    yield f"partitions ({entry['graph']}): {captured} captured, {outside} outside"
     for index, partition in enumerate(partitions):
         place = "captured" if partition["captured"] else "outside"
         yield f"{index:>3} {place:<8} {partition['nodes']} nodes"

@@ -34,7 +34,7 @@ class _RegionPartitioner(CustomPartitionerFn):
 
     def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
         kwargs.pop("compiler", None)  # not in default_partition's signature
-        return self.partitioner(gm, joint_inputs, **kwargs)
+        return self.partitioner(gm, joint_inputs, **kwargs)  # type: ignore[operator]
 
     def uuid(self) -> None:
         return None  # the cache keys hold the region's options instead

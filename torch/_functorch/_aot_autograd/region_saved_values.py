@@ -67,7 +67,7 @@ def expose_saved_values(joint: GraphModule) -> None:
         if calls and calls[0].args[1].startswith("partitioned_fw"):
             _refresh_views(move_aliases_out(body, calls))
         if _draws_random_numbers(body):
-            for call in (call for call in calls if "bw_" not in call.args[1]):
+            for call in (call for call in calls if "bw_" not in call.args[1]):  # type: ignore[operator]
                 call.meta[_RANDOM] = True
                 for node in (call, *call.users):
                     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
@@ -82,7 +82,7 @@ def _refresh_views(nodes: Sequence[Node]) -> None:
         args, kwargs = map_arg((node.args, node.kwargs), value_of)
         if fake_mode := detect_fake_mode(args):
             with fake_mode, torch._dispatch.python.enable_python_dispatcher():
-                node.meta["val"] = node.target(*args, **kwargs)
+                node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
         pending.update(
             user
             for user in node.users

@@ -129,13 +129,13 @@ class _Recording:
         recorders = list(map(recorder, owner.runner.partitions, sources))
         # cuBLAS then takes its workspace from the pool, where nobody else can free it.
         with clear_cublas_manager(), torch.cuda.device(owner.device):
-            results = list(type(owner.runner)(recorders).call(inputs))
+            results = list(type(owner.runner)(recorders).call(inputs))  # type: ignore[call-arg]
         groups: dict[int, list[int]] = {}
         for position, result in enumerate(results):
             if isinstance(result, torch.Tensor) and _address(result) in self.in_pool:
                 groups.setdefault(_address(result), []).append(position)
         self.results_in_pool = list(groups.values())
-        self.runner, self.is_stale = type(owner.runner)(replays), False
+        self.runner, self.is_stale = type(owner.runner)(replays), False  # type: ignore[call-arg]
         return self._copy_out(results)
 
     def _capture(

@@ -84,7 +84,7 @@ def _written_argument(node: Node) -> Node | None:
     """The argument that an in-place op returns."""
     if isinstance(node.target, OpOverload) and len(returns := node.target._schema.returns) == 1:
         if returns[0].alias_info is not None and returns[0].alias_info.is_write:
-            return node.kwargs.get("out", node.args[0])
+            return node.kwargs.get("out", node.args[0])  # type: ignore[return-value]
     return None
 
 

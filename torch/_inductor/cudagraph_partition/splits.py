@@ -173,7 +173,7 @@ def _requested(operation: Any) -> str | None:
 
 
 def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
-    """The operator calls that an operation carries out, with fake arguments if a rule wants them."""
+    """The operator calls that an operation makes, with fake arguments if a rule wants them."""
     from .. import lowering
 
     if isinstance(operation, ir.FallbackKernel) and isinstance(operation.op_overload, OpOverload):

@@ -183,6 +183,6 @@ def _unpack(node: torch.fx.Node) -> list[torch.fx.Node]:
     items = []
     for index, item in enumerate(value):
         if item is not None:
-            items.append(torch.fx.Proxy(node)[index].node)
+            items.append(torch.fx.Proxy(node)[index].node)  # type: ignore[index]
             items[-1].meta["val"] = item
     return [tensor for item in items for tensor in _unpack(item)]

@@ -46,7 +46,7 @@ class Contest:
         return [name for name in self.names if name not in self.rejected]
 
     def stage(self, doing: str, verdict: str, step: Callable[[str], _T]) -> dict[str, _T]:
-        """Takes each remaining entrant through a step. One that fails anywhere is out everywhere."""
+        """Takes each entrant left through a step. One that fails on any rank is out on all."""
         results, remaining = {}, self.remaining
         for index, name in enumerate(remaining):
             self._show(f"tuning {self.title}: {doing} {index + 1}/{len(remaining)}")

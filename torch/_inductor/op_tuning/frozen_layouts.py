@@ -39,8 +39,8 @@ def check_arguments(choice: SubgraphChoiceCaller, arguments: Sequence[object]) -
         if isinstance(argument, torch.Tensor) and _layout(argument) != _layout(example):
             raise AssertionError(
                 f"{choice.name}: argument {index} ({choice.input_nodes[index].maybe_get_name()}) "
-                f"has shape {tuple(argument.shape)} and strides {argument.stride()}, but the choice "
-                f"was compiled for shape {_hints(example.shape)} and strides "
+                f"has shape {tuple(argument.shape)} and strides {argument.stride()}, "
+                f"but the choice was compiled for shape {_hints(example.shape)} and strides "
                 f"{_hints(example.stride())}. Make the benchmark's inputs from the frozen layouts."
             )
 

@@ -94,7 +94,8 @@ class Dispatch:
             raise ValueError("Both dispatch_on and split_points must be given to tune by size")
         if not isinstance(dispatch_on, dict) or not {"tensor_name", "dim"} <= dispatch_on.keys():
             raise ValueError(
-                f"dispatch_on must be a dict like {{'tensor_name': 'x', 'dim': 0}}, got {dispatch_on}"
+                "dispatch_on must be a dict like {'tensor_name': 'x', 'dim': 0}, "
+                f"got {dispatch_on}"
             )
         name, dim = dispatch_on["tensor_name"], dispatch_on["dim"]
         bound = dispatch_on.get("range_upper_bound", DEFAULT_RANGE_UPPER_BOUND)

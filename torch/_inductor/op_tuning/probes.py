@@ -156,7 +156,7 @@ class Probe:
 
     @staticmethod
     def generate(neighbourhood: Neighbourhood, implementation: Implementation) -> Probe:
-        """Also hands its Triton kernels to the compile workers, so that probes build in parallel."""
+        """Also hands its Triton kernels to the compile workers, to build in parallel."""
         from ..graph import GraphLowering
 
         # Cached for the real graph too, so made while guards still count.

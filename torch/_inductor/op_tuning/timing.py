@@ -80,10 +80,10 @@ def race(samplers: Mapping[str, Sampler], ranks: Ranks = ALONE) -> dict[str, flo
     for rounds in range(1, _MAX_ROUNDS + 1):
         running.append(running.pop(0))
         start = time.perf_counter()
-        times = [samplers[name]() for name in running]
-        *times, elapsed = ranks.slowest([*times, time.perf_counter() - start])
+        latest = [samplers[name]() for name in running]
+        *latest, elapsed = ranks.slowest([*latest, time.perf_counter() - start])
         spent += elapsed
-        for name, seconds in zip(running, times, strict=True):
+        for name, seconds in zip(running, latest, strict=True):
             samples[name].append(seconds)
         if rounds >= 2:
             limit = min(_typical(samples[name]) for name in running) * (1.02 + 2.5 / rounds**2)

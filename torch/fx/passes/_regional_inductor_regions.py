@@ -1,4 +1,4 @@
-"""Compiles each ``INDUCTOR`` region for ``regional_inductor``: alone, and once for all its calls."""
+"""Compiles each ``INDUCTOR`` region for ``regional_inductor``: alone, once for all its calls."""
 
 from __future__ import annotations
 
@@ -77,7 +77,8 @@ def _replace_call(
 
 def _call_alone(gm: GraphModule, call: Node) -> tuple[GraphModule, list[Node]]:
     """A graph that makes only this call, and the nodes that are its inputs."""
-    graph, modules, env, operands = Graph(), {}, {}, []
+    graph, modules, env = Graph(), {}, {}
+    operands: list[Any] = []
     for source in call.all_input_nodes:
         if source.op == "get_attr" and isinstance(getattr(gm, source.target), GraphModule):
             modules[source.target] = getattr(gm, source.target)
