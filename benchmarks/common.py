@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_tiller import switch
 from torch_tiller.tree import is_tree
 
 _K = TypeVar("_K")
@@ -44,6 +45,8 @@ def start(*args: str, stock: bool = False, **environment: str) -> subprocess.Pop
     path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if not any(map(is_tree, path)):
         sys.exit(f"Run this with: torch-tiller run {sys.argv[0]}")
+    if stock and switch.enabled_by():
+        sys.exit("This compares with stock torch. First run: torch-tiller disable")
     cache = tempfile.TemporaryDirectory(prefix="benchmark-", ignore_cleanup_errors=True)
     settings = {
         "PYTHONPATH": os.pathsep.join(p for p in path if not (stock and is_tree(p))),

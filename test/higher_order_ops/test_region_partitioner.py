@@ -154,3 +154,41 @@ def test_sizes_that_are_expressions_of_unbacked_symbols(compiler):
 
     backend = aot_autograd(fw_compiler=compiler, bw_compiler=compiler) if compiler else "inductor"
     assert_matches_eager(fn, leaf(), backend=backend)
+
+
+def test_a_partitioner_is_told_which_inputs_are_weights_in_every_call():
+    seen = []
+
+    def partition(joint, inputs, *, static_lifetime_input_indices, **kwargs):
+        placeholders = joint.graph.find_nodes(op="placeholder")
+        seen.extend(tuple(placeholders[i].meta["val"].shape) for i in static_lifetime_input_indices)
+        return partitioners.default_partition(joint, inputs, **kwargs)
+
+    weight, bias = torch.nn.Parameter(torch.randn(8, 8)), torch.nn.Parameter(torch.randn(8))
+    block = region(lambda x, w, b: (x @ w + b).sin(), partitioner=partition)
+    fn = lambda x: block(block(x, weight, bias), weight, bias * 2)
+    assert_matches_eager(fn, torch.randn(4, 8, requires_grad=True), backend="aot_eager")
+    assert seen == [(8, 8)]
+
+
+def test_a_memory_budget_makes_its_region_alone_recompute():
+    def saved_activations(first, second):
+        mlp = lambda x, w: (((x @ w).tanh() @ w).tanh() @ w).tanh()
+        a, b = (region(mlp, activation_memory_budget=budget) for budget in (first, second))
+        fn = lambda x, w: b(a(x, w), w)
+        x, shapes = torch.randn(64, 8, requires_grad=True), []
+        torch.compiler.reset()
+        compiled = torch.compile(fn, fullgraph=True)
+        assert_matches_eager(fn, x, leaf(), compiled=compiled)
+        note = lambda saved: shapes.append(saved.numel()) or saved
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            compiled(x, leaf())
+        return shapes.count(x.numel())
+
+    assert saved_activations(0, 0) < saved_activations(0, None) < saved_activations(None, None)
+
+
+@pytest.mark.parametrize("budget", [-0.1, 2, float("nan"), "low"])
+def test_a_bad_memory_budget_is_refused(budget):
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        NestedCompileRegionOptions(activation_memory_budget=budget)

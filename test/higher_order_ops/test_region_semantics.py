@@ -296,6 +296,14 @@ def test_an_inner_region_returns_a_value_that_the_outermost_caller_uses_again(gr
     assert_matches_eager(lambda x, y: outer(x, y) * x - y, rand(grad=grad), rand(grad=grad))
 
 
+def test_sizes_that_were_equal_when_traced_may_differ_later():
+    block = region(lambda x: x.cumsum(0) / x.shape[0])
+    fn = lambda x, y: (block(x), block(y))
+    compiled = torch.compile(fn, fullgraph=True)
+    for rows in ((2, 2), (3, 3), (4, 4), (4, 6), (7, 5)):
+        assert_matches_eager(fn, *(rand(n, 8, grad=False) for n in rows), compiled=compiled)
+
+
 @training
 def test_dynamic_shapes_and_returned_sizes_compile_once(grad):
     @region

@@ -44,6 +44,17 @@ def test_a_lowering_setting_applies_to_forward_and_backward_and_nothing_else(dev
     assert_matches_eager(fn, leaf(device))
 
 
+def test_a_backward_setting_applies_to_backward_alone():
+    options = NestedCompileRegionOptions(backward_inductor_configs={"fallback_by_default": True})
+    block = nested_compile_region(lambda x: x.sin(), backend_options=options)
+    fn = lambda x: block(block(x.sin())).sin()
+    _, (forward, backward) = run_fw_bw_and_get_code(lambda: torch.compile(fn)(leaf()))
+    (body,), caller = functions(backward)
+    assert "= torch.ops.aten.cos" in body and "= torch.ops" not in caller
+    assert "= torch.ops.aten.sin" not in forward
+    assert_matches_eager(fn, leaf())
+
+
 def test_a_code_generation_setting_is_inherited_and_overridden():
     inherits = nested_compile_region(lambda x: x.cos())
     overrides = region(lambda x: x.tanh(), {"nan_asserts": False})

@@ -37,7 +37,7 @@ class Base:
         if not (site / "torch/__init__.py").is_file():
             raise TorchNotFound(
                 f"torch {distribution.version} is registered in {site}, but its files are not "
-                "there. Install a torch wheel; for a source checkout, use torch-tiller export."
+                "there. The series needs a torch wheel, not a source checkout."
             )
         return Base(distribution.version, site, distribution)
 

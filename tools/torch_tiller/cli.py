@@ -14,21 +14,25 @@ from typing import NoReturn
 from .base import Base
 from .errors import TillerError
 from .series import SOURCE
-from .tree import Tree, is_tree
+from .tree import Tree, is_tree, list_trees, remove_tree
 
 
 def run(arguments: Sequence[str]) -> NoReturn:
     """python ARGS... on the patched torch"""
-    for flag in _interpreter_flags(arguments):
-        if flag in "IE":
-            raise TillerError(
-                f"python -{flag} ignores PYTHONPATH, so it would load stock torch. Drop the flag."
-            )
+    _refuse_isolation(arguments)
     environment = Tree.for_environment().environment()
     # Python ignores these two, and a process that replaces it would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execve(sys.executable, [sys.executable, *arguments], environment)
+
+
+def _refuse_isolation(arguments: Sequence[str]) -> None:
+    for flag in _interpreter_flags(arguments):
+        if flag in "IE":
+            raise TillerError(
+                f"python -{flag} ignores PYTHONPATH, so it would load stock torch. Drop the flag."
+            )
 
 
 def _interpreter_flags(arguments: Sequence[str]) -> str:
@@ -59,6 +63,8 @@ _FORWARDING: list[Callable[[Sequence[str]], NoReturn]] = [run, demo, tuning]
 
 def status(options: argparse.Namespace) -> None:
     """show the base, the series, and whether it is active"""
+    from . import switch
+
     tree = Tree.for_environment()
     series = tree.series
     print(f"base:    torch {tree.base.version} in {tree.base.site}")
@@ -68,12 +74,59 @@ def status(options: argparse.Namespace) -> None:
     series.changes(tree.base)
     print(f"tree:    {tree.path}{'' if is_tree(tree.path) else ' (not built yet)'}")
     on_path = next(filter(is_tree, sys.path), None)
-    if on_path is None:
-        print("active:  no; start your program with torch-tiller run")
+    if hook := switch.enabled_by():
+        print(f"active:  yes, enabled by {hook}")
+    elif on_path is None:
+        print("active:  no; start your program with torch-tiller run, or use torch-tiller enable")
     elif Path(on_path) != tree.path:
         print(f"active:  no; the path has an outdated tree, {on_path}. Use torch-tiller run")
     else:
         print("active:  yes")
+
+
+def enable(options: argparse.Namespace) -> None:
+    """make import torch in this environment the patched one"""
+    from . import switch
+
+    print(f"Enabled by {switch.enable()}")
+
+
+def disable(options: argparse.Namespace) -> None:
+    """undo enable"""
+    from . import switch
+
+    switch.disable()
+    print("Disabled: import torch is the stock one.")
+
+
+def trees(options: argparse.Namespace) -> None:
+    """list the patched trees in the cache"""
+    for path, site, in_use in list_trees():
+        if options.prune and not in_use:
+            remove_tree(path)
+        state = "current" if in_use else "removed" if options.prune else "old"
+        print(f"{state:<8} {path}  (from {site})")
+
+
+def explain(options: argparse.Namespace) -> NoReturn:
+    """run a program, and report its regions, partitions and tuning decisions"""
+    import json
+
+    from . import explain as report
+
+    arguments = options.arguments[options.arguments[:1] == ["--"] :]
+    if not arguments:
+        raise TillerError("explain needs a program, as in: torch-tiller explain serve.py")
+    _refuse_isolation(arguments)
+    for path in filter(None, (options.json, options.html)):
+        path.touch()  # fails now rather than after the run
+    exit_status, records = report.observe(arguments)
+    print(report.as_text(records))
+    if options.json:
+        options.json.write_text(json.dumps(records, indent=2) + "\n")
+    if options.html:
+        options.html.write_text(report.as_page(records), encoding="utf-8")
+    sys.exit(exit_status)
 
 
 def edit(options: argparse.Namespace) -> None:
@@ -109,7 +162,15 @@ def _parser() -> argparse.ArgumentParser:
 
     for forwarding in _FORWARDING:
         add(forwarding)
-    add(status)
+    for command in (status, enable, disable):
+        add(command)
+    add(trees).add_argument(
+        "--prune", action="store_true", help="remove the old ones; stop programs that use them first"
+    )
+    explaining = add(explain)
+    explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")
+    explaining.add_argument("--html", type=Path, metavar="FILE", help="also write one page")
+    explaining.add_argument("arguments", nargs=argparse.REMAINDER, help="SCRIPT and its arguments")
     for command in (edit, refresh):
         add(command).add_argument(
             "directory", nargs="?", type=Path, help="default: .tiller/RELEASE in the checkout"

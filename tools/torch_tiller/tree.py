@@ -6,12 +6,13 @@ import fcntl
 import hashlib
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from .base import Base
-from .errors import CacheNotWritable
+from .errors import CacheNotWritable, TillerError
 from .series import Series
 
 # Marks a directory as a tree, and names the installation that it was built from.
@@ -26,6 +27,25 @@ def cache_directory() -> Path:
 
 def is_tree(path: str | Path) -> bool:
     return os.path.isfile(os.path.join(path, MARKER))
+
+
+def list_trees() -> Iterator[tuple[Path, Path, bool]]:
+    """Each tree, its base's directory, and whether an environment may still use it."""
+    try:
+        current = Tree.for_environment()
+    except TillerError:
+        current = None
+    for path in sorted(filter(is_tree, cache_directory().glob("[!.]*"))):
+        site = Path((path / MARKER).read_text().removesuffix("\n"))
+        if current and site == current.base.site:
+            yield path, site, path == current.path
+        else:  # only the other environment can tell which of its trees is current
+            yield path, site, (site / "torch").is_dir()
+
+
+def remove_tree(path: Path) -> None:
+    (path / MARKER).unlink()  # first, so that a half-removed tree is never loaded
+    shutil.rmtree(path)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from torch._higher_order_ops.region_graphs import (
 from torch._higher_order_ops.region_options import MUTATED, NAME
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .region_tracing import STATE, restart_inlined
@@ -62,11 +63,17 @@ def settle_borders(gm: GraphModule, tx: Any) -> None:
 
 
 def _drop_needless_sizes(body: GraphModule, calls: Sequence[Node]) -> None:
-    """A size that turned out to be static during the first call is an input of its body alone."""
-    for position, node in reversed(list(enumerate(body.graph.find_nodes(op="placeholder")))):
-        size = value_of(node)
-        if isinstance(size, torch.SymInt) and size.node.expr.is_number:
-            replace_node(node, int(size))
+    """A size can turn out to be static, or equal to another, after it became a body's input."""
+    placeholders = body.graph.find_nodes(op="placeholder")
+    sizes = [i for i, node in enumerate(placeholders) if isinstance(value_of(node), torch.SymInt)]
+    # What each position gets in every call.
+    given = {i: [str(value_of(call.args[2 + i])) for call in calls] for i in sizes}
+    for position in reversed(sizes):
+        size = value_of(placeholders[position])
+        first = next(i for i in sizes if given[i] == given[position])
+        if size.node.expr.is_number or first != position:
+            stand_in = int(size) if size.node.expr.is_number else placeholders[first]
+            replace_node(placeholders[position], stand_in)
             for call in calls:
                 call.args = call.args[: 2 + position] + call.args[3 + position :]
     for node in reversed(body.graph.nodes):
@@ -84,13 +91,39 @@ def _same(a: GraphModule, b: GraphModule, fake_mode: Any, exporting: bool) -> bo
 
     if a.meta[NAME] != b.meta[NAME]:
         return False
+    equations = []
     with contextlib.ExitStack() as stack:
-        # An exported program does not say which gradients are wanted.
-        for node in (*a.graph.nodes, *b.graph.nodes) if exporting else ():
-            if node.op == "placeholder" and isinstance(example := value_of(node), torch.Tensor):
-                stack.callback(node.meta.update, example_value=example)
-                node.meta["example_value"] = example.detach()
-        return are_same_graph_modules(a.meta[NAME], a, b, fake_mode)
+        for x, y in zip(*(gm.graph.find_nodes(op="placeholder") for gm in (a, b)), strict=False):
+            (kind, sizes), (other, others) = (_layout(value_of(n), exporting) for n in (x, y))
+            pairs = list(zip(sizes, others, strict=False))
+            if kind == other and all(_may_equate(*pair, exporting) for pair in pairs):
+                equations += pairs
+                stack.callback(y.meta.update, example_value=value_of(y))
+                y.meta["example_value"] = value_of(x)
+        same = are_same_graph_modules(a.meta[NAME], a, b, fake_mode)
+    # Guards, so that caches that grow in step, each with a symbol of its own, share a body.
+    return same and all(bool(left == right) for left, right in equations)
+
+
+def _layout(value: Any, exporting: bool) -> tuple[object, list[Any]]:
+    """What must be equal for two inputs to be interchangeable: all but the sizes, and those."""
+    if isinstance(value, torch.SymInt):
+        return torch.SymInt, [value]
+    is_plain = isinstance(value, torch.Tensor) and not is_traceable_wrapper_subclass(value)
+    if not is_plain or value.layout != torch.strided:
+        return id(value), []
+    # An exported program does not say which gradients are wanted.
+    flags = value.requires_grad and not exporting, value.is_conj(), value.is_neg()
+    sizes = [*value.shape, *value.stride(), value.storage_offset()]
+    return (value.dtype, value.device, value.ndim, value.is_inference(), flags), sizes
+
+
+def _may_equate(a: Any, b: Any, exporting: bool) -> bool:
+    if statically_known_true(a == b):
+        return True
+    if exporting or is_concrete_int(a) or is_concrete_int(b):
+        return False
+    return a.node.hint is not None and a.node.hint == b.node.hint
 
 
 def _digest(body: GraphModule) -> str:

@@ -42,6 +42,8 @@ class RegionOptionsBase:
         inductor_configs: ``torch._inductor.config`` settings for this region alone.
         partitioner: splits the region's joint graph into forward and backward. A callable like
             ``default_partition``, or the name of one in ``torch._functorch.partitioners``.
+        backward_inductor_configs: settings for its backward alone, on top of the others.
+        activation_memory_budget: as in ``torch._functorch.config``, for this region alone.
 
     When the first argument is not a ``NestedCompileBackend``, positional arguments fill the
     dataclass's fields in order, from ``fw_compiler`` on.
@@ -67,7 +69,9 @@ class RegionOptionsBase:
                 raise TypeError(f"Unknown region option {name!r}; they are {', '.join(values)}")
         values |= dict(zip(order, args, strict=False)) | kwargs
         values["backend"] = NestedCompileBackend(values["backend"])
-        values["inductor_configs"] = checked_configs(values["inductor_configs"])
+        for name in ("inductor_configs", "backward_inductor_configs"):
+            values[name] = checked_configs(values[name])
+        _check_budget(values["activation_memory_budget"])
         _check_partitioner(values["partitioner"])
         vars(self).update(values)
         if validate := getattr(self, "__post_init__", None):
@@ -97,6 +101,11 @@ def _copy_containers(value: Any) -> Any:
     if type(value) in (list, tuple, set):
         return type(value)(map(_copy_containers, value))
     return value
+
+
+def _check_budget(budget: object) -> None:
+    if budget is not None and not (isinstance(budget, (int, float)) and 0 <= budget <= 1):
+        raise ValueError(f"activation_memory_budget must be a number from 0 to 1, got {budget!r}")
 
 
 def _check_partitioner(partitioner: object) -> None:
@@ -145,8 +154,8 @@ def give_own_function(fn: Callable[..., Any], options: Any) -> tuple[Callable[..
         # inductor_config_patches is the field that Inductor reads.
         patches = {**settings_of(options), **configs}
         options = derive(options, inductor_configs=configs, inductor_config_patches=patches)
-    else:
-        options = derive(options)
+    backward = checked_configs(getattr(options, "backward_inductor_configs", None))
+    options = derive(options, backward_inductor_configs=backward)
 
     @as_wrapper_of(fn)
     def region(*args: Any, **kwargs: Any) -> Any:

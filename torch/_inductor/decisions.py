@@ -1,13 +1,16 @@
 """A record of what the compile controls decided: regions, partitions and tuned calls.
 
 Records are plain JSON values. They are cached with the compiled graph and published whenever
-it is loaded, so a warm start reports the same as a cold one.
+it is loaded, so a warm start reports the same as a cold one. If ``TORCHINDUCTOR_DECISIONS_DIR``
+is set, each process also appends them to a file there.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
+import os
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -75,6 +78,9 @@ def publish(records: Sequence[Record]) -> None:
     for entry in records:
         if _logs[entry["kind"]].isEnabledFor(logging.DEBUG):
             _logs[entry["kind"]].debug("%s", describe(entry))
+    if directory := os.environ.get("TORCHINDUCTOR_DECISIONS_DIR"):
+        with open(os.path.join(directory, f"{os.getpid()}.jsonl"), "a") as file:
+            file.writelines(json.dumps({**e, "text": describe(e)}) + "\n" for e in records)
     trace_structured(
         "artifact",
         metadata_fn=lambda: {"name": "compile_decisions", "encoding": "json"},

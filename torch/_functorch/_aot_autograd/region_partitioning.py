@@ -22,6 +22,9 @@ from .region_saved_values import relabel_calls
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
+# The key, in a joint graph's meta, of the positions of its static inputs.
+STATIC_INPUTS = "nested_region_static_inputs"
+
 
 class _RegionPartitioner(CustomPartitionerFn):
     """The user's partitioner, in the form in which Inductor runs one after its joint passes."""
@@ -57,6 +60,10 @@ def partitioner_for(
             stack.enter_context(config.patch(settings_of(options)))
             # A saved view would have to be made again outside the region, for every call.
             stack.enter_context(torch._functorch.config.patch(recompute_views=True))
+            if (budget := getattr(options, "activation_memory_budget", None)) is not None:
+                stack.enter_context(torch._functorch.config.patch(activation_memory_budget=budget))
+            static = kwargs["static_lifetime_input_indices"] = _static_operands(call)
+            joint.meta[STATIC_INPUTS] = static
             relabel_calls(joint)
             joint = partition_inner_regions(joint)
             if own is not None:
@@ -76,9 +83,21 @@ def partitioner_for(
     return own is not None, partition
 
 
+def _static_operands(call: Node) -> list[int]:
+    """The positions that get a weight or a buffer in every call of the body."""
+    gm = call.graph.owning_module
+    positions = set(gm.meta.get(STATIC_INPUTS, ()))
+    static = {x for i, x in enumerate(gm.graph.find_nodes(op="placeholder")) if i in positions}
+    twins = gm.graph.find_nodes(op="call_function", target=call.target)
+    operands = zip(*(twin.args[2:] for twin in twins if twin.args[1] == call.args[1]), strict=True)
+    return [position for position, column in enumerate(operands) if static.issuperset(column)]
+
+
 def _for_backward(options: Any) -> Any:
-    replacement = getattr(options, "bw_inductor_config_patches", None)
-    if replacement is None:
+    patches = settings_of(options)
+    if (replacement := getattr(options, "bw_inductor_config_patches", None)) is not None:
+        patches = {**replacement, **(options.inductor_configs or {})}
+    patches = {**patches, **(options.backward_inductor_configs or {})}
+    if patches == settings_of(options):
         return options
-    patches = {**replacement, **(options.inductor_configs or {})}
     return derive(options, inductor_config_patches=patches, bw_inductor_config_patches=None)

@@ -232,6 +232,10 @@ class Tuner:
 
     def _sandbox(self) -> contextlib.ExitStack:
         stack, device = contextlib.ExitStack(), self.call.device
+        if self.ranks != ALONE:
+            # wait_tensor's autograd kernel waits with the GIL held, while gloo's workers need
+            # the GIL to let go of our last exchange before they start the collective.
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         if device.type != "cpu":
             stack.enter_context(torch.get_device_module(device).device(device))
         for context in (unset_fake_temporarily(), torch.no_grad(), private_random_state(device)):

@@ -65,6 +65,8 @@ def run_script(directory: Path, source: str, *args: str, **environment: str) -> 
     """Runs ``source`` in a new process. Calls with one directory share their graph caches."""
     script = directory / "script.py"
     script.write_text(textwrap.dedent(source))
+    # Finding the vector instructions imports torch several times over, in every process.
+    environment = {"TORCHINDUCTOR_VEC_ISA_OK": "0", **environment}
     done = subprocess.run(
         [sys.executable, str(script), *args],
         env={**os.environ, "TORCH_COMPILE_CACHE_KEY_TAG": str(directory), **environment},

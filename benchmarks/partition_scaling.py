@@ -1,0 +1,99 @@
+"""Seconds inside ``Scheduler.graph_partition`` as a graph grows, beside stock torch.
+
+Every fourth node is a split op, and one size is dynamic. Arguments: the numbers of nodes.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import common
+import torch
+from torch import Tensor
+from torch._inductor import config, scheduler
+
+Op = Callable[[Tensor, Tensor], Tensor]
+
+# From the op, the last two values and the node's own weight to the next two values.
+SHAPES: dict[str, Callable[[Op, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
+    "chain": lambda op, a, b, w: (op(a, a), b),
+    "diamonds": lambda op, a, b, w: (op(a, b), a),
+    "views": lambda op, a, b, w: (op(a.t()[:, :].t(), b.unsqueeze(0)[0]), a),
+    "own weights": lambda op, a, b, w: (op(a, w), b),
+}
+
+
+def define(name: str) -> Any:
+    def add(x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    op = torch.library.custom_op(f"scaling::{name}", add, mutates_args=())
+    op.register_fake(lambda x, y: torch.empty_like(x))
+    return op
+
+
+def measure(shape: str, nodes: int) -> str:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    keep, cut, step = define("keep"), define("cut"), SHAPES[shape]
+    weights = [torch.nn.Parameter(torch.zeros(8, device=device)) for _ in range(nodes)]
+
+    def model(x: Tensor) -> Tensor:
+        a = b = x
+        for index in range(nodes):
+            a, b = step(cut if index % 4 == 3 else keep, a, b, weights[index])
+        return a
+
+    partition, spent = scheduler.Scheduler.graph_partition, []
+
+    def timed(self: scheduler.Scheduler) -> Any:
+        start = time.process_time()
+        result = partition(self)
+        spent.append(time.process_time() - start)
+        return result
+
+    x = torch.zeros(8, 8, device=device)
+    torch._dynamo.mark_dynamic(x, 0)
+    settings = {
+        "custom_should_partition_ops": ["scaling::cut"],
+        "triton.cudagraphs": True,
+        "graph_partition": True,
+        "force_disable_caches": True,
+    }
+    start = time.perf_counter()
+    with (
+        mock.patch.object(scheduler.Scheduler, "graph_partition", timed),
+        mock.patch.object(scheduler.BaseSchedulerNode, "is_gpu", lambda self: True),
+        config.patch(settings),
+        torch.no_grad(),
+    ):
+        try:
+            torch.compile(model, fullgraph=True)(x)
+        except Exception as error:
+            return type(getattr(error, "inner_exception", error)).__name__
+    return f"{sum(spent):.2f} of {time.perf_counter() - start:.0f}"
+
+
+def report(sizes: list[str]) -> None:
+    columns = [(stock, size) for stock in (False, True) for size in sizes[: 1 if stock else None]]
+    children = {
+        shape: [common.start("measure", shape, size, stock=stock) for stock, size in columns]
+        for shape in SHAPES
+    }
+    print(f"{common.hardware()}\n")
+    common.table(
+        ["seconds partitioning, of the whole compile"]
+        + [f"{'stock' if stock else 'ours'}, {size} nodes" for stock, size in columns],
+        [[shape, *map(common.answer, row)] for shape, row in children.items()],
+    )
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["measure", shape, nodes]:
+            common.reply(measure(shape, int(nodes)))
+        case sizes:
+            report(sizes or ["1000", "10000"])

@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+NAME = "<script>alert('x')</script>\x1b[2J"
+
+PROGRAM = """
+import sys, torch
+from torch._dynamo.utils import counters
+from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.scheduler import register_should_partition_rule
+from torch.testing._internal.compile_controls import define_op, partitioned_on_cpu
+
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+tuned, split = define_op(double), define_op(double)
+register_custom_op_autotuning(tuned, [CustomOpConfig(lambda x: x + x)], name=sys.argv[1])
+register_should_partition_rule(split, lambda x: True)
+block = torch.compiler.nested_compile_region(lambda x: tuned(x.sin()))
+with partitioned_on_cpu():
+    torch.compile(lambda x: block(split(block(x))))(torch.ones(4))
+print("hits", counters["inductor"]["fxgraph_cache_hit"])
+sys.exit(3)
+"""
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.classes, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.classes += [value for name, value in attributes if name == "class"]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = ["explain", "--json", "out.json", "--html", "out.html", "program.py", NAME]
+    reports = []
+    for hits in (0, 1):
+        done = subprocess.run(
+            [sys.executable, "-m", "torch_tiller", *command],
+            env={
+                **os.environ,
+                "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"),
+                "TORCHINDUCTOR_VEC_ISA_OK": "0",
+            },
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 3, done.stderr
+        assert f"hits {hits}" in done.stdout and "bodies compiled 1" in done.stdout
+        assert "\x1b" not in done.stdout
+        reports.append(json.loads((tmp_path / "out.json").read_text()))
+    assert reports[0] == reports[1]
+    assert {record["kind"] for record in reports[0]} == {"region", "partitions", "tuning"}
+    page = Page((tmp_path / "out.html").read_text(encoding="utf-8"))
+    assert NAME in page.text and "script" not in page.tags
+    assert [page.classes.count(name) for name in ("captured", "outside", "winner")] == [2, 1, 1]
+
+
+def test_a_program_that_compiles_nothing_is_told_so(sandbox):
+    assert "Nothing was compiled" in sandbox.install().output("explain", "--", "-c", "pass")
+    assert "needs a program" in sandbox.refusal("explain")
