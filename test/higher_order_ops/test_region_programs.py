@@ -70,20 +70,22 @@ class Program:
 
     def build(self):
         functions = []
+        draws = any(step[0] == "dropout" for steps, _ in self.blocks for step in steps)
         for steps, results in self.blocks:
-            body = self.block(
-                tuple((STEPS.get(s) or functions[s], *at) for s, *at in steps), results
-            )
+            steps = tuple((STEPS.get(step) or functions[step], *at) for step, *at in steps)
+            body = self.block(steps, results, draws)
             functions.append(nested_compile_region(body))
         return body
 
     @staticmethod
-    def block(steps, results):
+    def block(steps, results, draws):
         def body(x, y, w):
             values = [x, y, w]
             for step, i, j in steps:
                 a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
                 values.extend(step(a, b, w) if hasattr(step, "__wrapped__") else [step(a, b)])
+            if draws:  # a draw that nothing uses may be skipped, which shifts the later masks
+                values.append(sum(values) / len(values))
             return tuple(values[-1 - i % len(values)] for i in results)
 
         return body

@@ -296,6 +296,26 @@ def test_an_inner_region_returns_a_value_that_the_outermost_caller_uses_again(gr
     assert_matches_eager(lambda x, y: outer(x, y) * x - y, rand(grad=grad), rand(grad=grad))
 
 
+@training
+@pytest.mark.parametrize("twice", ["as two arguments", "as an argument and an attribute"])
+def test_one_tensor_in_two_parts_is_not_assumed_of_later_calls(twice, grad):
+    layer = torch.nn.Linear(8, 8).requires_grad_(grad)
+    block = region(lambda layer, x, y: (x - 2 * y).sin() + layer.weight)
+
+    def fn(x, y):
+        first = block(layer, x, x if twice == "as two arguments" else layer.weight)
+        return block(layer, first, y)
+
+    assert_matches_eager(fn, rand(8, 8, grad=grad), rand(8, 8, grad=grad))
+
+
+@training
+def test_a_region_called_from_another_region_and_then_directly(grad):
+    inner = region(lambda x: x.tanh())
+    outer = region(lambda x: inner(inner(x)) * 2)
+    assert_matches_eager(lambda x: inner(outer(inner(outer(x)))), rand(grad=grad))
+
+
 def test_sizes_that_were_equal_when_traced_may_differ_later():
     block = region(lambda x: x.cumsum(0) / x.shape[0])
     fn = lambda x, y: (block(x), block(y))

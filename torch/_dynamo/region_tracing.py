@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -122,9 +122,15 @@ def report_to_parent(tracer: Any) -> None:
     tracer.parent.side_effect_stack = tracer.parent.side_effect_stack or tracer.side_effect_stack
 
 
-def can_stamp_out(operands: Sequence[Any], result: Any, arguments: Sequence[Any]) -> bool:
+def can_stamp_out(
+    operands: Sequence[Any], result: Any, arguments: Sequence[Any], read: Collection[Any]
+) -> bool:
     """A stamped-out call gets new, unrelated results, and finds its operands by their sources."""
-    given = {variable.as_proxy().node for variable in arguments if hasattr(variable, "proxy")}
+    passed = [variable for variable in arguments if hasattr(variable, "proxy")]
+    given = {variable.as_proxy().node for variable in passed}
+    # One operand then plays two parts, which a later call may give to two tensors.
+    if len(given) < len(passed) or any(variable.source in read for variable in passed):
+        return False
     nodes = [proxy.node for proxy in operands]
     if not all(
         node in given or "grapharg" in node.meta or isinstance(value_of(node), torch.SymInt)

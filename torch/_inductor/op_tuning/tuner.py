@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
@@ -93,7 +94,7 @@ class Tuner:
         return wanted and self.call.device.type == "cuda" and self.ranks == ALONE
 
     def _tune(self, question: Question, point: Point) -> Result:
-        registration, accuracy = self.registration, self.registration.accuracy
+        registration = self.registration
         if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
             raise NoValidCandidate(
                 f"{registration.name} has other candidates on other ranks. Register the same ones."
@@ -107,7 +108,19 @@ class Tuner:
         generated = contest.stage(
             "generating", "does not compile", lambda n: Probe.generate(around, implementations[n])
         )
+        with self._dispatching_as_at_run_time():
+            return self._compete(question, point, contest, around, implementations, generated)
 
+    def _compete(
+        self,
+        question: Question,
+        point: Point,
+        contest: Contest,
+        around: Neighbourhood,
+        implementations: dict[str, Implementation],
+        generated: dict[str, Probe],
+    ) -> Result:
+        registration, accuracy = self.registration, self.registration.accuracy
         reference = Contest(registration.name, [THE_OP], self.ranks)
         trials = reference.stage("running", "raises", lambda _: self._trial(point, reference))
         if not trials:
@@ -230,12 +243,19 @@ class Tuner:
             content=fingerprint(content)[:32],
         )
 
+    def _dispatching_as_at_run_time(self) -> contextlib.ExitStack:
+        """Python kernels slow each launch, and hold the GIL while a collective is waited for.
+
+        That is a deadlock: gloo's workers need the GIL to let go of our last exchange.
+        """
+        stack = contextlib.ExitStack()
+        stack.enter_context(no_python_dispatcher())
+        if self.ranks != ALONE:
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        return stack
+
     def _sandbox(self) -> contextlib.ExitStack:
         stack, device = contextlib.ExitStack(), self.call.device
-        if self.ranks != ALONE:
-            # wait_tensor's autograd kernel waits with the GIL held, while gloo's workers need
-            # the GIL to let go of our last exchange before they start the collective.
-            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         if device.type != "cpu":
             stack.enter_context(torch.get_device_module(device).device(device))
         for context in (unset_fake_temporarily(), torch.no_grad(), private_random_state(device)):
