@@ -73,11 +73,21 @@ def time_oracles() -> list[dict[str, list[list[float]]]]:
     return measured
 
 
+def with_bound(fn: Callable[..., Any], params: dict[str, int]) -> Callable[..., Any]:
+    """Stock passes a config's parameters to the op too, which does not take them."""
+
+    def candidate(*args: Any) -> Any:
+        return fn(*args, **params)
+
+    candidate.__name__ = "_".join([fn.__name__, *map(str, params.values())])
+    return candidate
+
+
 def pick(family: str, shape: str, mode: str | None) -> tuple[int | None, float]:
     """The winner's position among the oracles, and the seconds spent tuning."""
     candidates, op = FAMILIES[family].candidates, op_of(family)
-    configs = [custom_op.CustomOpConfig(fn, **params) for fn, params in candidates]
-    custom_op.register_custom_op_autotuning(op, configs)
+    functions = [with_bound(fn, params) for fn, params in candidates]
+    custom_op.register_custom_op_autotuning(op, list(map(custom_op.CustomOpConfig, functions)))
     chosen: list[Any] = []
     spent = [0.0]
 
@@ -99,11 +109,11 @@ def pick(family: str, shape: str, mode: str | None) -> tuple[int | None, float]:
             with watch(custom_op, "autotune_select_algorithm", False):
                 try:
                     run()
-                except Exception:
+                except Exception as error:
+                    print(f"stock, {family}: {str(error)[:200]}", file=sys.stderr)
                     return None, 0.0
-        choice = chosen[0][1]
-        won = getattr(choice, "decomposition", None), getattr(choice, "decomposition_kwargs", None)
-        return (candidates.index(won) if won[0] else len(candidates)), spent[0]
+        won = getattr(chosen[0][1], "decomposition", None)
+        return [*functions, None].index(won), spent[0]
 
     from torch._inductor.op_tuning import lowering
 

@@ -297,14 +297,18 @@ def test_an_inner_region_returns_a_value_that_the_outermost_caller_uses_again(gr
 
 
 @training
-@pytest.mark.parametrize("twice", ["as two arguments", "as an argument and an attribute"])
+@pytest.mark.parametrize("twice", ["as two arguments", "as an attribute", "in the closure"])
 def test_one_tensor_in_two_parts_is_not_assumed_of_later_calls(twice, grad):
     layer = torch.nn.Linear(8, 8).requires_grad_(grad)
     block = region(lambda layer, x, y: (x - 2 * y).sin() + layer.weight)
+    if twice == "in the closure":
+        closed = region(lambda x, y: (x - 2 * y).sin() + layer.weight)
+        block = lambda layer, x, y: closed(x, y)
 
     def fn(x, y):
         first = block(layer, x, x if twice == "as two arguments" else layer.weight)
-        return block(layer, first, y)
+        second = block(layer, block(layer, first, y), first)
+        return block(layer, second, second)
 
     assert_matches_eager(fn, rand(8, 8, grad=grad), rand(8, 8, grad=grad))
 
@@ -314,6 +318,13 @@ def test_a_region_called_from_another_region_and_then_directly(grad):
     inner = region(lambda x: x.tanh())
     outer = region(lambda x: inner(inner(x)) * 2)
     assert_matches_eager(lambda x: inner(outer(inner(outer(x)))), rand(grad=grad))
+
+
+@training
+def test_unused_results_of_an_inner_region_whose_caller_is_called_twice(grad):
+    inner = region(lambda x: (x.sin(), x.cos(), x.tanh()))
+    outer = region(lambda x: torch.sub(*inner(x)[1:]))
+    assert_matches_eager(lambda x: outer(outer(x)), rand(grad=grad))
 
 
 def test_sizes_that_were_equal_when_traced_may_differ_later():

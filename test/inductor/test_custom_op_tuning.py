@@ -3,6 +3,7 @@ import functools
 import time
 import warnings
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -732,3 +733,22 @@ def test_autotune_custom_op_on_ir_nodes():
     with quietly():
         assert_matches_eager(lambda a, b: op(a + 1, b), torch.randn(4, 8), torch.randn(8, 4))
     assert seen == [compat.ALWAYS_RETURNS_CHOICE, split_k, {"splits": 2}]
+
+
+def test_a_winner_that_ends_in_a_cat_is_lowered_as_it_would_be_in_place():
+    from torch._inductor import lowering
+
+    def rotate(x: Tensor) -> Tensor:
+        a, b = x.chunk(2, -1)
+        return torch.cat([a * 2 - b, b * 2 + a], -1)
+
+    op, seen, cat = define_op(rotate), [], lowering.lowerings[torch.ops.aten.cat.default]
+
+    def watched(*args):
+        seen.append(all(map(lowering.is_pointwise_use, lowering.V.current_node.users)))
+        return cat(*args)
+
+    register_custom_op_autotuning(op, [CustomOpConfig()], include_fallback=False)
+    with mock.patch.dict(lowering.lowerings, {torch.ops.aten.cat.default: watched}):
+        assert_matches_eager(lambda x: op(x) * 0.5, torch.randn(8, 8))
+    assert seen and all(seen)

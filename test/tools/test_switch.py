@@ -36,7 +36,8 @@ def test_enable_reaches_spawned_workers_and_disable_undoes_it(sandbox, python):
     (sandbox.root / "spawns.py").write_text(
         "import multiprocessing\n"
         f"def work(): {GREET}\n"
-        "if __name__ == '__main__': multiprocessing.get_context('spawn').Process(target=work).start()"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=work).start()"
     )
     for _ in range(2):
         python("-m", "torch_tiller", "enable")

@@ -165,7 +165,9 @@ def _parser() -> argparse.ArgumentParser:
     for command in (status, enable, disable):
         add(command)
     add(trees).add_argument(
-        "--prune", action="store_true", help="remove the old ones; stop programs that use them first"
+        "--prune",
+        action="store_true",
+        help="remove the old ones; stop programs that use them first",
     )
     explaining = add(explain)
     explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import config, exc
+from .source import is_from_source
 
 STATE = "nested_region_state"
 
@@ -122,6 +123,12 @@ def report_to_parent(tracer: Any) -> None:
     tracer.parent.side_effect_stack = tracer.parent.side_effect_stack or tracer.side_effect_stack
 
 
+def are_distinct(arguments: Sequence[Any]) -> bool:
+    """Stamping out numbers a call's tensors without their repeats."""
+    nodes = [variable.as_proxy().node for variable in arguments if hasattr(variable, "proxy")]
+    return len(set(nodes)) == len(nodes)
+
+
 def can_stamp_out(
     operands: Sequence[Any], result: Any, arguments: Sequence[Any], read: Collection[Any]
 ) -> bool:
@@ -129,7 +136,10 @@ def can_stamp_out(
     passed = [variable for variable in arguments if hasattr(variable, "proxy")]
     given = {variable.as_proxy().node for variable in passed}
     # One operand then plays two parts, which a later call may give to two tensors.
-    if len(given) < len(passed) or any(variable.source in read for variable in passed):
+    reachable = {*read, *(x.source for x in arguments if not hasattr(x, "proxy"))} - {None}
+    if not are_distinct(passed) or any(
+        is_from_source(x.source, source) for x in passed if x.source for source in reachable
+    ):
         return False
     nodes = [proxy.node for proxy in operands]
     if not all(

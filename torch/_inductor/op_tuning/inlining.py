@@ -14,6 +14,7 @@ from .. import compat, config, ir
 from ..codegen.subgraph import inline_subgraph_to_ir_nodes
 from ..lowering import clone
 from ..op_arguments import bind
+from ..utils import is_pointwise_use
 from ..virtualized import V
 from .registry import not_tuning
 from .tracing import Implementation
@@ -40,6 +41,7 @@ def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]
                 inputs[position] = _whole_buffer(inputs[position], call.inputs[position])
             if position in call.mutated:
                 inputs[position] = _as_view(inputs[position])
+        _show_pointwise_readers(gm)
     start = len(V.graph.operations)
     with not_tuning(call), config.patch(dict(implementation.config_patches)):
         outputs = list(inline_subgraph_to_ir_nodes(gm, inputs, implementation.name))
@@ -67,6 +69,18 @@ def _private_copy(gm: GraphModule) -> GraphModule:
             name = next(names)
             attributes[name], node.target = _get_attr(gm, node.target), name
     return GraphModule(attributes, graph)
+
+
+def _show_pointwise_readers(gm: GraphModule) -> None:
+    """A cat fuses only if its own graph shows that pointwise ops read it."""
+    call, output = V.graph.current_node, gm.graph.output_node()
+    if all(map(is_pointwise_use, call.users)):
+        for node in output.all_input_nodes:
+            if node.target is aten.cat.default:
+                with gm.graph.inserting_before(output):
+                    reader = gm.graph.call_function(aten.clone.default, (node,))
+                reader.meta.update(node.meta)
+                output.replace_input_with(node, reader)
 
 
 def _storage_is_read(node: Node) -> bool:
