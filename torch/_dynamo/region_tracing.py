@@ -17,7 +17,6 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import config, exc
-from .source import is_from_source
 
 STATE = "nested_region_state"
 
@@ -129,6 +128,12 @@ def are_distinct(arguments: Sequence[Any]) -> bool:
     return len(set(nodes)) == len(nodes)
 
 
+def _is_under(source: Any, names: Collection[str]) -> bool:
+    while source is not None and source.name not in names:
+        source = getattr(source, "base", None)
+    return source is not None
+
+
 def can_stamp_out(
     operands: Sequence[Any], result: Any, arguments: Sequence[Any], read: Collection[Any]
 ) -> bool:
@@ -136,10 +141,9 @@ def can_stamp_out(
     passed = [variable for variable in arguments if hasattr(variable, "proxy")]
     given = {variable.as_proxy().node for variable in passed}
     # One operand then plays two parts, which a later call may give to two tensors.
-    reachable = {*read, *(x.source for x in arguments if not hasattr(x, "proxy"))} - {None}
-    if not are_distinct(passed) or any(
-        is_from_source(x.source, source) for x in passed if x.source for source in reachable
-    ):
+    roots = [*read, *(x.source for x in arguments if not hasattr(x, "proxy"))]
+    reachable = {source.name for source in roots if source}
+    if not are_distinct(passed) or any(_is_under(x.source, reachable) for x in passed):
         return False
     nodes = [proxy.node for proxy in operands]
     if not all(
