@@ -128,8 +128,8 @@ def are_distinct(arguments: Sequence[Any]) -> bool:
     return len(set(nodes)) == len(nodes)
 
 
-def _is_under(source: Any, names: Collection[str]) -> bool:
-    while source is not None and source.name not in names:
+def _is_under(source: Any, roots: Collection[Any]) -> bool:
+    while source is not None and source not in roots:
         source = getattr(source, "base", None)
     return source is not None
 
@@ -141,8 +141,7 @@ def can_stamp_out(
     passed = [variable for variable in arguments if hasattr(variable, "proxy")]
     given = {variable.as_proxy().node for variable in passed}
     # One operand then plays two parts, which a later call may give to two tensors.
-    roots = [*read, *(x.source for x in arguments if not hasattr(x, "proxy"))]
-    reachable = {source.name for source in roots if source}
+    reachable = {*read, *(x.source for x in arguments if not hasattr(x, "proxy"))}
     if not are_distinct(passed) or any(_is_under(x.source, reachable) for x in passed):
         return False
     nodes = [proxy.node for proxy in operands]
