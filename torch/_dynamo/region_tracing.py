@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -128,21 +128,13 @@ def are_distinct(arguments: Sequence[Any]) -> bool:
     return len(set(nodes)) == len(nodes)
 
 
-def _is_under(source: Any, roots: Collection[Any]) -> bool:
-    while source is not None and source not in roots:
-        source = getattr(source, "base", None)
-    return source is not None
-
-
-def can_stamp_out(
-    operands: Sequence[Any], result: Any, arguments: Sequence[Any], read: Collection[Any]
-) -> bool:
+def can_stamp_out(operands: Sequence[Any], result: Any, arguments: Sequence[Any]) -> bool:
     """A stamped-out call gets new, unrelated results, and finds its operands by their sources."""
     passed = [variable for variable in arguments if hasattr(variable, "proxy")]
     given = {variable.as_proxy().node for variable in passed}
-    # One operand then plays two parts, which a later call may give to two tensors.
-    reachable = {*read, *(x.source for x in arguments if not hasattr(x, "proxy"))}
-    if not are_distinct(passed) or any(_is_under(x.source, reachable) for x in passed):
+    # One operand may play two parts, which a later call gives to two tensors. An input of the
+    # graph can, unseen, also be reached through a module, a closure or a global.
+    if not are_distinct(passed) or any(x.is_tensor() and x.source for x in passed):
         return False
     nodes = [proxy.node for proxy in operands]
     if not all(
