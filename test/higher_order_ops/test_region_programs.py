@@ -125,7 +125,7 @@ def check(program, context=contextlib.nullcontext):
 
 
 MATMUL, MUL = ((((name, 2, 0), ("tanh", 0, 0)), (0, 0)) for name in ("matmul", "mul"))
-RECYCLES_A_SAVED_BUFFER = (("add", 2, 2), (0, 0, 0), ("add", 5, 5), (0, 0, 0), ("add", 0, 3))
+RECYCLES_A_SAVED_BUFFER = (("add", 2, 2), (0, 0, 0), ("mul", 5, 5), (0, 0, 0), ("add", 0, 3))
 DONATES_AN_INPUT = (("matmul", 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0))
 
 
@@ -137,7 +137,13 @@ def test_regions_change_nothing(program):
     check(program)
 
 
+WRITES_UNSEEN = (("tanh", 3, 0), ("split_", 7, 4), ("tail", 6, 3)), (0, 5)
+
+
 @examples
+@example(
+    Program((WRITES_UNSEEN, (((0, 5, 5), (0, 6, 0), ("add_", 5, 2), (0, 4, 7)), (0, 7))), True)
+)
 @given(programs([name for name in STEPS if name != "dropout"] + ["split", "split_"] * 2))
 def test_splits_change_nothing_and_no_split_op_is_captured(program):
     @contextlib.contextmanager
