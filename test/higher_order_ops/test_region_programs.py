@@ -4,6 +4,7 @@ TORCH_TILLER_EXAMPLES sets how many to try.
 """
 
 import contextlib
+import functools
 import os
 import warnings
 from dataclasses import dataclass
@@ -68,13 +69,13 @@ class Program:
     blocks: tuple
     training: bool
 
-    def build(self):
+    def build(self, mark):
         functions = []
         draws = any(step[0] == "dropout" for steps, _ in self.blocks for step in steps)
         for steps, results in self.blocks:
             steps = tuple((STEPS.get(step) or functions[step], *at) for step, *at in steps)
             body = self.block(steps, results, draws)
-            functions.append(nested_compile_region(body))
+            functions.append(mark(body))
         return body
 
     @staticmethod
@@ -105,9 +106,21 @@ def programs(draw, names):
 
 
 def check(program, context=contextlib.nullcontext):
-    run = program.build()
+    try:
+        compare(program, nested_compile_region, context)
+    except AssertionError:
+        try:
+            compare(program, lambda f: functools.wraps(f)(lambda *args: f(*args)))
+        except AssertionError:
+            assume(False)  # plain torch.compile, with no region and no split, is wrong on it too
+        raise
+
+
+def compare(program, mark, context=contextlib.nullcontext):
+    run = program.build(mark)
     # Results are computed from, so that which of them alias is not the program's business.
-    fn = lambda x, state, w: [result * 1.5 for result in run(x * 1.5, state, w)]
+    # Every input gets a gradient, because a region may give zeros where eager gives None.
+    fn = lambda x, state, w: [*(y * 1.5 for y in run(x * 1.5, state, w)), x + w]
     torch.manual_seed(0)
     args = [torch.randn(4, 4, requires_grad=program.training and i != 1) for i in range(3)]
     try:
