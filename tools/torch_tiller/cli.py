@@ -148,6 +148,21 @@ def refresh(options: argparse.Namespace) -> None:
     print(f"Wrote the {len(names)} patches of torch {base.release}.")
 
 
+def port(options: argparse.Namespace) -> None:
+    """carry the series to the installed release, and list the hunks that need a person"""
+    from . import editing, porting
+
+    base = Base.find()
+    directory = options.directory or editing.default_directory(base)
+    if not (problems := porting.port(base, directory)):
+        return refresh(options)
+    print(*problems, sep="\n")
+    raise TillerError(
+        f"{len(problems)} hunks need a person. Amend the commits in {directory}, "
+        "then run: torch-tiller refresh"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-tiller", description="Run Python on a torch with the torch-tiller series."
@@ -173,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")
     explaining.add_argument("--html", type=Path, metavar="FILE", help="also write one page")
     explaining.add_argument("arguments", nargs=argparse.REMAINDER, help="SCRIPT and its arguments")
-    for command in (edit, refresh):
+    for command in (edit, refresh, port):
         add(command).add_argument(
             "directory", nargs="?", type=Path, help="default: .tiller/RELEASE in the checkout"
         )

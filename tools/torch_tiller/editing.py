@@ -10,7 +10,7 @@ from .base import Base
 from .errors import PatchDoesNotApply, TillerError
 from .git import Repository
 from .patch import END, Patch
-from .series import IN_CHECKOUT, SOURCE, Series, releases
+from .series import IN_CHECKOUT, SOURCE, Series, release_order, releases
 
 _NAME_TRAILER = re.compile(r"^Patch-Name: *(.*?) *$", re.MULTILINE)
 
@@ -22,11 +22,13 @@ def default_directory(base: Base) -> Path:
 def edit(base: Base, directory: Path) -> None:
     series = Series.load(base.release)
     series.changes(base)  # refuses an altered base or a damaged patch before anything is written
-    repository = _open_base(base, directory)
+    repository = open_base(base, directory)
     for patch in series.patches():
-        repository.commit(
-            patch.apply(repository.read), f"{patch.message}\n\nPatch-Name: {patch.name}"
-        )
+        commit_patch(repository, patch, patch.apply(repository.read))
+
+
+def commit_patch(repository: Repository, patch: Patch, files: dict[str, bytes]) -> None:
+    repository.commit(files, f"{patch.message}\n\nPatch-Name: {patch.name}")
 
 
 def refresh(base: Base, directory: Path) -> list[str]:
@@ -55,7 +57,8 @@ def refresh(base: Base, directory: Path) -> list[str]:
         texts[patch.name] = next(
             (text for text in known if _is_equivalent(text, patch, repository, commit)), patch.text
         )
-    _write_all(everything | {base.release: texts})
+    everything[base.release] = texts
+    _write_all({release: everything[release] for release in sorted(everything, key=release_order)})
     return list(texts)
 
 
@@ -66,7 +69,7 @@ def _require_checkout() -> None:
         )
 
 
-def _open_base(base: Base, directory: Path) -> Repository:
+def open_base(base: Base, directory: Path) -> Repository:
     _require_checkout()
     if directory.exists() and any(directory.iterdir()):
         raise TillerError(
@@ -103,6 +106,8 @@ def _as_patch(repository: Repository, commit: str) -> Patch:
     stem = trailer[1].removesuffix(".patch") if trailer else subject
     name = "-".join(re.findall(r"[a-z0-9]+", stem.lower())) + ".patch"
     diff = repository.run("diff", "--unified=2", *change)
+    if not diff:
+        raise TillerError(f"'{subject}' changes nothing. Port its hunks, or drop the commit.")
     # Blob ids and function headings differ between releases that can share the patch.
     diff = re.sub(rb"(?m)^index \S+ \d+\n", b"", diff)
     diff = re.sub(rb"(?m)^(@@ [^@]+ @@).*$", rb"\1", diff)

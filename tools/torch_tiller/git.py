@@ -51,4 +51,5 @@ class Repository:
             (self.path / path).parent.mkdir(parents=True, exist_ok=True)
             (self.path / path).write_bytes(content)
         self.run("add", "--all")
-        self.run("commit", "--quiet", "--cleanup=whitespace", "--file=-", stdin=message.encode())
+        options = "--quiet", "--allow-empty", "--cleanup=whitespace", "--file=-"
+        self.run("commit", *options, stdin=message.encode())

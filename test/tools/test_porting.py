@@ -1,0 +1,32 @@
+from torch_tiller.git import Repository
+
+
+def upgrade(sandbox, source):
+    return sandbox.install("9.2.0", __init__=source)
+
+
+def test_a_hunk_that_only_moved_is_shared_with_the_new_release(sandbox):
+    upgrade(sandbox, 'greeting = "hello"\nanswer = 42\nadded = 1\n').output("port")
+    assert (sandbox.checkout / "patches/9.2.0/series").read_text() == "../9.1.0/greet.patch\n"
+    assert sandbox.greeting() == "HELLO"
+    assert "has a series already" in sandbox.refusal("port")
+
+
+def test_a_hunk_whose_context_changed_waits_for_a_check(sandbox):
+    done = upgrade(sandbox, 'greeting = "hello"\nanswer = 43\n').run("port")
+    assert done.returncode == 1
+    assert "greet.patch: torch/__init__.py, near line 1, was placed by less context" in done.stdout
+    assert "9.2.0 is not supported" in sandbox.refusal("run", "-c", "")
+    sandbox.output("refresh")
+    assert sandbox.greeting() == "HELLO"
+
+
+def test_a_hunk_with_no_place_or_two_is_shown_and_left_to_a_person(sandbox):
+    done = upgrade(sandbox, 'greeting = "hello"\n' * 2).run("port")
+    assert "was not applied" in done.stdout and '+greeting = "HELLO"' in done.stdout
+    assert "changes nothing" in sandbox.refusal("refresh")
+    commits = Repository(sandbox.checkout / ".tiller/9.2.0")
+    (commits.path / "torch/__init__.py").write_text('greeting = "HELLO"\n')
+    commits.run("commit", "--all", "--amend", "--no-edit")
+    sandbox.output("refresh")
+    assert sandbox.greeting() == "HELLO"
