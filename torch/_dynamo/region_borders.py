@@ -28,7 +28,6 @@ from torch._higher_order_ops.region_graphs import (
     value_of,
 )
 from torch._higher_order_ops.region_options import MUTATED, NAME
-from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
@@ -150,8 +149,6 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     grad_enabled = body.meta[STATE][-1]
     examples = [value_of(node) for node in placeholders]
     trains = grad_enabled and any(getattr(x, "requires_grad", False) for x in examples)
-    if trains and any(examples[i].requires_grad for i in mutated) and _has_custom_write(body):
-        raise CannotKeepRegion("a custom op, unseen by autograd, may write to an input that trains")
     # Under autograd, intermediates leave the region too, to be saved.
     leaving = body.graph.nodes if trains else body.graph.output_node().all_input_nodes
     if unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(examples):
@@ -201,18 +198,6 @@ def _mutated_inputs(body: GraphModule, fake_mode: Any) -> tuple[int, ...]:
                 ):
                     raise CannotKeepRegion("it changes the shape or the storage of an input")
             return tuple(i for i, x in tensors.items() if functional_utils.has_data_mutation(x))
-
-
-def _has_custom_write(body: GraphModule) -> bool:
-    graphs = [module.graph for module in body.modules() if isinstance(module, GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
-        if isinstance(node.target, OpOverloadPacket):
-            overloads = [getattr(node.target, name) for name in node.target.overloads()]
-        else:
-            overloads = [node.target] if isinstance(node.target, OpOverload) else []
-        if any(op.namespace != "aten" and op._schema.is_mutable for op in overloads):
-            return True
-    return False
 
 
 def _under_other_grad_mode(body: GraphModule, at_entry: bool) -> Iterator[Node]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops import region_options
 from torch._higher_order_ops.region_autograd import ambient_state
-from torch._higher_order_ops.region_graphs import storages, value_of
+from torch._higher_order_ops.region_graphs import value_of
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -55,22 +56,15 @@ def _report_inlined(name: str, cause: str) -> None:
         )
 
 
-def reuse_key(fn: Any) -> object:
-    """What two calls must share before one's trace stands in for the other's."""
-    has_options = getattr(fn, "__marked_compile_region_config__", None) is not None
-    # Closures of one function share its code, but not the values that they read.
-    return fn if has_options or fn.__closure__ else fn.__code__, ambient_state()
-
-
 def mark_body(body: GraphModule, variable: Any) -> None:
     """Before the body is compared with earlier ones."""
-    body.meta[region_options.NAME] = _name(variable.realize())
+    body.meta[region_options.NAME] = region_name(variable.realize())
     body.meta[STATE] = ambient_state()
     if options := getattr(getattr(variable, "fn", None), "__marked_compile_region_config__", None):
         body.meta[region_options.OPTIONS] = options
 
 
-def _name(variable: Any) -> str:
+def region_name(variable: Any) -> str:
     target = inspect.unwrap(vars(variable).get("fn", vars(variable).get("value")))
     if target is None:  # made inside the compiled function
         return variable.get_name() if hasattr(variable, "get_name") else variable.python_type_name()
@@ -108,55 +102,35 @@ def _kind(value: object) -> object:
     return isinstance(value, torch.Tensor)
 
 
-def inside_region(tx: Any) -> bool:
-    """A reused trace would hide what it read from the enclosing region's reuse condition."""
-    tracer = tx.output.current_tracer
-    while tracer is not None and "invoke_subgraph" not in (tracer.description or ""):
-        tracer = tracer.parent
-    return tracer is not None
+# While a region's trace is being recorded, all that the interpreter has put on its stack.
+touched: list[Any] | None = None
 
 
-def report_to_parent(tracer: Any) -> None:
-    """What a nested operator's body read or changed, the enclosing body did too."""
-    tracer.parent.traced_sources |= tracer.traced_sources
-    tracer.parent.side_effect_stack = tracer.parent.side_effect_stack or tracer.side_effect_stack
+@contextlib.contextmanager
+def recording_variables() -> Iterator[list[Any]]:
+    global touched
+    outer, touched = touched, []
+    try:
+        yield touched
+    finally:
+        touched = outer
 
 
-def are_distinct(arguments: Sequence[Any]) -> bool:
-    """Stamping out numbers a call's tensors without their repeats."""
-    nodes = [variable.as_proxy().node for variable in arguments if hasattr(variable, "proxy")]
-    return len(set(nodes)) == len(nodes)
+def reusing_traces(trace_region: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(trace_region)
+    def call(self: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        from .region_reuse import reuse_or_trace
 
+        return reuse_or_trace(lambda: trace_region(self, tx, args, kwargs), tx, args, kwargs)
 
-def can_stamp_out(operands: Sequence[Any], result: Any, arguments: Sequence[Any]) -> bool:
-    """A stamped-out call gets new, unrelated results, and finds its operands by their sources."""
-    passed = [variable for variable in arguments if hasattr(variable, "proxy")]
-    given = {variable.as_proxy().node for variable in passed}
-    # One operand may play two parts, which a later call gives to two tensors. An input of the
-    # graph can, unseen, also be reached through a module, a closure or a global.
-    if not are_distinct(passed) or any(x.is_tensor() and x.source for x in passed):
-        return False
-    nodes = [proxy.node for proxy in operands]
-    if not all(
-        node in given or "grapharg" in node.meta or isinstance(value_of(node), torch.SymInt)
-        for node in nodes
-    ):
-        return False
-    results = [item for item in vars(result).get("items", [result]) if hasattr(item, "proxy")]
-    taken = storages([value_of(node) for node in nodes])
-    for item in results:
-        own = storages(value_of(item.as_proxy().node))
-        if own & taken:
-            return False
-        taken |= own
-    return True
+    return call
 
 
 def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(trace_region)
     def call(self: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         function = args[0].realize()
-        name = _name(function)
+        name = region_name(function)
         if name in _inlined_regions(tx):
             return function.call_function(tx, list(args[1:]), kwargs)
         try:

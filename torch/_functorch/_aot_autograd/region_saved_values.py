@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.region_graphs import calls_by_body, move_aliases_out, value_of
+from torch._inductor.op_arguments import bind
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -102,9 +103,9 @@ def _draws_random_numbers(body: GraphModule) -> bool:
 def _is_random(node: Node) -> bool:
     if node.target.name().startswith("prims::inductor_seed"):
         return True
-    names = (argument.name for argument in node.target._schema.arguments)
-    arguments = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     has_dropout = any(argument.name == "dropout_p" for argument in node.target._schema.arguments)
     # Attention is tagged as random whether or not it drops anything.
     is_seeded = torch.Tag.nondeterministic_seeded in node.target.tags
-    return is_seeded and not (has_dropout and not arguments.get("dropout_p"))
+    return is_seeded and (
+        not has_dropout or bool(bind(node.target, node.args, node.kwargs)["dropout_p"])
+    )

@@ -1,0 +1,19 @@
+import pytest
+import torch
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    isolated,  # noqa: F401
+)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("part", [lambda c: c, lambda c: c[::2][0]], ids=["whole", "view"])
+def test_backward_reads_what_an_input_held_before_forward_updated_it(backend, part):
+    def fn(x, counts):
+        for count in map(part, counts):
+            before = count.clone()
+            x = ((x * 2).sin() + count.add_(1)) * (count - before)
+        return x
+
+    counts = [torch.zeros(4, 1), torch.zeros(4, 1)]
+    assert_matches_eager(fn, torch.ones(4, 64, requires_grad=True), counts, backend=backend)
