@@ -154,7 +154,7 @@ def port(options: argparse.Namespace) -> None:
 
     base = Base.find()
     directory = options.directory or editing.default_directory(base)
-    if not (problems := porting.port(base, directory)):
+    if not (problems := porting.port(base, directory, options.source)):
         return refresh(options)
     print(*problems, sep="\n")
     raise TillerError(
@@ -188,8 +188,12 @@ def _parser() -> argparse.ArgumentParser:
     explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")
     explaining.add_argument("--html", type=Path, metavar="FILE", help="also write one page")
     explaining.add_argument("arguments", nargs=argparse.REMAINDER, help="SCRIPT and its arguments")
-    for command in (edit, refresh, port):
-        add(command).add_argument(
+    porting = add(port)
+    porting.add_argument(
+        "--from", dest="source", metavar="RELEASE", help="default: the release before this one"
+    )
+    for maintaining in (add(edit), add(refresh), porting):
+        maintaining.add_argument(
             "directory", nargs="?", type=Path, help="default: .tiller/RELEASE in the checkout"
         )
     return parser

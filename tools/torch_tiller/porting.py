@@ -34,13 +34,14 @@ class Problem:
         return "    ".join([f"{heading}\n", *diff])
 
 
-def port(base: Base, directory: Path) -> list[Problem]:
+def port(base: Base, directory: Path, source: str | None = None) -> list[Problem]:
     """Opens the nearest release's patches as commits on ``base``, as far as they apply."""
     if base.release in releases():
         raise TillerError(
             f"torch {base.release} has a series already. Change it with: torch-tiller edit"
         )
-    nearest, *others = (Series.load(release).patches() for release in _by_distance(base.release))
+    order = dict.fromkeys(filter(None, [source, *_by_distance(base.release)]))
+    nearest, *others = (Series.load(release).patches() for release in order)
     repository = editing.open_base(base, directory)
     problems: list[Problem] = []
     for patch in nearest:
