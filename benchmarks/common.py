@@ -17,6 +17,7 @@ from torch_tiller import switch
 from torch_tiller.tree import is_tree
 
 _K = TypeVar("_K")
+_MARK = "benchmark: "
 
 
 def hardware() -> str:
@@ -26,11 +27,12 @@ def hardware() -> str:
 
 def wall_seconds(run: Callable[[], object], calls: int) -> float:
     """A call, over ``calls`` of them back to back."""
-    torch.cuda.synchronize()
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         run()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / calls
 
 
@@ -40,7 +42,9 @@ def in_turns(samplers: Mapping[_K, Callable[[], float]], rounds: int) -> dict[_K
     return {key: min(taken[key] for taken in samples) for key in samplers}
 
 
-def start(*args: str, stock: bool = False, **environment: str) -> subprocess.Popen[str]:
+def start(
+    *args: str, stock: bool = False, script: str = sys.argv[0], **environment: str
+) -> subprocess.Popen[str]:
     """Runs this script again, with empty caches. The child answers with ``reply``."""
     path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if not any(map(is_tree, path)):
@@ -54,7 +58,7 @@ def start(*args: str, stock: bool = False, **environment: str) -> subprocess.Pop
         "TRITON_CACHE_DIR": f"{cache.name}/triton",
     }
     child = subprocess.Popen(
-        [sys.executable, sys.argv[0], *args],
+        [sys.executable, script, *args],
         env={**os.environ, **settings, **environment},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -75,17 +79,45 @@ def answer(child: subprocess.Popen[str]) -> Any:
     return json.loads(output.splitlines()[-1])
 
 
-def wait_for_turn() -> None:
-    """Children of ``answers_in_turn`` compile side by side, and then measure one at a time."""
-    print("ready", flush=True)
-    sys.stdin.read()
+def serve(about: object, samplers: Mapping[str, Callable[[], float]]) -> None:
+    """The child's side of ``measure_in_turns``."""
+    print(_MARK + json.dumps(about), flush=True)
+    for _ in sys.stdin:
+        print(_MARK + json.dumps({name: take() for name, take in samplers.items()}), flush=True)
 
 
-def answers_in_turn(children: Sequence[subprocess.Popen[str]]) -> list[Any]:
-    for child in children:
-        while child.stdout and child.stdout.readline() not in ("ready\n", ""):
-            pass
-    return [answer(child) for child in children]
+def measure_in_turns(
+    children: Mapping[_K, subprocess.Popen[str]], rounds: int, together: bool = False
+) -> tuple[dict[_K, Any], dict[_K, dict[str, float]]]:
+    """Children compile side by side, and then take their samples one at a time, in rounds.
+
+    With ``together``, for CPU time, the samples of one round are taken at once.
+    Returns what each says about itself, and its best samples.
+    """
+
+    def listen(child: Any) -> Any:
+        for line in child.stdout:
+            if line.startswith(_MARK):
+                return json.loads(line.removeprefix(_MARK))
+        sys.exit(f"{child.args!r} failed")
+
+    def ask(keys: Sequence[_K]) -> dict[_K, Any]:
+        for key in keys:
+            print(file=children[key].stdin, flush=True)
+        return {key: listen(children[key]) for key in keys}
+
+    about = {key: listen(child) for key, child in children.items()}
+    turns = [list(children)] if together else [[key] for key in children]
+    taken = [{k: v for turn in turns for k, v in ask(turn).items()} for _ in range(rounds)]
+    for child in children.values():
+        child.stdin.close()  # type: ignore[union-attr]
+    for child in children.values():
+        child.wait()
+    best = {
+        key: {name: min(samples[key][name] for samples in taken) for name in taken[0][key]}
+        for key in children
+    }
+    return about, best
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

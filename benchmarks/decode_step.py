@@ -100,7 +100,7 @@ def compiled(
     return step
 
 
-def measure(batch: int, stock: bool) -> dict[str, float]:
+def measure(batch: int, who: str) -> None:
     torch.manual_seed(0)
     layers, x = nn.Sequential(*(Layer() for _ in range(LAYERS))), rand(batch, HIDDEN) * 50
     cache[batch] = tuple(rand(batch, HEADS, CONTEXT, HIDDEN // HEADS) * 50 for _ in "kv")  # type: ignore[assignment]
@@ -108,11 +108,12 @@ def measure(batch: int, stock: bool) -> dict[str, float]:
     named = {**graphs, "custom_should_partition_ops": ["decode::attention"]}
     direct = {**graphs, "triton.cudagraph_direct_replay": True}
     rows: dict[str, tuple[Any, ...]] = {"split at attention": (False, named)}
-    if stock:
+    if who == "stock":
         rows["compiled, no CUDA graphs"] = (False, {})
+    elif who == "ours":
+        rows["split at attention, regions"] = (True, graphs, 0)
     else:
-        rows |= {
-            "split at attention, regions": (True, graphs, 0),
+        rows = {
             "split at attention, direct replay": (False, direct, 0),
             "split at attention, direct replay, regions": (True, direct, 0),
             "split above batch 8": (False, graphs, 8),
@@ -128,17 +129,20 @@ def measure(batch: int, stock: bool) -> dict[str, float]:
         error = (step().float() - want).norm() / want.norm()
         assert error < 0.05, f"{name} differs from eager by {error}"
     samplers = {name: functools.partial(common.wall_seconds, steps[name], 20) for name in steps}
-    common.wait_for_turn()
-    return common.in_turns(samplers, 12)
+    common.serve(None, samplers)
 
 
 def report() -> None:
-    runs = [(batch, who) for batch in BATCHES for who in ("stock", "ours")]
-    children = [common.start(str(batch), who, stock=who == "stock") for batch, who in runs]
-    times = dict(zip(runs, common.answers_in_turn(children), strict=True))
+    groups = "stock", "ours", "ours, with options"
+    children = {
+        (batch, who): common.start(str(batch), who, stock=who == "stock")
+        for batch in BATCHES
+        for who in groups
+    }
+    _, times = common.measure_in_turns(children, 12)
     print(f"{common.hardware()}\n")
     rows = []
-    for who in ("stock", "ours"):
+    for who in groups:
         for name in times[BATCHES[0], who]:
             row = [name, who]
             for batch in BATCHES:
@@ -154,4 +158,4 @@ if __name__ == "__main__":
         report()
     else:
         with torch.no_grad(), config.patch(compile_threads=2):
-            common.reply(measure(int(sys.argv[1]), sys.argv[2] == "stock"))
+            measure(int(sys.argv[1]), sys.argv[2])

@@ -3,6 +3,7 @@ import threading
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._functorch.partitioners import default_partition
 from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
@@ -87,6 +88,67 @@ def test_graph_passes_see_the_region_and_nothing_else(phase, training):
     assert "tanh" in seen[0] and not any("erf" in graph for graph in seen)
     if training and phase != "pre_grad_custom_pass":
         assert any("tangents" in graph for graph in seen)
+
+
+def tanh_by_exp(x):
+    return 1 - 2 / ((2 * x).exp() + 1)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_decompositions_apply_inside_a_region_on_top_of_the_callers(training):
+    options = NestedCompileRegionOptions(decompositions={torch.ops.aten.tanh.default: tanh_by_exp})
+    inherits = nested_compile_region(lambda x: x.tanh() * 3)
+    block = nested_compile_region(
+        lambda x: F.hardswish(inherits(inherits(x)).tanh()), backend_options=options
+    )
+    fn = lambda x: block(block(x.tanh()))
+    x = leaf().requires_grad_(training)
+    _, (code, *_) = run_and_get_code(torch.compile(fn), x)
+    kernels = [kernel.partition("''')")[0] for kernel in code.split("cpp_pybinding(")[1:]]
+    assert sum("tanh(" in kernel for kernel in kernels) == 1
+    assert sum("exp(" in kernel for kernel in kernels) == 2
+    assert "= torch.ops.aten." not in code  # hardswish is still decomposed
+    assert_matches_eager(fn, x)
+
+
+def test_a_region_inherits_only_where_it_is_called_from_inside():
+    inner = nested_compile_region(lambda x: x.tanh())
+    options = NestedCompileRegionOptions(decompositions={torch.ops.aten.tanh.default: torch.neg})
+    outer = nested_compile_region(lambda x: inner(inner(x)), backend_options=options)
+    x = torch.randn(4)
+    results = torch.compile(lambda x: (inner(x), outer(x), inner(x + 1)))(x)
+    torch.testing.assert_close(results, (x.tanh(), x, (x + 1).tanh()))
+
+
+def test_decompositions_are_in_the_cache_keys():
+    def compiled_with(decomposition):
+        torch.compiler.reset()
+        table = {torch.ops.aten.tanh.default: decomposition}
+        options = NestedCompileRegionOptions(decompositions=table)
+        block = nested_compile_region(lambda x: x.tanh(), backend_options=options)
+        return torch.compile(lambda x: block(x))(torch.ones(4))[0].item()
+
+    with graph_caches():
+        assert [compiled_with(lambda x, n=n: x * n) for n in (2, 3, 2)] == [2, 3, 2]
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_the_record_says_why_there_are_several_bodies_and_what_they_save():
+    block = nested_compile_region(lambda x, w, scale: ((x @ w).sin() @ w) * scale)
+
+    def fn(x, w):
+        y = block(block(x, w, 2), w, 2)
+        return block(block(y, w, 3), w, 3), block(block(y[:4] + 1, w, 2), w, 2)
+
+    with decisions.collect() as records:
+        assert_matches_eager(fn, leaf(), leaf() / 8)
+    forward = records[0]
+    assert (forward["calls"], forward["bodies"]) == (6, 3)
+    constant, shape = forward["differences"]
+    assert constant.startswith(f"runs mul.Tensor(3), not mul.Tensor(2), at {__file__}:")
+    assert shape.startswith("takes float32[4, 8]")
+    # The first product, and its sine for the second.
+    assert forward["saved_bytes"] == 2 * 4 * (4 * 8 * 8 + 2 * 4 * 8)
 
 
 @gpu

@@ -67,7 +67,7 @@ def _cells(*values: object) -> str:
 
 
 def _region(record: Record) -> Iterator[str]:
-    rows = (f"<tr>{_cells(key, value)}</tr>" for key, value in record["settings"].items())
+    rows = (f"<tr>{_cells(line.strip())}</tr>" for line in record["text"].split("\n")[1:])
     yield f"<table>{''.join(rows)}</table>"
 
 

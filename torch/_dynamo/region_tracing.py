@@ -20,7 +20,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from . import config, exc
 
 STATE = "nested_region_state"
+_INHERITS = "nested_region_enclosing_options"
 
+# Of the regions that are being traced, from the outermost on.
+_enclosing: list[Any] = []
 _warned: set[tuple[str, str]] = set()
 
 
@@ -60,8 +63,14 @@ def mark_body(body: GraphModule, variable: Any) -> None:
     """Before the body is compared with earlier ones."""
     body.meta[region_options.NAME] = region_name(variable.realize())
     body.meta[STATE] = ambient_state()
-    if options := getattr(getattr(variable, "fn", None), "__marked_compile_region_config__", None):
+    if options := _options(variable):
         body.meta[region_options.OPTIONS] = options
+    if inherited := tuple(filter(None, _enclosing[:-1])):
+        body.meta[_INHERITS] = inherited
+
+
+def _options(variable: Any) -> Any:
+    return getattr(getattr(variable, "fn", None), "__marked_compile_region_config__", None)
 
 
 def region_name(variable: Any) -> str:
@@ -74,7 +83,7 @@ def region_name(variable: Any) -> str:
 
 def same_details(a: GraphModule, b: GraphModule) -> bool:
     """What comparing two graphs' operands pair by pair does not see."""
-    keys = (STATE, region_options.OPTIONS)
+    keys = (STATE, region_options.OPTIONS, _INHERITS)
     return (
         [a.meta.get(key) for key in keys] == [b.meta.get(key) for key in keys]
         and len(a.graph.nodes) == len(b.graph.nodes)
@@ -133,6 +142,7 @@ def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any
         name = region_name(function)
         if name in _inlined_regions(tx):
             return function.call_function(tx, list(args[1:]), kwargs)
+        _enclosing.append(_options(function))
         try:
             # A symbolic float cannot cross the border, so those first met inside are constants.
             with config.patch(specialize_float=True):
@@ -142,5 +152,7 @@ def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any
         except exc.Unsupported as error:
             summary = str(error).strip().partition("\n")[0]
             restart_inlined(tx, name, f"tracing it as one graph failed ({summary})")
+        finally:
+            _enclosing.pop()
 
     return call

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,6 +29,13 @@ def _value_key(node: Node) -> str:
 
 def value_of(node: object) -> Any:
     return node.meta.get(_value_key(node)) if isinstance(node, Node) else node
+
+
+def source_line(node: Node) -> str | None:
+    """The innermost line of the user's code."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [f"{file}:{line}" for file, line in frames if not file.startswith(torch.__path__[0])]
+    return own[-1] if own else None
 
 
 def storages(value: object) -> set[StorageWeakRef]:

@@ -22,6 +22,8 @@ OPTIONS = "nested_region_config"
 NAME = "nested_region_name"
 # The key, in a body's meta, of the positions of the inputs that it writes to.
 MUTATED = "nested_region_mutated_inputs"
+# The key, in a forward body's meta, of the size of the new buffers that it saves for backward.
+SAVED_BYTES = "nested_region_saved_bytes"
 
 PARTITIONER_NAMES = ("default_partition", "min_cut_rematerialization_partition")
 
@@ -43,6 +45,7 @@ class RegionOptionsBase:
         partitioner: splits the region's joint graph into forward and backward. A callable like
             ``default_partition``, or the name of one in ``torch._functorch.partitioners``.
         backward_inductor_configs: settings for its backward alone, on top of the others.
+        decompositions: functions to trace in the place of operators, in this region alone.
         activation_memory_budget: as in ``torch._functorch.config``, for this region alone.
 
     When the first argument is not a ``NestedCompileBackend``, positional arguments fill the
@@ -132,7 +135,28 @@ def pick_options(options: Any, backend_options: Any) -> Any:
             "backend_options must be a NestedCompileRegionOptions, "
             f"got {type(backend_options).__name__}"
         )
+    if table := backend_options.decompositions:
+        for op in table:
+            if not isinstance(op, torch._ops.OpOverload):
+                raise TypeError(
+                    f"decompositions are keyed by overloads, such as torch.ops.aten.gelu.default; "
+                    f"got {op!r}"
+                )
+        return derive(backend_options, decompositions=_Overrides(table))
     return backend_options
+
+
+class _Overrides(dict[Any, Any]):
+    """Decompositions that go on top of the caller's. Those given as ``options=`` replace them."""
+
+
+def decomposition_table(options: Any) -> dict[Any, Any] | None:
+    from torch.fx.experimental import proxy_tensor
+
+    if not isinstance(options.decompositions, _Overrides):
+        return options.decompositions
+    tracer = proxy_tensor._CURRENT_MAKE_FX_TRACER
+    return {**(tracer.decomposition_table if tracer else {}), **options.decompositions}
 
 
 def derive(options: Any, **fields: object) -> Any:
@@ -188,7 +212,7 @@ def inherit_meta(body: GraphModule, traced_from: Any, same_signature: bool = Tru
     while inner := getattr(traced_from, "subgraph", getattr(traced_from, "orig_callable", None)):
         traced_from = inner  # functionalization wraps the module
     meta = getattr(traced_from, "meta", {})
-    keys = (OPTIONS, NAME, MUTATED) if same_signature else (OPTIONS, NAME)
+    keys = (OPTIONS, NAME, SAVED_BYTES, MUTATED) if same_signature else (OPTIONS, NAME)
     body.meta.update({key: meta[key] for key in keys if key in meta})
 
 

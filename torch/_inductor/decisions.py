@@ -98,6 +98,10 @@ def _region(entry: Record) -> Iterator[str]:
         f"region {entry['name']} ({entry['graph']}): "
         f"calls {entry['calls']}, bodies compiled {entry['bodies']}"
     )
+    for number, difference in enumerate(entry["differences"], 2):
+        yield f"body {number} {difference}"
+    if entry["saved_bytes"]:
+        yield f"saves {entry['saved_bytes']:,} bytes for backward, over all calls"
     for key, value in entry["settings"].items():
         yield f"{key} = {value}"
 

@@ -7,6 +7,7 @@ upwards, without recursion, and changing a node drops every answer that was buil
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -68,8 +69,9 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
             key = method, unbacked_only  # an override and the method it extends differ
             if key not in cache.answers:
                 try:
-                    _computing.cache = None
-                    _fill_from_below(_sources(self, through), unbacked_only)
+                    if through:
+                        _computing.cache = None
+                        _fill_from_below(_flatten(self.__dict__.get(through)), unbacked_only)
                     _computing.cache = cache
                     answer = method(self, unbacked_only)
                 finally:
@@ -89,39 +91,40 @@ def _cache_of(node: Any) -> _Cache:
     cache = node.__dict__.get(_CACHE)
     if cache is None or cache.owner_id != id(node):
         cache = node.__dict__[_CACHE] = _Cache(node)
-    elif (contents := _contents(node)).keys() != cache.contents.keys():
-        cache.contents = contents
-        cache.drop()
+    else:
+        known, contents = cache.contents, _contents(node)
+        if len(known) != len(contents) or not all(map(operator.is_, known, contents)):
+            cache.contents = contents
+            cache.drop()
     return cache
 
 
-def _contents(node: object) -> dict[int, object]:
+def _contents(node: object) -> list[object]:
     """What an edit in place, such as ``inputs[0] = x``, changes without an assignment."""
-    fields = vars(node)
-    items = [*_sources(node, "inputs"), *(fields.get("kwargs") or {}).values()]
-    for name in ("constant_args", "_size", "_stride"):
-        items.extend(fields.get(name) or ())
-    return {id(item): item for item in items}
+    fields = node.__dict__
+    if "inputs" in fields:
+        kwargs, constants = fields.get("kwargs") or {}, fields.get("constant_args") or ()
+        return [*_flatten(fields["inputs"]), *kwargs.values(), *constants]
+    return [*fields["_size"], *fields["_stride"]] if "_stride" in fields else []
 
 
-def _sources(node: object, field: str | None) -> Iterator[Any]:
-    value = vars(node).get(field) if field else None
-    for item in value if isinstance(value, (list, tuple)) else (value,):
-        if isinstance(item, (list, tuple)):
-            yield from item
-        elif item is not None:
-            yield item
+def _flatten(value: object) -> list[Any]:
+    if not isinstance(value, (list, tuple)):
+        return [] if value is None else [value]
+    if any(isinstance(item, (list, tuple)) for item in value):
+        return [leaf for item in value for leaf in _flatten(item)]
+    return list(value)
 
 
-def _fill_from_below(nodes: Iterator[Any], unbacked_only: bool) -> None:
-    stack: list[tuple[Any, Iterator[Any]]] = [(None, nodes)]
+def _fill_from_below(nodes: list[Any], unbacked_only: bool) -> None:
+    stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(nodes))]
     while stack:
         node, sources = stack[-1]
         for source in sources:
             method: Any = getattr(type(source), "get_free_symbol_uses", None)
             through = getattr(method, "through", None)
             if through and (method.__wrapped__, unbacked_only) not in _cache_of(source).answers:
-                stack.append((source, _sources(source, through)))
+                stack.append((source, iter(_flatten(source.__dict__.get(through)))))
                 break
         else:
             stack.pop()

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from torch._higher_order_ops.region_options import (
-    NAME,
-    OPTIONS,
-    calls_in,
-    inherit_meta,
-    settings_of,
-)
+from torch._higher_order_ops.region_options import NAME, OPTIONS, inherit_meta, settings_of
 from torch.fx import GraphModule
 
 from . import config, decisions
 from .fingerprint import cache_key_part
+from .region_report import count_calls, describe_regions
 
 _Pass = TypeVar("_Pass", bound=Callable[..., Any])
 
@@ -66,34 +60,19 @@ def settings_for_cache_key(options: Any) -> dict[str, str]:
 
 def review(gm: GraphModule) -> list[dict[str, Any]]:
     """Refuses settings that a region cannot have, and describes each region for the record."""
-    calls = _count_calls(gm)
-    regions: dict[tuple[str, str], dict[str, Any]] = {}
-    for body, count in calls.items():
-        name, settings = body.meta.get(NAME) or "?", settings_of(body.meta.get(OPTIONS))
-        for key, value in settings.items():
+    calls = count_calls(gm)
+    for body in calls:
+        for key, value in settings_of(body.meta.get(OPTIONS)).items():
             is_global = key in _GLOBAL_SETTINGS or key.startswith(_GLOBAL_PREFIXES)
             if is_global and value != getattr(config, key):
                 raise ValueError(
-                    f"The region {name} sets {key!r}, which can only apply to a whole graph. "
-                    f"Pass it as torch.compile(..., options={{{key!r}: {value!r}}}) instead."
+                    f"The region {body.meta.get(NAME)} sets {key!r}, which can only apply to a "
+                    f"whole graph. Pass it as torch.compile(..., options={{{key!r}: {value!r}}}) "
+                    "instead."
                 )
-        shown = {key: getattr(v, "__qualname__", None) or repr(v) for key, v in settings.items()}
-        region = regions.setdefault(
-            (name, repr(shown)), {"name": name, "settings": shown, "calls": 0, "bodies": 0}
-        )
-        region["calls"] += count
-        region["bodies"] += 1
-    return list(regions.values())
+    return describe_regions(calls)
 
 
 def record(regions: list[dict[str, Any]]) -> None:
     for region in regions:
         decisions.record("region", **region)
-
-
-def _count_calls(gm: GraphModule) -> Counter[GraphModule]:
-    direct = Counter(body for _, body in calls_in(gm))
-    total = direct.copy()
-    for body, count in direct.items():
-        total.update({inner: count * n for inner, n in _count_calls(body).items()})
-    return total

@@ -10,6 +10,7 @@ import torch
 from torch._higher_order_ops.region_options import (
     NAME,
     OPTIONS,
+    SAVED_BYTES,
     body_of,
     derive,
     settings_of,
@@ -18,7 +19,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
-from .region_saved_values import relabel_calls
+from .region_saved_values import relabel_calls, saved_bytes
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
@@ -74,6 +75,7 @@ def partitioner_for(
             forward, backward = chosen(joint, *args, **kwargs)
         for half in (forward, backward):
             half.meta[NAME] = body.meta.get(NAME)
+        forward.meta[SAVED_BYTES] = saved_bytes(forward, kwargs["num_fwd_outputs"])
         if options is not None:
             # Its work is done, and a lambda would keep these graphs out of the caches.
             forward.meta[OPTIONS] = done = derive(options, partitioner=None)

@@ -7,7 +7,12 @@ from collections.abc import Sequence
 
 import torch
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.region_graphs import calls_by_body, move_aliases_out, value_of
+from torch._higher_order_ops.region_graphs import (
+    calls_by_body,
+    move_aliases_out,
+    storages,
+    value_of,
+)
 from torch._inductor.op_arguments import bind
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -59,6 +64,18 @@ def with_random_results(saved: list[Node], joint: torch.fx.Graph) -> list[Node]:
     ]
     results = [result for call in calls for result in call.users if value_of(result) is not None]
     return list(dict.fromkeys([*(node for node in saved if node not in calls), *results]))
+
+
+def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
+    """Of the buffers that it makes, each counted once. Dynamic sizes count as in this compile."""
+    counted = storages([*map(value_of, forward.graph.find_nodes(op="placeholder"))])
+    total = 0
+    for value in map(value_of, forward.graph.output_node().args[0][num_fwd_outputs:]):
+        if isinstance(value, torch.Tensor) and storages(value) - counted:
+            counted |= storages(value)
+            size = value.untyped_storage().nbytes()
+            total += size if isinstance(size, int) else size.node.hint or 0
+    return total
 
 
 def expose_saved_values(joint: GraphModule) -> None:

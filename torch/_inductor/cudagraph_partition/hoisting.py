@@ -22,8 +22,7 @@ from torch.fx.graph_module import _get_attr
 
 from .. import config
 from ..utils import is_cudagraph_unsafe_fx_node
-from .rules import has_rule
-from .splits import captures_graphs, listed_reason, region_wants_graphs
+from .splits import captures_graphs, may_split, region_wants_graphs
 
 invoke_subgraph = torch.ops.higher_order.invoke_subgraph
 _CONTROL_FLOW = {"cond", "switch", "while_loop", "while_loop_stack_output"}
@@ -48,7 +47,7 @@ def _hoist(gm: GraphModule, outlines: dict[GraphModule, GraphModule | None]) -> 
 
 def _may_split(owner: GraphModule, node: Node) -> bool:
     if isinstance(node.target, OpOverload):
-        listed = has_rule(node.target) or listed_reason(node.target) is not None
+        listed = may_split(node.target)
         return listed or is_cudagraph_unsafe_fx_node(node)
     if not isinstance(node.target, HigherOrderOperator):
         return False
@@ -76,7 +75,7 @@ def _is_free(node: Node) -> bool:
         return _is_free(node.args[0])
     if isinstance(node.target, OpOverload):
         if node.target.is_view or node.target is torch.ops.aten._unsafe_view.default:
-            return not (has_rule(node.target) or listed_reason(node.target))
+            return not may_split(node.target)
     return node.op == "get_attr" or (node.op == "call_function" and is_sym_node(node))
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 import torch.utils._pytree as pytree
+from torch._higher_order_ops.region_graphs import source_line
 from torch._higher_order_ops.region_options import NAME, OPTIONS, settings_of
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -59,6 +59,10 @@ def listed_reason(op: object) -> str | None:
         if torch.Tag.cudagraph_unsafe in op.tags:
             return "tagged cudagraph_unsafe"
     return None
+
+
+def may_split(op: object) -> bool:
+    return has_rule(op) or listed_reason(op) is not None
 
 
 def reason_for_call(op: OpOverload, args: Any, kwargs: Any) -> str | None:
@@ -184,7 +188,7 @@ def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
         yield op, args, kwargs
     elif isinstance(operation, ir.ExternKernel):
         node = getattr(operation, "fx_node", None)
-        if node is not None and (has_rule(node.target) or listed_reason(node.target)):
+        if node is not None and may_split(node.target):
             yield node.target, *_fake_arguments(node, operation.inputs)
     else:
         # A buffer's own origins also hold the kernel that made it be realized.
@@ -234,10 +238,4 @@ def _label(operation: Any) -> str:
 
 
 def _source(operation: Any) -> str:
-    """The innermost line of the user's code."""
-    for node in _fx_nodes(operation):
-        frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-        for file, line in reversed(frames):
-            if not file.startswith(torch.__path__[0]):
-                return f"{file}:{line}"
-    return ""
+    return next(filter(None, map(source_line, _fx_nodes(operation))), "")

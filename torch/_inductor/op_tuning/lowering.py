@@ -108,7 +108,7 @@ def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool
         plans[key] = None
         if configs := candidates.configs_for(registration, call):
             # An op is kept out of CUDA graphs when its body reads state, which a trace would fix.
-            opaque = kept_out or splits.listed_reason(call.op) or splits.has_rule(call.op)
+            opaque = kept_out or splits.may_split(call.op)
             entrants = candidates.from_configs(registration.name, call, configs, not opaque)
             first = configs[0].decomposition
             plans[key] = _plan(
