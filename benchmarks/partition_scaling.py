@@ -1,12 +1,15 @@
-"""Seconds inside ``Scheduler.graph_partition`` as a graph grows, beside stock torch.
+"""Time and memory inside ``Scheduler.graph_partition`` as a graph grows, beside stock torch.
 
 Every fourth node is a split op, and one size is dynamic. Arguments: the numbers of nodes.
 """
 
 from __future__ import annotations
 
+import gc
+import multiprocessing
 import sys
 import time
+import tracemalloc
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -36,6 +39,22 @@ def define(name: str) -> Any:
     return op
 
 
+def peak_bytes(run: Callable[[], object]) -> int:
+    """In a fork, which leaves this process's caches cold."""
+    context = multiprocessing.get_context("fork")
+    peak: Any = context.Value("q")
+
+    def trace() -> None:
+        tracemalloc.start()
+        run()
+        peak.value = tracemalloc.get_traced_memory()[1]
+
+    child = context.Process(target=trace)
+    child.start()
+    child.join()
+    return peak.value
+
+
 def measure(shape: str, nodes: int) -> str:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keep, cut, step = define("keep"), define("cut"), SHAPES[shape]
@@ -50,9 +69,12 @@ def measure(shape: str, nodes: int) -> str:
     partition, spent = scheduler.Scheduler.graph_partition, []
 
     def timed(self: scheduler.Scheduler) -> Any:
-        start = time.process_time()
+        peak = peak_bytes(lambda: partition(self))
+        gc.disable()  # a full collection would scan all that the compile has made so far
+        start = time.thread_time()
         result = partition(self)
-        spent.append(time.process_time() - start)
+        spent.append((time.thread_time() - start, peak))
+        gc.enable()
         return result
 
     x = torch.zeros(8, 8, device=device)
@@ -61,7 +83,8 @@ def measure(shape: str, nodes: int) -> str:
         "custom_should_partition_ops": ["scaling::cut"],
         "triton.cudagraphs": True,
         "graph_partition": True,
-        "force_disable_caches": True,
+        "fx_graph_cache": False,
+        "compile_threads": 1,
     }
     start = time.perf_counter()
     with (
@@ -74,7 +97,8 @@ def measure(shape: str, nodes: int) -> str:
             torch.compile(model, fullgraph=True)(x)
         except Exception as error:
             return type(getattr(error, "inner_exception", error)).__name__
-    return f"{sum(spent):.2f} of {time.perf_counter() - start:.0f}"
+    ((seconds, peak),) = spent
+    return f"{seconds:.2f} s, {peak / 1e6:.1f} MB (of {time.perf_counter() - start:.0f} s)"
 
 
 def report(sizes: list[str]) -> None:
@@ -85,7 +109,7 @@ def report(sizes: list[str]) -> None:
     }
     print(f"{common.hardware()}\n")
     common.table(
-        ["seconds partitioning, of the whole compile"]
+        ["partitioning (of the whole compile)"]
         + [f"{'stock' if stock else 'ours'}, {size} nodes" for stock, size in columns],
         [[shape, *map(common.answer, row)] for shape, row in children.items()],
     )

@@ -13,15 +13,13 @@ WAYS = {
 
 
 def report() -> None:
-    setups = {
-        f"{way} {depth}": Setup(depth, how, stock=way[1] == "stock")
-        for way, how in WAYS.items()
+    results = {
+        depth: measure({str(way): Setup(depth, WAYS[way], way[1] == "stock") for way in WAYS}, 4)
         for depth in (SHALLOW, DEEP)
     }
-    results = measure(setups, threads=4)
-    plain, rows = results[f"{next(iter(WAYS))} {DEEP}"], []
+    plain, rows = next(iter(results[DEEP].values())), []
     for way in WAYS:
-        shallow, deep = (results[f"{way} {depth}"] for depth in (SHALLOW, DEEP))
+        shallow, deep = (results[depth][str(way)] for depth in (SHALLOW, DEEP))
         times = [f"{run['compile']:.1f}" for run in (shallow, deep)]
         ratios = [f"{a['compile'] / b['compile']:.2f}" for a, b in ((deep, shallow), (plain, deep))]
         step = f"{deep['step'] * 1e3:.1f} ({deep['step'] / plain['step']:.3f})"

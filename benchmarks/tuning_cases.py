@@ -151,8 +151,8 @@ FAMILIES = {
 
 
 @functools.cache
-def op_of(family: str) -> Any:
+def op_of(family: str, namespace: str) -> Any:
     body = FAMILIES[family].body
-    op = torch.library.custom_op(f"regret::{body.__name__}", body, mutates_args=())
+    op = torch.library.custom_op(f"{namespace}::{body.__name__}", body, mutates_args=())
     op.register_fake(body)
     return op

@@ -1,11 +1,13 @@
 """How much slower the autotuner's pick is than the best candidate, beside stock's pick.
 
 The oracle compiles each candidate in the op's place, on its own, and times the whole function.
+Our tuned function is timed in turn with those.
 """
 
 from __future__ import annotations
 
 import functools
+import random
 import statistics
 import sys
 import tempfile
@@ -34,11 +36,14 @@ def compiled(family: str, op: Callable[..., Any], mode: str | None = None) -> Ca
     return torch.compile(lambda *args: around(op, *args), fullgraph=True, dynamic=False, mode=mode)
 
 
-def oracles(family: str, args: list[torch.Tensor]) -> Iterator[Callable[[], object]]:
-    """One for each candidate, and last for the op itself."""
+def entrants(family: str, args: list[torch.Tensor]) -> Iterator[Callable[[], object]]:
+    """An oracle for each candidate and for the op itself, then the tuned op for each mode."""
     torch.compiler.reset()
     candidates = [functools.partial(fn, **params) for fn, params in FAMILIES[family].candidates]
-    for candidate in [*candidates, op_of(family)]:
+    for candidate in [*candidates, op_of(family, "plain"), *MODES]:
+        if isinstance(candidate, str):
+            # Finds the result that was stored for that mode; the sampler makes the CUDA graph.
+            candidate = register(family, benchmark_with_cudagraphs=MODES[candidate] is not None)[0]
         fn = compiled(family, candidate)
         # Each has a cache of its own, or a call would check the guards of the others first.
         inner = fn.__wrapped__  # type: ignore[attr-defined]
@@ -56,19 +61,30 @@ def sampler(run: Callable[[], object], replayed: bool) -> Callable[[], float]:
             for _ in range(calls):
                 run()
         run = graph.replay
-    repeats = max(2, min(100, int(2e-3 / common.wall_seconds(run, 3))))
+    repeats = max(2, min(100, int(1e-3 / common.wall_seconds(run, 3))))
     return lambda: common.wall_seconds(run, repeats) / calls
 
 
-def time_oracles() -> list[dict[str, list[list[float]]]]:
-    """Two independent measurements of every candidate, for each pair and mode."""
+def medians(samplers: list[Callable[[], float]], rounds: int) -> list[float]:
+    """The host's speed drifts, so each sample is taken relative to its round."""
+    order, taken = list(range(len(samplers))), []
+    for _ in range(rounds):
+        random.shuffle(order)
+        samples = {index: samplers[index]() for index in order}
+        taken.append((statistics.geometric_mean(samples.values()), samples))
+    typical = statistics.median(level for level, _ in taken)
+    return [typical * statistics.median(s[i] / level for level, s in taken) for i in sorted(order)]
+
+
+def time_entrants() -> list[dict[str, list[list[float]]]]:
+    """For each pair and mode, two independent timings of the oracles and then the tuned op."""
     measured = []
     for family, shape in PAIRS:
-        runs = list(oracles(family, inputs(family, shape)))
-        times = {}
-        for mode in MODES:
-            samplers = {i: sampler(run, MODES[mode] is not None) for i, run in enumerate(runs)}
-            times[mode] = [list(common.in_turns(samplers, 15).values()) for _ in range(2)]
+        runs, times = list(entrants(family, inputs(family, shape))), {}
+        for mode, tuned in zip(MODES, runs[-len(MODES) :], strict=True):
+            replayed = MODES[mode] is not None
+            samplers = [sampler(run, replayed) for run in [*runs[: -len(MODES)], tuned]]
+            times[mode] = [medians(samplers, 7 if replayed else 51) for _ in range(2)]
         measured.append(times)
     return measured
 
@@ -83,11 +99,17 @@ def with_bound(fn: Callable[..., Any], params: dict[str, int]) -> Callable[..., 
     return candidate
 
 
+def register(family: str, **options: Any) -> tuple[Any, list[Callable[..., Any]]]:
+    op = op_of(family, "tuned")
+    functions = [with_bound(fn, params) for fn, params in FAMILIES[family].candidates]
+    configs = list(map(custom_op.CustomOpConfig, functions))
+    custom_op.register_custom_op_autotuning(op, configs, **options)
+    return op, functions
+
+
 def pick(family: str, shape: str, mode: str | None) -> tuple[int | None, float]:
     """The winner's position among the oracles, and the seconds spent tuning."""
-    candidates, op = FAMILIES[family].candidates, op_of(family)
-    functions = [with_bound(fn, params) for fn, params in candidates]
-    custom_op.register_custom_op_autotuning(op, list(map(custom_op.CustomOpConfig, functions)))
+    op, functions = register(family)
     chosen: list[Any] = []
     spent = [0.0]
 
@@ -135,12 +157,17 @@ def summary(values: list[float]) -> str:
 
 def report() -> None:
     with tempfile.TemporaryDirectory() as shared:
-        cache = {"TORCHINDUCTOR_CACHE_DIR": shared, "TRITON_CACHE_DIR": f"{shared}/triton"}
-        serial = {**cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        for warmer in [common.start("warm", str(i), stock=False, **serial) for i in range(WARMERS)]:
+        results: dict[str, Any] = {"TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR": f"{shared}/tuning"}
+        ours = common.answer(common.start("pick", *MODES, **results))
+        settings: dict[str, Any] = results | {
+            "TORCHINDUCTOR_CACHE_DIR": shared,
+            "TRITON_CACHE_DIR": f"{shared}/triton",
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",
+            "TORCHINDUCTOR_CUSTOM_OP_TUNING_STORED_ONLY": "1",
+        }
+        for warmer in [common.start("warm", str(i), **settings) for i in range(WARMERS)]:
             common.answer(warmer)
-        oracle = common.answer(common.start("oracle", stock=False, **serial))
-    ours = common.answer(common.start("pick", *MODES))
+        timings = common.answer(common.start("time", **settings))
     # Stock times its candidates the same way with and without CUDA graphs.
     (stock,) = common.answer(common.start("pick", "CUDA graphs", stock=True)).values()
 
@@ -149,14 +176,19 @@ def report() -> None:
     for index, pair in enumerate(PAIRS):
         row = [*pair]
         for mode in MODES:
-            first, second = oracle[index][mode]
-            picks = ours[mode][index][0], stock[index][0], first.index(min(first))
+            (*first, _), (*second, tuned) = timings[index][mode]
+            picked = stock[index][0]
+            times = {
+                "ours": tuned,
+                "stock": None if picked is None else second[picked],
+                "noise": second[first.index(min(first))],
+            }
             row.append(f"{min(second) * 1e6:.1f}")
-            for who, position in zip(("ours", "stock", "noise"), picks, strict=True):
-                if position is not None:
-                    regrets[mode, who].append(second[position] / min(second))
+            for who, seconds in times.items():
+                if seconds is not None:  # beating the oracle makes up for no miss
+                    regrets[mode, who].append(max(1.0, seconds / min(second)))
                 if who != "noise":
-                    row.append("fails" if position is None else f"{regrets[mode, who][-1]:.2f}")
+                    row.append("fails" if seconds is None else f"{seconds / min(second):.2f}")
         rows.append(row)
     columns = [text for mode in MODES for text in (f"{mode}: best, us", "ours", "stock")]
     common.table(["op", "shape", *columns], rows)
@@ -181,9 +213,9 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["warm", share]:
             pairs = PAIRS[int(share) :: WARMERS]
-            common.reply([len(list(oracles(f, inputs(f, shape)))) for f, shape in pairs])
-        case ["oracle"]:
-            common.reply(time_oracles())
+            common.reply([len(list(entrants(f, inputs(f, shape)))) for f, shape in pairs])
+        case ["time"]:
+            common.reply(time_entrants())
         case ["pick", *modes]:
             common.reply(pick_all(modes))
         case _:

@@ -192,3 +192,17 @@ def test_a_memory_budget_makes_its_region_alone_recompute():
 def test_a_bad_memory_budget_is_refused(budget):
     with pytest.raises(ValueError, match="from 0 to 1"):
         NestedCompileRegionOptions(activation_memory_budget=budget)
+
+
+def test_a_value_that_every_call_computes_alike_is_saved_once():
+    block = nested_compile_region(lambda x, mask: (x @ torch.where(mask, 1.0, -1.0)).tanh())
+
+    def fn(x, mask, other):
+        return block(block(block(block(x, mask), mask), other), mask)
+
+    args = torch.randn(2, 8, requires_grad=True), torch.rand(8, 8) < 0.5, torch.rand(8, 8) < 0.5
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        torch.compile(fn)(*args)
+    assert sum(x.shape == (8, 8) and x.is_floating_point() for x in saved) == 2
+    assert_matches_eager(fn, *args)

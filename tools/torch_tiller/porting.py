@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import itertools
-import os.path
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -104,6 +104,9 @@ def _place(hunk: Hunk, lines: list[bytes], before: int = 0, after: int = 0) -> b
 
 
 def _trims(hunk: Hunk) -> list[tuple[int, int]]:
-    leading = len(os.path.commonprefix([hunk.old, hunk.new]))
-    trailing = len(os.path.commonprefix([hunk.old[leading:][::-1], hunk.new[leading:][::-1]]))
+    def shared(a: list[bytes], b: list[bytes]) -> int:
+        return len(list(itertools.takewhile(bool, map(operator.eq, a, b))))
+
+    leading = shared(hunk.old, hunk.new)
+    trailing = shared(hunk.old[leading:][::-1], hunk.new[leading:][::-1])
     return sorted(itertools.product(range(leading + 1), range(trailing + 1)), key=sum)

@@ -172,7 +172,9 @@ class Comparison:
         """Whether the two are new to the comparison. Both sides must share objects alike."""
         partners = {("old", id(old)): id(new), ("new", id(new)): id(old)}
         known = [key in self._pairs for key in partners]
-        if any(self._pairs.setdefault(key, partner) != partner for key, partner in partners.items()):
+        if any(
+            self._pairs.setdefault(key, partner) != partner for key, partner in partners.items()
+        ):
             raise MustTrace(f"a {type(new).__name__} is shared in another way")
         return not any(known)
 

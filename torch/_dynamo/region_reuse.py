@@ -128,7 +128,9 @@ def _operand(node: Node, situation: Situation, roots: Roots, versions: dict[Node
     return _Operand(roots.locate(source) or node, is_written, source)
 
 
-def _result_shape(tx: Any, result: Any, call: Node, taken: set[Any], known_sizes: set[Any]) -> object:
+def _result_shape(
+    tx: Any, result: Any, call: Node, taken: set[Any], known_sizes: set[Any]
+) -> object:
     kind = type(result)
     if issubclass(kind, variables.ConstantVariable) and result.value is None:
         return None

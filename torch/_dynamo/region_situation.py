@@ -108,7 +108,10 @@ class Situation:
             return None
         if kind is variables.UserFunctionVariable:
             return variable.fn
-        if kind is variables.UserDefinedObjectVariable and variable in self._effects.store_attr_mutations:
+        if (
+            kind is variables.UserDefinedObjectVariable
+            and variable in self._effects.store_attr_mutations
+        ):
             return type(variable.value)  # made in the frame, so its attributes are all pending
         raise MustTrace(f"it can reach a {kind.__name__} that was made in the compiled function")
 

@@ -20,6 +20,7 @@ from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 _RANDOM = "region_draws_random_numbers"
+_BUILTIN = ("aten", "prims")
 
 
 def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node, Node]:
@@ -84,11 +85,35 @@ def expose_saved_values(joint: GraphModule) -> None:
         calls = [call for call in calls if call.graph is joint.graph]
         if calls and calls[0].args[1].startswith("partitioned_fw"):
             _refresh_views(move_aliases_out(body, calls))
+            _save_equal_values_once(body, calls)
         if _draws_random_numbers(body):
             for call in (call for call in calls if "bw_" not in call.args[1]):  # type: ignore[operator]
                 call.meta[_RANDOM] = True
                 for node in (call, *call.users):
                     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def _save_equal_values_once(body: GraphModule, calls: Sequence[Node]) -> None:
+    """Each layer makes the same attention mask, say. Without regions, CSE would keep just one."""
+    inputs: dict[Node, frozenset[int]] = {}  # that each pure value is computed from
+    for position, node in enumerate(body.graph.find_nodes(op="placeholder")):
+        inputs[node] = frozenset([position])
+    for node in body.graph.nodes:
+        is_builtin = isinstance(node.target, OpOverload) and node.target.namespace in _BUILTIN
+        if is_builtin and not _is_random(node) and all(n in inputs for n in node.all_input_nodes):
+            inputs[node] = frozenset().union(*map(inputs.__getitem__, node.all_input_nodes))
+    outputs = body.graph.output_node().args[0]
+    first: dict[object, Node] = {}
+    for call in sorted(call for call in calls if "recompute" not in call.meta):
+        for result in list(call.users):
+            if (output := outputs[result.args[1]]) in inputs:
+                key = output, *(call.args[2 + position] for position in sorted(inputs[output]))
+                result.replace_all_uses_with(first.setdefault(key, result), _is_backward_call)
+
+
+def _is_backward_call(node: Node) -> bool:
+    is_call = node.target is torch.ops.higher_order.invoke_subgraph
+    return is_call and node.args[1].startswith("partitioned_bw")
 
 
 def _refresh_views(nodes: Sequence[Node]) -> None:
