@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -108,7 +109,10 @@ def measure_in_turns(
 
     about = {key: listen(child) for key, child in children.items()}
     turns = [list(children)] if together else [[key] for key in children]
-    taken = [{k: v for turn in turns for k, v in ask(turn).items()} for _ in range(rounds)]
+    taken = []
+    for _ in range(rounds):
+        random.shuffle(turns)  # a GPU's clock depends on what ran just before
+        taken.append({key: samples for turn in turns for key, samples in ask(turn).items()})
     for child in children.values():
         child.stdin.close()  # type: ignore[union-attr]
     for child in children.values():

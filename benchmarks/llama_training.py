@@ -38,7 +38,7 @@ def measure(setups: Mapping[str, Setup], threads: int) -> dict[str, dict[str, An
         )
         for name, setup in setups.items()
     }
-    about, best = common.measure_in_turns(children, rounds=5)
+    about, best = common.measure_in_turns(children, rounds=8)
     first = {}  # of each model
     for name, setup in setups.items():
         other = first.setdefault((setup.layers, setup.hidden), name)

@@ -5,6 +5,7 @@ Every fourth node is a split op, and one size is dynamic. Arguments: the numbers
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing
 import sys
@@ -46,7 +47,8 @@ def peak_bytes(run: Callable[[], object]) -> int:
 
     def trace() -> None:
         tracemalloc.start()
-        run()
+        with contextlib.suppress(RecursionError):  # the parent reports it
+            run()
         peak.value = tracemalloc.get_traced_memory()[1]
 
     child = context.Process(target=trace)
@@ -58,11 +60,12 @@ def peak_bytes(run: Callable[[], object]) -> int:
 def measure(shape: str, nodes: int) -> str:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keep, cut, step = define("keep"), define("cut"), SHAPES[shape]
+    steps = nodes // 5 if shape == "views" else nodes  # each comes with its views
     weights = [torch.nn.Parameter(torch.zeros(8, device=device)) for _ in range(nodes)]
 
     def model(x: Tensor) -> Tensor:
         a = b = x
-        for index in range(nodes):
+        for index in range(steps):
             a, b = step(cut if index % 4 == 3 else keep, a, b, weights[index])
         return a
 
@@ -75,6 +78,7 @@ def measure(shape: str, nodes: int) -> str:
         result = partition(self)
         spent.append((time.thread_time() - start, peak))
         gc.enable()
+        print(f"{shape}, {nodes} nodes: {spent[-1][0]:.2f} s, {peak} bytes", file=sys.stderr)
         return result
 
     x = torch.zeros(8, 8, device=device)

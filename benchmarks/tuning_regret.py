@@ -1,7 +1,8 @@
 """How much slower the autotuner's pick is than the best candidate, beside stock's pick.
 
 The oracle compiles each candidate in the op's place, on its own, and times the whole function.
-Our tuned function is timed in turn with those.
+Under CUDA graphs our tuned function is timed in turn with those. Without them it would gain from
+having fewer guards to check, so our pick is judged, like stock's, by the oracle's time for it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -23,7 +25,7 @@ from tuning_cases import FAMILIES, op_of
 
 PAIRS = [(family, shape) for family in FAMILIES for shape in FAMILIES[family].shapes]
 MODES = {"CUDA graphs": "reduce-overhead", "no CUDA graphs": None}
-WARMERS = 8
+WARMERS = 13
 
 
 def inputs(family: str, shape: str) -> list[torch.Tensor]:
@@ -37,13 +39,12 @@ def compiled(family: str, op: Callable[..., Any], mode: str | None = None) -> Ca
 
 
 def entrants(family: str, args: list[torch.Tensor]) -> Iterator[Callable[[], object]]:
-    """An oracle for each candidate and for the op itself, then the tuned op for each mode."""
+    """An oracle for each candidate and for the op itself, then the op as tuned for replay."""
     torch.compiler.reset()
     candidates = [functools.partial(fn, **params) for fn, params in FAMILIES[family].candidates]
-    for candidate in [*candidates, op_of(family, "plain"), *MODES]:
-        if isinstance(candidate, str):
-            # Finds the result that was stored for that mode; the sampler makes the CUDA graph.
-            candidate = register(family, benchmark_with_cudagraphs=MODES[candidate] is not None)[0]
+    # This finds the result that was stored under CUDA graphs; the sampler makes the graph.
+    tuned, _ = register(family, benchmark_with_cudagraphs=True)
+    for candidate in [*candidates, op_of(family, "plain"), tuned]:
         fn = compiled(family, candidate)
         # Each has a cache of its own, or a call would check the guards of the others first.
         inner = fn.__wrapped__  # type: ignore[attr-defined]
@@ -81,9 +82,9 @@ def time_entrants() -> list[dict[str, list[list[float]]]]:
     measured = []
     for family, shape in PAIRS:
         runs, times = list(entrants(family, inputs(family, shape))), {}
-        for mode, tuned in zip(MODES, runs[-len(MODES) :], strict=True):
+        for mode in MODES:
             replayed = MODES[mode] is not None
-            samplers = [sampler(run, replayed) for run in [*runs[: -len(MODES)], tuned]]
+            samplers = [sampler(run, replayed) for run in runs]
             times[mode] = [medians(samplers, 7 if replayed else 51) for _ in range(2)]
         measured.append(times)
     return measured
@@ -167,6 +168,9 @@ def report() -> None:
         }
         for warmer in [common.start("warm", str(i), **settings) for i in range(WARMERS)]:
             common.answer(warmer)
+        # Launch configurations that were picked while the warmers shared the GPU are noise.
+        for picked_config in Path(shared).rglob("*.best_config"):
+            picked_config.unlink()
         timings = common.answer(common.start("time", **settings))
     # Stock times its candidates the same way with and without CUDA graphs.
     (stock,) = common.answer(common.start("pick", "CUDA graphs", stock=True)).values()
@@ -179,7 +183,7 @@ def report() -> None:
             (*first, _), (*second, tuned) = timings[index][mode]
             picked = stock[index][0]
             times = {
-                "ours": tuned,
+                "ours": tuned if MODES[mode] else second[ours[mode][index][0]],
                 "stock": None if picked is None else second[picked],
                 "noise": second[first.index(min(first))],
             }

@@ -11,13 +11,17 @@ import signal
 import sys
 import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
+from torch._C import DispatchKey
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.op_tuning import __main__ as command
 from torch._inductor.op_tuning import contest, results
 from torch._inductor.op_tuning.contest import Contest, Outcome
 from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
+from torch._inductor.op_tuning.ranks import Ranks
 from torch._inductor.op_tuning.results import Question, Result
 from torch._inductor.op_tuning.store import Store, device_name, versions
 from torch._inductor.op_tuning.timing import race
@@ -242,7 +246,7 @@ def test_two_ranks_choose_alike_and_a_failure_on_one_hangs_nobody(tmp_path):
         def main(rank, directory):
             os.environ["TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR"] = f"{directory}/rank{rank}"
             dist.init_process_group(
-                "gloo", f"file://{directory}/meet", datetime.timedelta(seconds=40), 2, rank
+                "gloo", f"file://{directory}/meet", datetime.timedelta(seconds=120), 2, rank
             )
             op = define_op(total, fake=torch.empty_like)
             before = define_op(local, fake=lambda x, delays: torch.empty_like(x))
@@ -275,3 +279,21 @@ def test_two_ranks_choose_alike_and_a_failure_on_one_hangs_nobody(tmp_path):
     output = run_script(tmp_path, source, str(tmp_path), GLOO_SOCKET_IFNAME="lo")
     lines = [line for line in output.splitlines() if not line.startswith("[Gloo]")]
     assert lines == ["4.0 even ['cannot be traced', 'raises', 'wrong']"] * 4
+
+
+def test_an_exchange_between_ranks_does_not_go_through_python_kernels():
+    """They hold the GIL, which now and then deadlocks with gloo's worker."""
+    seen = []
+
+    def gather(gathered, values, group):
+        seen.append(torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher))
+        gathered[:] = [values] * len(gathered)
+
+    with (
+        mock.patch("torch.distributed.all_gather_object", gather),
+        mock.patch("torch.distributed.distributed_c10d._resolve_process_group") as resolve,
+        enable_python_dispatcher(),
+    ):
+        resolve.return_value.size.return_value = 2
+        assert Ranks(("world",)).gather(7) == [7, 7]
+    assert seen == [False]

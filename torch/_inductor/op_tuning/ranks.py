@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
@@ -46,7 +47,10 @@ class Ranks:
         for name in self.groups:
             group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
             gathered: list[Any] = [None] * group.size()
-            dist.all_gather_object(gathered, values, group)
+            # The Python dispatcher would hold the GIL while this is queued. That is a deadlock:
+            # gloo's worker locks the queue, and needs the GIL, to let go of the last exchange.
+            with no_python_dispatcher():
+                dist.all_gather_object(gathered, values, group)
             values = [item for items in gathered for item in items]
         return values
 

@@ -244,10 +244,7 @@ class Tuner:
         )
 
     def _dispatching_as_at_run_time(self) -> contextlib.ExitStack:
-        """Python kernels slow each launch, and hold the GIL while a collective is waited for.
-
-        That is a deadlock: gloo's workers need the GIL to let go of our last exchange.
-        """
+        """Python kernels slow each launch, and hold the GIL as ``Ranks.gather`` must not."""
         stack = contextlib.ExitStack()
         stack.enter_context(no_python_dispatcher())
         if self.ranks != ALONE:
