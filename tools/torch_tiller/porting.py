@@ -24,13 +24,12 @@ class Problem:
     patch: str
     path: str
     hunk: Hunk
-    applied: bool
+    state: str
 
     def __str__(self) -> str:
-        state = "was placed by less context; check it" if self.applied else "was not applied"
         old, new = ([x.decode() for x in side] for side in (self.hunk.old, self.hunk.new))
         diff = list(difflib.unified_diff(old, new, n=len(old)))[3:]
-        heading = f"{self.patch}: {self.path}, near line {self.hunk.old_start}, {state}"
+        heading = f"{self.patch}: {self.path}, near line {self.hunk.old_start}, {self.state}"
         return "    ".join([f"{heading}\n", *diff])
 
 
@@ -62,7 +61,11 @@ def _carry(
     """``versions`` are one patch as each release has it, the nearest first."""
     for version in versions:
         with contextlib.suppress(PatchDoesNotApply, FileNotFoundError):
-            return version.apply(repository.read)
+            changed, made = version.apply(repository.read), [_change(h) for _, h in _hunks([version])]
+            state = "was left out, as in another release; check that it is not needed"
+            missing = (x for x in _hunks(versions[:1]) if _change(x[1]) not in made)
+            problems += [Problem(version.name, path, hunk, state) for path, hunk in missing]
+            return changed
     paths = {path for version in versions for path in version.files}
     existing = (path for path in paths if (repository.path / path).is_file())
     files = {path: split_lines(repository.read(path)) for path in existing}
@@ -79,7 +82,8 @@ def _carry(
             applied = any(
                 _place(form, files[where], *trim) for where, form in forms for trim in _trims(form)
             )
-            problems.append(Problem(versions[0].name, path, hunk, applied))
+            state = "was placed by less context; check it" if applied else "was not applied"
+            problems.append(Problem(versions[0].name, path, hunk, state))
     return {path: b"".join(lines) for path, lines in files.items()}
 
 
