@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import re
 import sys
@@ -68,6 +69,8 @@ def report() -> None:
     rows = []
     for name in MODELS:
         same = "identical" if code[name, True] == code[name, False] else "DIFFERS"
+        texts = ("".join(code[name, stock]).splitlines() for stock in (True, False))
+        print(*difflib.unified_diff(*texts, n=0), sep="\n", file=sys.stderr)
         times = [best[name, stock]["compile"] for stock in (True, False)]
         rows.append((f"compile {name}", *times, f"{len(code[name, True])} graphs, {same}"))
     for module in IMPORTS:

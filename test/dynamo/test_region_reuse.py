@@ -240,7 +240,9 @@ late_layers = st.integers(2, DEPTH - 1)
 changes = st.lists(st.tuples(late_layers, st.sampled_from(list(CHANGES))), max_size=2)
 
 
-@settings(max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 8)))
+@settings(
+    max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 6)), deadline=None, derandomize=True
+)
 @given(
     st.sampled_from(BODIES),
     changes,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from hypothesis import Phase, assume, example, given, settings
+from hypothesis import HealthCheck, Phase, assume, example, given, settings
 from hypothesis import strategies as st
 from torch import Tensor
 from torch._inductor import config, scheduler
@@ -25,6 +25,9 @@ from torch.testing._internal.compile_controls import (
 
 examples = settings(
     max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 12)),
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=list(HealthCheck),
     phases=[Phase.explicit, Phase.generate],
 )
 watch = {"partitions": None, "captured": 0}

@@ -205,3 +205,24 @@ def test_settings_are_restored_after_a_failure():
     with pytest.raises(Exception, match="broken pass"):
         torch.compile(lambda x: block(x))(torch.randn(4))
     assert not config.dce and config.post_grad_custom_pre_pass is None
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_dynamic_shapes_and_returned_sizes_compile_once(grad):
+    @nested_compile_region
+    def block(x, w, p=0.0):
+        return F.dropout(x @ w, p).flatten(), x.shape[0] * 2
+
+    def fn(x, w):
+        for _ in range(3):
+            flat, n = block(x, w)
+            x = flat.view(n // 2, -1).tanh()
+        return x
+
+    compiled = torch.compile(fn, dynamic=True, fullgraph=True)
+    with decisions.collect() as records:
+        for rows in (3, 5):
+            x, w = (torch.randn(n, 8, requires_grad=grad) for n in (rows, 8))
+            assert_matches_eager(fn, x, w, compiled=compiled)
+    assert counters["stats"]["unique_graphs"] == 1
+    assert [record["bodies"] for record in records] == [1] * (1 + grad)

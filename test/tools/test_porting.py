@@ -35,6 +35,8 @@ def test_a_hunk_with_no_place_or_two_is_shown_and_left_to_a_person(sandbox):
 def test_a_hunk_that_another_releases_patch_lacks_is_not_dropped_silently(sandbox):
     patch = (sandbox.checkout / "patches/9.1.0/greet.patch").read_text()
     later = patch.replace("hello", "hi").replace("HELLO", "HI")
-    sandbox.write(sandbox.checkout / "patches/9.3.0", {"series": "greet.patch", "greet.patch": later})
+    sandbox.write(
+        sandbox.checkout / "patches/9.3.0", {"series": "greet.patch", "greet.patch": later}
+    )
     done = upgrade(sandbox, 'greeting = "hi"\nanswer = 42\n').run("port")
     assert done.returncode == 1 and "was left out, as in another release" in done.stdout

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -163,6 +164,16 @@ def port(options: argparse.Namespace) -> None:
     )
 
 
+def export(options: argparse.Namespace) -> None:
+    """write the series as commits for a PyTorch checkout"""
+    from . import exporting
+
+    base = Base.find()
+    print(*exporting.export(base, options.directory), sep="\n")
+    pattern = f"{shlex.quote(str(options.directory.absolute()))}/*.patch"
+    print(f"In a checkout of PyTorch v{base.release}, run: git am -k {pattern}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="torch-tiller", description="Run Python on a torch with the torch-tiller series."
@@ -188,6 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")
     explaining.add_argument("--html", type=Path, metavar="FILE", help="also write one page")
     explaining.add_argument("arguments", nargs=argparse.REMAINDER, help="SCRIPT and its arguments")
+    add(export).add_argument("directory", type=Path, help="a new or empty one")
     porting = add(port)
     porting.add_argument(
         "--from", dest="source", metavar="RELEASE", help="default: the release before this one"

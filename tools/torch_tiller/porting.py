@@ -61,7 +61,10 @@ def _carry(
     """``versions`` are one patch as each release has it, the nearest first."""
     for version in versions:
         with contextlib.suppress(PatchDoesNotApply, FileNotFoundError):
-            changed, made = version.apply(repository.read), [_change(h) for _, h in _hunks([version])]
+            changed, made = (
+                version.apply(repository.read),
+                [_change(h) for _, h in _hunks([version])],
+            )
             state = "was left out, as in another release; check that it is not needed"
             missing = (x for x in _hunks(versions[:1]) if _change(x[1]) not in made)
             problems += [Problem(version.name, path, hunk, state) for path, hunk in missing]

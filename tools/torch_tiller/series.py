@@ -13,7 +13,7 @@ from .patch import Patch
 
 _PACKAGE = Path(__file__).resolve().parent
 IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
-# Holds torch/, patches/ and examples/.
+# Holds torch/, patches/, examples/ and, for export, test/.
 SOURCE = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "data"
 
 

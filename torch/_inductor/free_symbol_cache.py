@@ -123,7 +123,8 @@ def _fill_from_below(nodes: list[Any], unbacked_only: bool) -> None:
         for source in sources:
             method: Any = getattr(type(source), "get_free_symbol_uses", None)
             through = getattr(method, "through", None)
-            if through and (method.__wrapped__, unbacked_only) not in _cache_of(source).answers:
+            cache = through and source.__dict__.get(_CACHE)
+            if through and not (cache and (method.__wrapped__, unbacked_only) in cache.answers):
                 stack.append((source, iter(_flatten(source.__dict__.get(through)))))
                 break
         else:

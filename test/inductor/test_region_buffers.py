@@ -1,0 +1,16 @@
+import torch
+from torch.compiler import nested_compile_region as region
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    isolated,  # noqa: F401
+)
+
+
+def test_an_outputs_offset_is_applied_once():
+    tail = region(lambda x: (x @ x)[3:, 1:])
+    assert_matches_eager(lambda x: tail(x).sin() + tail(x * 2).cos(), torch.randn(8, 8))
+
+
+def test_a_constant_made_inside_reaches_the_generated_module():
+    block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
+    assert_matches_eager(lambda x: block(block(x).sin()), torch.randn(8, 8) / 8)
