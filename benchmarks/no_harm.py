@@ -11,7 +11,7 @@ from typing import Any
 
 import common
 
-ROUNDS = 4
+ROUNDS = 3
 TEXT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 128}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {**TEXT, "intermediate_size": 128, "use_cache": False},
@@ -48,6 +48,7 @@ def serve(name: str) -> None:
         return time.process_time() - start
 
     torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
+    torch._inductor.config.shape_padding = False  # decided by timing, so it differs between runs
     code = [text for training in (False, True) for text in run_and_get_code(run, training)[1]]
     # Comments and paths name the cache's directory and torch's own.
     code = [re.sub(r"(?m)^\s*# kernel path.*$|/\S*/torch/", "", text) for text in code]
@@ -70,7 +71,7 @@ def report() -> None:
     for name in MODELS:
         same = "identical" if code[name, True] == code[name, False] else "DIFFERS"
         texts = ("".join(code[name, stock]).splitlines() for stock in (True, False))
-        print(*difflib.unified_diff(*texts, n=0), sep="\n", file=sys.stderr)
+        sys.stderr.writelines(f"{line}\n" for line in difflib.unified_diff(*texts, lineterm=""))
         times = [best[name, stock]["compile"] for stock in (True, False)]
         rows.append((f"compile {name}", *times, f"{len(code[name, True])} graphs, {same}"))
     for module in IMPORTS:

@@ -317,6 +317,12 @@ def test_a_region_called_from_another_region_and_then_directly(grad):
     assert_matches_eager(lambda x: inner(outer(inner(outer(x)))), rand(grad=grad))
 
 
+def test_a_region_that_writes_called_from_another_region_and_then_directly():
+    inner = region(lambda x: x.add_(1).tanh())
+    outer = region(lambda x: inner(x) + inner(x))
+    assert_matches_eager(lambda x: outer(x) + inner(x) + outer(x), rand(grad=False))
+
+
 @training
 def test_unused_results_of_an_inner_region_whose_caller_is_called_twice(grad):
     inner = region(lambda x: (x.sin(), x.cos(), x.tanh()))
