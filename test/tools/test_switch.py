@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -12,11 +13,12 @@ GREET = "import torch; print(torch.greeting)"
 def python(sandbox):
     """Runs the Python of a real environment that has the toy torch and the tool."""
     home = sandbox.root / "my env"
-    venv.create(home, symlinks=True)
+    venv.create(home, symlinks=True, system_site_packages=True)  # so it has a user site
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "paths.pth").write_text(f"{sandbox.site}\n{sandbox.checkout / 'tools'}\n")
     sandbox.install()
     environment = {**os.environ, "PYTHONPATH": "", "TORCH_TILLER_CACHE": str(sandbox.cache)}
+    environment["PYTHONUSERBASE"] = str(sandbox.root / "user base")
 
     def run(*args):
         done = subprocess.run(
@@ -43,6 +45,16 @@ def test_enable_reaches_spawned_workers_and_disable_undoes_it(sandbox, python):
         python("-m", "torch_tiller", "enable")
     assert python("spawns.py") == python("-c", GREET) == ("HELLO", "")
     assert "active:  yes" in python("-m", "torch_tiller", "status")[0]
+    python("-m", "torch_tiller", "disable")
+    assert python("-c", GREET) == ("hello", "")
+
+
+def test_an_environment_that_cannot_be_written_to_is_enabled_from_the_user_site(sandbox, python):
+    hook = Path(python("-m", "torch_tiller", "enable")[0].removeprefix("Enabled by "))
+    python("-m", "torch_tiller", "disable")
+    hook.with_suffix(".tmp").mkdir()  # stops root too, unlike permissions
+    assert "user base" in python("-m", "torch_tiller", "enable")[0]
+    assert python("-c", GREET) == ("HELLO", "")
     python("-m", "torch_tiller", "disable")
     assert python("-c", GREET) == ("hello", "")
 
