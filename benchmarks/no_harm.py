@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import cProfile
 import difflib
 import functools
 import re
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import common
 
 ROUNDS = 3
-TEXT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 128}
+TEXT = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {**TEXT, "intermediate_size": 128, "use_cache": False},
     "gpt2": {**TEXT, "use_cache": False},
@@ -26,6 +29,7 @@ IMPORTS = "torch", "torch._inductor.compile_fx"
 def serve(name: str) -> None:
     import torch
     import transformers
+    from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.utils import run_and_get_code
 
     torch.manual_seed(0)
@@ -47,41 +51,59 @@ def serve(name: str) -> None:
         run(training=True)
         return time.process_time() - start
 
+    # Building C++ kernels would take most of the time, and the series has no part in it.
+    mock.patch.object(AsyncCompile, "cpp_pybinding", lambda *args: lambda *buffers: None).start()
     torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
     torch._inductor.config.shape_padding = False  # decided by timing, so it differs between runs
     code = [text for training in (False, True) for text in run_and_get_code(run, training)[1]]
     # Comments and paths name the cache's directory and torch's own.
     code = [re.sub(r"(?m)^\s*# kernel path.*$|/\S*/torch/", "", text) for text in code]
-    common.serve(code, {"compile": compile_seconds})
+    profile = cProfile.Profile()
+    profile.runcall(run, training=True)
+    calls = sum(entry.callcount for entry in profile.getstats())
+    common.serve({"code": code, "calls": calls}, {"compile": compile_seconds})
 
 
-def import_seconds(module: str, stock: bool) -> float:
-    timer = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
-    return common.answer(common.start(timer, stock=stock, script="-c"))
+def import_cost(module: str, stock: bool, count_calls: bool) -> float:
+    program = f"""import cProfile, time
+profile, start = cProfile.Profile(), time.process_time()
+{"profile.enable()" if count_calls else ""}
+import {module}
+print(sum(entry.callcount for entry in profile.getstats()) or time.process_time() - start)"""
+    return common.answer(common.start(program, stock=stock, script="-c"))
 
 
 def report() -> None:
+    sides = True, False  # whether it is stock
     children = {
         (name, stock): common.start(name, stock=stock, TORCHINDUCTOR_COMPILE_THREADS="1")
         for name in MODELS
-        for stock in (True, False)
+        for stock in sides
     }
-    code, best = common.measure_in_turns(children, ROUNDS, together=True)
+    about, best = common.measure_in_turns(children, ROUNDS, together=True)
     rows = []
+
+    def add(what: str, seconds: Sequence[float], calls: Sequence[float], note: str = "") -> None:
+        ratios = (f"{ours / stock:.3f}" for stock, ours in (seconds, calls))
+        rows.append([what, *(f"{x:.2f}" for x in seconds), *ratios, note])
+
     for name in MODELS:
-        same = "identical" if code[name, True] == code[name, False] else "DIFFERS"
-        texts = ("".join(code[name, stock]).splitlines() for stock in (True, False))
-        sys.stderr.writelines(f"{line}\n" for line in difflib.unified_diff(*texts, lineterm=""))
-        times = [best[name, stock]["compile"] for stock in (True, False)]
-        rows.append((f"compile {name}", *times, f"{len(code[name, True])} graphs, {same}"))
+        code = [about[name, stock]["code"] for stock in sides]
+        lines = ("".join(texts).splitlines() for texts in code)
+        sys.stderr.writelines(f"{line}\n" for line in difflib.unified_diff(*lines, lineterm=""))
+        add(
+            f"compile {name}",
+            [best[name, stock]["compile"] for stock in sides],
+            [about[name, stock]["calls"] for stock in sides],
+            f"{len(code[0])} graphs, {'identical' if code[0] == code[1] else 'DIFFERENT'}",
+        )
     for module in IMPORTS:
-        samplers = {s: functools.partial(import_seconds, module, s) for s in (True, False)}
-        rows.append((f"import {module}", *common.in_turns(samplers, ROUNDS).values(), ""))
+        samplers = {s: functools.partial(import_cost, module, s, False) for s in sides}
+        seconds = list(common.in_turns(samplers, ROUNDS).values())
+        add(f"import {module}", seconds, [import_cost(module, stock, True) for stock in sides])
     print(f"{common.hardware()}\n")
-    common.table(
-        ["CPU time to", "stock, s", "ours, s", "ours / stock", "generated code"],
-        [[what, f"{a:.2f}", f"{b:.2f}", f"{b / a:.3f}", note] for what, a, b, note in rows],
-    )
+    header = ["stock, CPU s", "ours, CPU s", "ours / stock", "in function calls", "generated code"]
+    common.table(["task", *header], rows)
 
 
 if __name__ == "__main__":

@@ -41,9 +41,10 @@ def draw() -> None:
         points = sorted((float(x), float(y), text) for own, text, x, y in rows if own == way)
         axes.plot(*list(zip(*points, strict=True))[:2], marker, label=way)
         for x, y, text in points:
-            axes.annotate(text, (x, y), (4, 4), textcoords="offset points", fontsize=7)
+            shift = (6, -2) if marker != "o" else (-2, -11)  # so that close points stay legible
+            axes.annotate(text, (x, y), shift, textcoords="offset points", fontsize=7)
     axes.set(xlabel="peak memory, GiB", ylabel="step time, ms")
-    axes.margins(0.1)
+    axes.margins(0.14)
     axes.legend()
 
     axes, rows = depth.subplots(), rows_of("region_compile_time")
@@ -52,6 +53,7 @@ def draw() -> None:
         axes.bar_label(axes.barh(places, seconds, 0.4, label=label), padding=2)
     axes.set_yticks(range(len(rows)), [f"{how} ({who})" for how, who, *_ in rows])
     axes.set(xlabel="cold compile, s")
+    axes.margins(x=0.1)
     axes.invert_yaxis()
     axes.legend()
 

@@ -209,6 +209,18 @@ def test_a_context_variable_set_between_calls_is_seen():
     check(layers, run, torch.compile(run, backend="aot_eager"))
 
 
+def test_a_graph_break_between_reused_calls():
+    layers, run = stack(flagged)
+
+    def twice(x):
+        x = run(x)
+        torch._dynamo.graph_break()
+        return run(x)
+
+    check(layers, twice, torch.compile(twice, backend="aot_eager"))
+    assert reused() >= 2 * (DEPTH - 2)
+
+
 def test_every_call_has_its_side_effects():
     shared.seen = []
     layers, run = stack(lambda layer, y: (shared.seen.append(1), y)[1])

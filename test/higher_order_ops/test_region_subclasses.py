@@ -7,20 +7,9 @@ from torch.testing._internal.compile_controls import (
 )
 from torch.testing._internal.two_tensor import TwoTensor
 
-training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
 
-
-@pytest.fixture(autouse=True)
-def strict():
-    with torch._dynamo.config.patch(strict_compile_regions=True):
-        yield
-
-
-def rand(*shape, grad=True, device="cpu"):
-    return torch.randn(*shape or (8, 8), device=device, requires_grad=grad)
-
-
-@training
+@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+@torch._dynamo.config.patch(strict_compile_regions=True)
 def test_tensor_subclasses(grad):
     block = region(lambda x, w: (x @ w).tanh())
     fn = lambda x, w: block(block(x, w), w)

@@ -8,25 +8,14 @@ from torch.testing._internal.compile_controls import (
     on_each_device,
 )
 
-training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
 
-
-@pytest.fixture(autouse=True)
-def strict():
-    with torch._dynamo.config.patch(strict_compile_regions=True):
-        yield
-
-
-def rand(*shape, grad=True, device="cpu"):
-    return torch.randn(*shape or (8, 8), device=device, requires_grad=grad)
-
-
-@training
+@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+@torch._dynamo.config.patch(strict_compile_regions=True)
 @on_each_device
 @config.patch(cpp_wrapper=True)
 def test_cpp_wrapper(grad, device):
     inner = region(lambda x, ids: x[ids].sin())
     block = region(lambda x, w, ids: x + inner(inner(x @ w, ids), ids))
     fn = lambda x, w, ids: block(block(x, w, ids), w, ids)
-    x, w = (rand(grad=grad, device=device) for _ in "xw")
+    x, w = (torch.randn(8, 8, device=device, requires_grad=grad) for _ in "xw")
     assert_matches_eager(fn, x, w, torch.randperm(8, device=device))

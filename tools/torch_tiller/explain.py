@@ -19,6 +19,8 @@ _STYLE = """
 body { font: 15px/1.4 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1rem; margin: 2rem 0 .5rem }
 h2, td { overflow-wrap: anywhere }
+td:has(+ .chart) { width: 25% }
+.chart + td { white-space: nowrap; text-align: right }
 table { border-collapse: collapse; width: 100% }
 td { padding: .2rem .5rem; border-top: 1px solid #ddd }
 .strip { display: flex; height: 2rem; margin-bottom: .5rem }

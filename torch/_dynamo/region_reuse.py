@@ -164,9 +164,10 @@ def _emit(tx: Any, trace: _Trace, situation: Situation) -> Any:
     for operand in trace.operands:
         if isinstance(operand.place, tuple):
             operands.append(comparison.tensor(operand.source).node)
+        elif isinstance(operand.place, int):
+            operands.append(situation.tensors[operand.place])
         else:
-            is_argument = isinstance(operand.place, int)
-            operands.append(situation.tensors[operand.place] if is_argument else operand.place)
+            operands.append(operand.place)
     if _sharing(operands) != _sharing(trace.call.args[2:]):
         raise MustTrace("its tensors share memory in another way")
 

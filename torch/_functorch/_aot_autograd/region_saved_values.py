@@ -71,7 +71,7 @@ def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
     """Of the buffers that it makes, each counted once. Dynamic sizes count as in this compile."""
     counted = storages([*map(value_of, forward.graph.find_nodes(op="placeholder"))])
     total = 0
-    for value in map(value_of, forward.graph.output_node().args[0][num_fwd_outputs:]):
+    for value in map(value_of, list(forward.graph.output_node().args[0])[num_fwd_outputs:]):
         if isinstance(value, torch.Tensor) and storages(value) - counted:
             counted |= storages(value)
             size = value.untyped_storage().nbytes()
@@ -102,7 +102,7 @@ def _save_equal_values_once(body: GraphModule, calls: Sequence[Node]) -> None:
         is_builtin = isinstance(node.target, OpOverload) and node.target.namespace in _BUILTIN
         if is_builtin and not _is_random(node) and all(n in inputs for n in node.all_input_nodes):
             inputs[node] = frozenset().union(*map(inputs.__getitem__, node.all_input_nodes))
-    outputs = body.graph.output_node().args[0]
+    outputs: Any = body.graph.output_node().args[0]
     first: dict[object, Node] = {}
     for call in sorted(call for call in calls if "recompute" not in call.meta):
         for result in list(call.users):
