@@ -202,6 +202,19 @@ def test_what_the_caller_changes_between_calls_is_seen(write):
     check(*stack(*WRITES[write]))
 
 
+def test_weights_swapped_in_by_functional_call_are_not_mixed_up():
+    layers, _ = stack()
+
+    def run(x):
+        for index in range(4):
+            swapped = {"count": x.detach().sum() * index}
+            x = torch.func.functional_call(layers[0], swapped, (x * 0.5,))
+        return layers[0](x * 0.5)
+
+    layers[0].body = lambda layer, y: y + layer.count
+    check(layers, run)
+
+
 def test_a_context_variable_set_between_calls_is_seen():
     layers, run = stack(
         lambda layer, y: y * variable.get(), lambda layer, i: variable.set(2.0 if i == 4 else 1.0)

@@ -421,6 +421,81 @@ def test_the_eager_backend_trains():
     assert_matches_eager(lambda x: block(block(x)), rand(), backend="eager")
 
 
+# ---- other features of PyTorch, around a region and inside it
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, b: torch._foreach_mul_([a, b], 2.0),
+        lambda a, b: torch.aminmax(torch.stack([a * 2, b]), dim=0, out=(a, b)),
+    ],
+    ids=["foreach", "out"],
+)
+def test_a_write_that_returns_a_list_of_its_arguments(write):
+    block = region(write)
+
+    def fn(x, y):
+        block(x, y)
+        block(y, x)
+        return x + y
+
+    assert_matches_eager(fn, rand(grad=False), rand(grad=False))
+
+
+def test_a_custom_autograd_function_inside():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.factor, None
+
+    block = region(lambda x, factor: Scale.apply(x, factor) * 2)
+    assert_matches_eager(lambda x: block(block(block(x, 2), 2), 3), rand())
+
+
+@training
+def test_a_region_called_inside_and_outside_cond(grad):
+    block = region(lambda x: x.sin() * 2)
+    branches = lambda x: block(block(x)), lambda x: block(x).cos()
+    assert_matches_eager(lambda x: torch.cond(x.sum() > 0, *branches, (block(x),)), rand(grad=grad))
+
+
+def test_a_torch_function_mode_sees_the_ops_inside():
+    class Swap(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (torch.cos if func is torch.sin else func)(*args, **(kwargs or {}))
+
+    block, mode = region(lambda x: torch.sin(x) + torch.empty(0).is_meta), Swap()
+
+    def fn(x):
+        x = block(block(x))
+        with mode:
+            x = block(block(x))
+        return block(x)
+
+    x = rand()
+    assert_matches_eager(fn, x, backend="aot_eager")
+    with torch.device("meta"):
+        assert_matches_eager(fn, x, backend="aot_eager")
+
+
+def test_a_conjugated_gradient():
+    block = region(lambda z: z * z)
+    z = torch.randn(4, dtype=torch.cfloat, requires_grad=True)
+    fn = lambda z: (block(block(z).conj() * z).conj() * 2).real
+    assert_matches_eager(fn, z, backend="aot_eager")
+
+
+def test_bound_methods_and_builtins_can_be_regions():
+    linear, sine = region(nn.Linear(8, 8).forward), region(torch.sin)
+    assert_matches_eager(lambda x: sine(linear(sine(linear(x)))), rand(), backend="aot_eager")
+
+
 # ---- when a region cannot be kept
 
 
@@ -479,3 +554,65 @@ def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
         str(w.message) for w in caught if w.category is region_tracing.RegionInlinedWarning
     ]
     assert cause in message and "options were not applied" in message
+
+
+def hooks_its_input(x):
+    x.register_hook(lambda grad: grad * 2)
+    return x.sin()
+
+
+def enables_grad(x):
+    with torch.enable_grad():
+        return x.sin()
+
+
+def disables_grad(x):
+    y = x.sin()
+    torch.set_grad_enabled(False)
+    return y
+
+
+def prints(x):
+    torch.ops.aten._print("")
+    return x.sin()
+
+
+@torch.compiler.allow_in_graph
+def writes_and_views(x):
+    return x.add_(1).t()
+
+
+def twice(block, x):
+    with torch.enable_grad():
+        y = block(x * 2)
+        z = y * x
+    with torch.enable_grad():
+        return block(y * 2) + z
+
+
+def without_grad(block, x):
+    with torch.no_grad():
+        y = block(block(x))
+    return y * x
+
+
+@pytest.mark.parametrize(
+    ("body", "call", "cause"),
+    [
+        (hooks_its_input, twice, "puts a hook on a tensor"),
+        (enables_grad, without_grad, "starts to record gradients"),
+        (disables_grad, twice, "leaves the grad mode"),
+        (prints, twice, "has an ordered effect"),
+        (lambda x: (writes_and_views(x), x * 2), lambda f, x: sum(f(x * 2)), "writes_and_views"),
+        (lambda x: x.sin(), lambda f, x: torch.vmap(f)(x), "under a torch.func transform"),
+        (lambda x: x.sin().sum(), lambda f, x: torch.func.grad(f)(x), "torch.func transform"),
+        (lambda x: x * 2, lambda f, x: f(torch.complex(x, x).conj().imag), "conjugated or negated"),
+    ],
+)
+def test_what_cannot_cross_a_border_is_inlined(body, call, cause):
+    block = region(body)
+    with (
+        torch._dynamo.config.patch(strict_compile_regions=False),
+        pytest.warns(region_tracing.RegionInlinedWarning, match=cause),
+    ):
+        assert_matches_eager(lambda x: call(block, x), rand(), backend="aot_eager")

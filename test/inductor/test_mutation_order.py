@@ -25,3 +25,11 @@ def test_a_fusable_read_sees_the_values_from_before_an_op_writes(read):
         return before[0] + a, before[1] + b
 
     assert_matches_eager(fn, torch.randn(4, 4))
+
+
+def test_a_second_write_is_not_fused_with_a_read_of_other_elements():
+    def fn(x, index, values):
+        x[index] = values
+        x.copy_(x.flip(0))
+
+    assert_matches_eager(fn, torch.randn(64), torch.tensor([3]), torch.randn(1))

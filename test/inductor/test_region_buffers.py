@@ -14,3 +14,8 @@ def test_an_outputs_offset_is_applied_once():
 def test_a_constant_made_inside_reaches_the_generated_module():
     block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
     assert_matches_eager(lambda x: block(block(x).sin()), torch.randn(8, 8) / 8)
+
+
+def test_a_region_that_takes_no_tensor():
+    ramp = region(lambda n: torch.arange(n) * 2.0)
+    assert_matches_eager(lambda x: x * ramp(len(x)).add_(1) + ramp(len(x)), torch.randn(4))

@@ -33,13 +33,15 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .region_tracing import STATE, restart_inlined
+from .region_tracing import STATE, first_line, restart_inlined
 
 
 def settle_borders(gm: GraphModule, tx: Any) -> None:
     fake_mode, strict_export = tx.fake_mode, tx.output.export
     exporting = strict_export or torch.compiler.is_exporting()
     settled: dict[GraphModule, str] = {}  # with their identifiers
+    # Tracing cond or a loop runs the regions in it, which caches them with the borders they had.
+    tx.output.tracing_context.hop_dispatch_set_cache = torch._guards.HopDispatchSetCache()
     for body in calls_by_body(gm):
         if STATE not in body.meta:
             continue  # made by graph deduplication, which keeps to the assumptions itself
@@ -138,7 +140,7 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     placeholders = body.graph.find_nodes(op="placeholder")
     if any(isinstance(value_of(node), (torch.SymFloat, torch.SymBool)) for node in placeholders):
         raise CannotKeepRegion("it takes a symbolic float or bool; pass a tensor instead")
-    mutated = _mutated_inputs(body, fake_mode)
+    mutated, has_effects = _writes_and_effects(body, fake_mode)
     for call in calls:
         operands = [value_of(operand) for operand in call.args[2:]]
         for position in mutated:
@@ -149,13 +151,21 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     grad_enabled = body.meta[STATE][-1]
     examples = [value_of(node) for node in placeholders]
     trains = grad_enabled and any(getattr(x, "requires_grad", False) for x in examples)
+    if has_effects and (trains or mutated):
+        raise CannotKeepRegion("it has an ordered effect, and also trains or writes to an input")
     # Under autograd, intermediates leave the region too, to be saved.
     leaving = body.graph.nodes if trains else body.graph.output_node().all_input_nodes
     if unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(examples):
         raise CannotKeepRegion("a size that it computes from data is needed outside it")
     switched = set(_under_other_grad_mode(body, grad_enabled))
     for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
-        move_aliases_out(body, calls, may_move=lambda node: node not in switched)
+        move_aliases_out(body, calls, may_move=lambda n: n not in switched and _is_torchs_own(n))
+    results = [*map(value_of, body.graph.output_node().all_input_nodes)]
+    if any(x.is_conj() or x.is_neg() for x in (*examples, *results) if torch.is_tensor(x)):
+        raise CannotKeepRegion("it takes or returns a lazily conjugated or negated tensor")
+    tracked = [*results, *map(value_of, switched if mutated else ())]
+    if not trains and any(getattr(x, "requires_grad", False) for x in tracked):
+        raise CannotKeepRegion("it starts to record gradients that its caller does not")
 
     if mutated and (trains or any(map(is_traceable_wrapper_subclass, examples))):
         _move_writes_out(body, calls, mutated, grad_enabled)
@@ -170,8 +180,17 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     return True
 
 
-def _mutated_inputs(body: GraphModule, fake_mode: Any) -> tuple[int, ...]:
-    """By functionalizing: version counters miss batch norm, Triton kernels and some custom ops."""
+def _is_torchs_own(node: Node) -> bool:
+    """A function under ``allow_in_graph`` may do more than make the view that it returns."""
+    module = getattr(node.target, "__module__", None) or "torch"
+    return module.partition(".")[0] in ("torch", "_operator", "builtins", "einops")
+
+
+def _writes_and_effects(body: GraphModule, fake_mode: Any) -> tuple[tuple[int, ...], bool]:
+    """The inputs that it writes to, and whether it has an op with an effect token.
+
+    By functionalizing: version counters miss batch norm, Triton kernels and some custom ops.
+    """
     from torch._functorch._aot_autograd import functional_utils
 
     with (
@@ -186,10 +205,13 @@ def _mutated_inputs(body: GraphModule, fake_mode: Any) -> tuple[int, ...]:
             torch._C._ExcludeDispatchKeyGuard(
                 torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
             ),
-            FunctionalTensorMode(_allow_token_discovery=True),
+            FunctionalTensorMode(_allow_token_discovery=True) as mode,
         ):
             inputs = [functional_utils.to_fun(example) for example in examples]
-            body(*inputs)
+            try:
+                body(*inputs)
+            except Exception as error:
+                raise CannotKeepRegion(f"it cannot run on its own ({first_line(error)})") from error
             tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
             for position, tensor in tensors.items():
                 functional_utils.sync_functional_tensor(tensor)
@@ -197,7 +219,8 @@ def _mutated_inputs(body: GraphModule, fake_mode: Any) -> tuple[int, ...]:
                     tensor, examples[position], check_only_storage_mutation=False
                 ):
                     raise CannotKeepRegion("it changes the shape or the storage of an input")
-            return tuple(i for i, x in tensors.items() if functional_utils.has_data_mutation(x))
+            written = (i for i, x in tensors.items() if functional_utils.has_data_mutation(x))
+            return tuple(written), bool(mode._tokens)
 
 
 def _under_other_grad_mode(body: GraphModule, at_entry: bool) -> Iterator[Node]:

@@ -125,6 +125,8 @@ def _operand(node: Node, situation: Situation, roots: Roots, versions: dict[Node
         raise MustTrace("it writes to a tensor that needs a gradient")
     if node in situation.tensors:
         return _Operand(situation.tensors.index(node), is_written, None)
+    if source is None and not situation.mentions(node):
+        raise MustTrace("it reaches a tensor of the compiled function in an unknown way")
     return _Operand(roots.locate(source) or node, is_written, source)
 
 

@@ -55,11 +55,16 @@ class Situation:
         self.tensors: list[Node] = []
         self.roots: list[Source] = []  # of the arguments that come from outside the frame
         self._effects = tx.output.side_effects
+        if self._effects.ignore_mutation_on_these_variables:
+            raise MustTrace("functional_call has swapped a module's weights")
         self._numbers: dict[object, int] = {}
         self._in_arguments = True
         arguments = [self._describe(x) for x in (*args, *kwargs.values())], list(kwargs)
         self._in_arguments = False
         self.key = arguments, self._changes(), _modes(tx), _tallies(tx)
+
+    def mentions(self, node: Node) -> bool:
+        return node in self._numbers
 
     def _changes(self) -> list[object]:
         """Dynamo holds changes to outside objects back, so guards and real values miss them."""

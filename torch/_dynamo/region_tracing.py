@@ -13,7 +13,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops import region_options
 from torch._higher_order_ops.region_autograd import ambient_state
-from torch._higher_order_ops.region_graphs import value_of
+from torch._higher_order_ops.region_graphs import CannotKeepRegion, value_of
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -21,6 +21,7 @@ from . import config, exc
 
 STATE = "nested_region_state"
 _INHERITS = "nested_region_enclosing_options"
+_INTERNAL_ERRORS = AssertionError, AttributeError, LookupError, NotImplementedError, TypeError
 
 # Of the regions that are being traced, from the outermost on.
 _enclosing: list[Any] = []
@@ -135,6 +136,22 @@ def reusing_traces(trace_region: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def refuse_hook() -> None:
+    """Such a hook needs a gradient that is summed over both sides of the border."""
+    if _enclosing:
+        raise CannotKeepRegion("it puts a hook on a tensor that the compiled function made")
+
+
+def _refuse_transforms() -> None:
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    if has_duals or torch._C._functorch.peek_interpreter_stack() is not None:
+        raise CannotKeepRegion("it is called under a torch.func transform or forward-mode AD")
+
+
 def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(trace_region)
     def call(self: Any, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -144,14 +161,24 @@ def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any
             return function.call_function(tx, list(args[1:]), kwargs)
         _enclosing.append(_options(function))
         try:
+            _refuse_transforms()
+            at_entry = ambient_state()
             # A symbolic float cannot cross the border, so those first met inside are constants.
             with config.patch(specialize_float=True):
-                return trace_region(self, tx, args, kwargs)
+                result = trace_region(self, tx, args, kwargs)
+            if ambient_state() != at_entry:
+                raise CannotKeepRegion("it leaves the grad mode, autocast or the like changed")
+            return result
+        except CannotKeepRegion as cause:
+            restart_inlined(tx, name, str(cause))
         except exc.ObservedException as error:
             restart_inlined(tx, name, f"it raises {type(error).__name__.removeprefix('Observed')}")
         except exc.Unsupported as error:
-            summary = str(error).strip().partition("\n")[0]
-            restart_inlined(tx, name, f"tracing it as one graph failed ({summary})")
+            restart_inlined(tx, name, f"tracing it as one graph failed ({first_line(error)})")
+        except _INTERNAL_ERRORS as error:
+            # Subgraph tracing has gaps of its own. A fault in the user's code comes up again.
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            restart_inlined(tx, name, f"tracing it as one graph failed ({cause})")
         finally:
             _enclosing.pop()
 

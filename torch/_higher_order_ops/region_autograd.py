@@ -43,6 +43,8 @@ def snapshots(operands: Sequence[Any]) -> list[Any]:
 
 def dense(tangent: torch.Tensor) -> torch.Tensor:
     """One layout for every call's tangent, so that one backward serves them all."""
+    if tangent.is_conj() or tangent.is_neg():
+        tangent = tangent.clone()
     layout = suggest_memory_format(tangent)
     if statically_known_true(tangent.storage_offset() == 0):
         return tangent.contiguous(memory_format=layout)

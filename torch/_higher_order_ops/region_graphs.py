@@ -165,6 +165,14 @@ def _owner(node: Node) -> Node:
     return node
 
 
+def _same_tensor(node: Node) -> Node | None:
+    """The input that an op returned as it is, maybe in a list. In-place ops do."""
+    source = _aliased_source(node)
+    is_item = node.target is operator.getitem and isinstance(value_of(source), (list, tuple))
+    inputs = (source if is_item else node).all_input_nodes  # type: ignore[union-attr]
+    return next((n for n in inputs if value_of(n) is value_of(node)), None)
+
+
 def _is_size_arithmetic(node: Node) -> bool:
     is_size = isinstance(value_of(node), (torch.SymInt, torch.SymBool))
     reads = [value_of(source) for source in node.all_input_nodes]
@@ -194,10 +202,10 @@ def move_aliases_out(
         if node.op == "placeholder" or node in moved:
             return
         if node is not owner and (owner.op == "placeholder" or sharers[owner] > 1):
-            source = _aliased_source(node)
-            moved[node] = source if value_of(source) is value_of(node) else None
+            moved[node] = _same_tensor(node)
             if isinstance(node.target, HigherOrderOperator) or not (moved[node] or may_move(node)):
-                raise CannotKeepRegion(f"it returns an alias made by {node.target}")
+                maker = getattr(node.target, "__name__", node.target)
+                raise CannotKeepRegion(f"it returns an alias made by {maker}")
             for needed in [moved[node]] if moved[node] else node.all_input_nodes:
                 require(needed)
         elif _is_size_arithmetic(node) and (only_tensors or node not in old):

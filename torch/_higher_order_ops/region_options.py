@@ -10,6 +10,7 @@ import dataclasses
 import difflib
 import enum
 import functools
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -172,20 +173,20 @@ def settings_of(options: Any) -> dict[str, Any]:
 
 def give_own_function(fn: Callable[..., Any], options: Any) -> tuple[Callable[..., Any], Any]:
     """A function to hang the options on, so that other wrappers of ``fn`` do not get them."""
-    if options is None:
-        return fn, None
-    if configs := checked_configs(getattr(options, "inductor_configs", None)):
-        # inductor_config_patches is the field that Inductor reads.
-        patches = {**settings_of(options), **configs}
-        options = derive(options, inductor_configs=configs, inductor_config_patches=patches)
-    backward = checked_configs(getattr(options, "backward_inductor_configs", None))
-    options = derive(options, backward_inductor_configs=backward)
 
     @as_wrapper_of(fn)
     def region(*args: Any, **kwargs: Any) -> Any:
         return fn(*args, **kwargs)
 
-    return region, options
+    if options is None:
+        # Bound methods and builtins take no attributes, and Dynamo wants a function or a module.
+        return fn if isinstance(fn, (types.FunctionType, torch.nn.Module)) else region, None
+    if configs := checked_configs(getattr(options, "inductor_configs", None)):
+        # inductor_config_patches is the field that Inductor reads.
+        patches = {**settings_of(options), **configs}
+        options = derive(options, inductor_configs=configs, inductor_config_patches=patches)
+    backward = checked_configs(getattr(options, "backward_inductor_configs", None))
+    return region, derive(options, backward_inductor_configs=backward)
 
 
 def as_wrapper_of(fn: Callable[..., Any]) -> Callable[[Any], Any]:
