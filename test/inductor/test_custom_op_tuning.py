@@ -53,7 +53,7 @@ stall.register_fake(lambda x, label, slow: torch.empty_like(x))
 def slow_op(fn, mutates=()):
     @functools.wraps(fn)
     def body(*args, **kwargs):
-        stall(next(a for a in args if isinstance(a, Tensor)), "op", True)
+        stall(next(a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)), "op", True)
         return fn(*args, **kwargs)
 
     return define_op(body, mutates, fake=fn)
@@ -411,6 +411,71 @@ def test_a_check_is_not_emptied_by_nan_or_by_constant_indices():
         records = tuned(fn, torch.rand(40, 8) + 1, torch.randint(40, (100,)))
     assert [verdicts(record)["<lambda>"] for record in records] == ["wrong", "wrong"]
     assert records[1]["winner"] == "<lambda> #2"
+
+
+def nibbles(packed, shift):
+    return ((packed >> shift) & 15).float()
+
+
+# The op, a candidate that is right only for small integers, and the integers.
+INTEGER_USES = {
+    "an index": (lambda x, n: x[:, n], lambda x, n: x[:, n * 0], torch.arange(16).flip(0)),
+    "positions": (lambda x, n: x * n.cos(), lambda x, n: x * (2 * n).cos(), torch.arange(16)),
+    "quantized": (lambda x, n: x * n, lambda x, n: x * n.abs(), torch.arange(-8, 8).char()),
+    "packed": (
+        lambda x, n: x * nibbles(n, 24),
+        lambda x, n: x * nibbles(n, 20),
+        torch.arange(16).int() << 24,
+    ),
+}
+
+
+@pytest.mark.parametrize("use", INTEGER_USES)
+@pytest.mark.parametrize("traceable", [True, False])
+def test_integers_vary_beside_a_batch_of_one(use, traceable):
+    right, wrong, integers = INTEGER_USES[use]
+
+    def body(x: Tensor, n: Tensor) -> Tensor:
+        return right(x, n if traceable else torch.from_numpy(n.numpy()))
+
+    op = tune(define_op(body, fake=right), wrong, right, include_fallback=False)
+    with quietly():
+        (record,) = tuned(op, torch.randn(1, 16), integers)
+    assert (verdicts(record)["<lambda>"], record["winner"]) == ("wrong", "<lambda> #2")
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda x, n: x[:, n.long() + 15],
+        lambda x, n: x[:, (n.float() * 16).long()],
+        lambda x, n: x * F.one_hot(n.long(), 1).t(),
+        lambda x, n: x[:, stall(n, "", False).long()],
+    ],
+    ids=["shifted", "through a float", "one_hot", "through an opaque op"],
+)
+def test_integers_of_unknown_range_stay_valid_and_a_weak_check_is_reported(lookup):
+    def body(x: Tensor, n: Tensor) -> Tensor:
+        return lookup(x, n)
+
+    op = tune(slow_op(body), lookup)
+    with pytest.warns(TuningWarning, match="only zeros in n, .* input_gen_fns"):
+        assert winners(op, torch.randn(1, 16), torch.zeros(16, dtype=torch.int8)) == ["<lambda>"]
+
+
+def test_a_winner_may_read_other_elements_of_what_it_writes():
+    def reverse(x: Tensor) -> None:
+        x.copy_(x.flip(0))
+
+    op = tune(slow_op(reverse, ["x"]), reverse)
+
+    def fn(x):
+        y = x * 2
+        op(y)
+        op(y[2:])
+        return y
+
+    assert winners(fn, torch.randn(8)) == ["reverse"] * 2
 
 
 @on_each_device

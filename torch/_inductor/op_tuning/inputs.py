@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from .call import Call, tensors_in
+from .call import Call
 from .options import InputGenerator
 
 # Gives a possibly symbolic size its value for one tuning run.
 Resolve = Callable[[Any], int]
+_ZERO = range(1)
+_LONGEST_PERMUTATION = 1 << 24
 
 
 @contextlib.contextmanager
@@ -35,19 +37,20 @@ def random_state(device: torch.device) -> list[bytes]:
 
 
 def make_inputs(
-    call: Call, resolve: Resolve, generators: Mapping[str, InputGenerator], positive: bool = False
+    call: Call,
+    resolve: Resolve,
+    generators: Mapping[str, InputGenerator],
+    ranges: Mapping[int, range],
+    positive: bool = False,
 ) -> list[Any]:
     inputs = []
-    for name, fake in zip(call.input_names, call.inputs, strict=True):
-        # An index into any dimension of any other tensor is in range.
-        others = [x for x in tensors_in(call.inputs) if x is not fake] or tensors_in(fake)
-        bound = min((max(resolve(n), 1) for x in others for n in x.shape), default=1)
-        value = make_value(fake, resolve, bound, positive)
+    for position, (name, fake) in enumerate(zip(call.input_names, call.inputs, strict=True)):
+        value = make_value(fake, resolve, ranges.get(position, _ZERO), positive)
         inputs.append(_generated(name, value, generators[name]) if name in generators else value)
     return inputs
 
 
-def make_value(fake: Any, resolve: Resolve, bound: int = 1, positive: bool = False) -> Any:
+def make_value(fake: Any, resolve: Resolve, span: range = _ZERO, positive: bool = False) -> Any:
     if not isinstance(fake, torch.Tensor):
         return resolve(fake)
     shape, strides = list(map(resolve, fake.shape)), list(map(resolve, fake.stride()))
@@ -59,9 +62,11 @@ def make_value(fake: Any, resolve: Resolve, bound: int = 1, positive: bool = Fal
         dtype = fake.dtype if fake.dtype.itemsize > 1 else torch.float32
         storage = torch.empty(length, dtype=dtype, device=fake.device)
         storage = storage.uniform_(0.1, 0.9) if positive else storage.normal_()
+    elif span.start or span.stop > _LONGEST_PERMUTATION:
+        storage = torch.randint(span.start, span.stop, (length,), device=fake.device)
     else:
         # Distinct where they can be: a scatter to repeated indices has no one right answer.
-        storage = torch.randperm(max(length, bound), device=fake.device)[:length] % bound
+        storage = torch.randperm(max(length, span.stop), device=fake.device)[:length] % span.stop
     return storage.to(fake.dtype).as_strided(shape, strides)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -40,10 +41,15 @@ class Trial:
     """It is the traced graph that runs: a function can do things that tracing does not see."""
 
     def __init__(
-        self, call: Call, resolve: Resolve, generators: Mapping[str, InputGenerator]
+        self,
+        call: Call,
+        resolve: Resolve,
+        generators: Mapping[str, InputGenerator],
+        ranges: Mapping[int, range],
     ) -> None:
-        self.call, self.resolve, self.generators = call, resolve, generators
-        self.inputs = make_inputs(call, resolve, generators)
+        self.call = call
+        self._make_inputs = functools.partial(make_inputs, call, resolve, generators, ranges)
+        self.inputs = self._make_inputs()
         self.expected: dict[str, torch.Tensor] = {}
 
     def run_the_op(self, accuracy: Accuracy, ranks: Ranks, wait: Callable[[], None]) -> None:
@@ -58,7 +64,7 @@ class Trial:
         # Negative inputs to a root or a logarithm would leave only NaN to compare.
         undefined = _count_undefined(self.expected)
         if undefined and not ranks.groups:
-            inputs = make_inputs(self.call, self.resolve, self.generators, positive=True)
+            inputs = self._make_inputs(positive=True)
             expected = self._evaluate(gm, inputs, wait)
             if _count_undefined(expected) < undefined:
                 self.inputs, self.expected = inputs, expected

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from .. import compat, config
 from ..fingerprint import NotFingerprintable, fingerprint
@@ -21,6 +21,7 @@ from .candidates import THE_OP, Candidate
 from .contest import PASSED, Contest, Outcome
 from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
 from .inputs import private_random_state
+from .integer_ranges import integer_ranges, is_integer
 from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
 from .ranks import ALONE, Ranks, has_peers
@@ -29,6 +30,7 @@ from .sizes import Point
 from .store import Store, device_name, versions
 from .tracing import Implementation, op_body, op_fingerprint
 from .trial import Trial
+from .triton_launches import with_traceable_launches
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ class Tuner:
                 f"candidates, in {store.directory}. Tune it and import the results, or turn "
                 "custom_op_tuning_stored_only off."
             )
+        ranges = self._integer_ranges(point)
         with self._sandbox():
-            result = self._tune(question, point)
+            result = self._tune(question, point, ranges)
         if any(outcome.verdict == "out of memory" for outcome in result.candidates):
             return self._choice(result, "tuned")  # which may not happen next time
         # The ranks agree on this result, which an older one on some of them must not undo.
@@ -81,19 +84,39 @@ class Tuner:
     def ranks(self) -> Ranks:
         if not has_peers():
             return ALONE
-        traced = list(self.traced.values())
-        if (body := op_body(self.call.op)) is not None:
-            # Shows the collectives even on a rank where no candidate can be traced.
-            probe = Candidate("", lambda inputs: self.call.invoke(body, {}, inputs))
-            traced.append(probe.implement(self.call))
-        return Ranks.taking_part_in(t.gm for t in traced if isinstance(t, Implementation))
+        # The body shows the collectives even on a rank where no candidate can be traced.
+        return Ranks.taking_part_in(filter(None, [*self._graphs, self._body]))
+
+    @property
+    def _graphs(self) -> list[GraphModule]:
+        return [t.gm for t in self.traced.values() if isinstance(t, Implementation)]
+
+    @cached_property
+    def _body(self) -> GraphModule | None:
+        if (body := op_body(self.call.op)) is None:
+            return None
+        probe = Candidate("", partial(self.call.invoke, with_traceable_launches(body), {}))
+        traced = probe.implement(self.call)
+        return traced.gm if isinstance(traced, Implementation) else None
+
+    def _integer_ranges(self, point: Point) -> dict[int, range]:
+        if not any(map(is_integer, self.call.inputs)):
+            return {}
+        ranges, blind = integer_ranges(self.call, self._body, self._graphs, point)
+        blind = [name for name in dict.fromkeys(blind) if name not in self._generators]
+        if blind and self.registration.accuracy.check:
+            warn(
+                f"{self.registration.name} is checked with only zeros in {', '.join(blind)}, "
+                "because no other value is known to be in range. Give it some with input_gen_fns."
+            )
+        return ranges
 
     @cached_property
     def replayed(self) -> bool:
         wanted = self.in_cuda_graph or self.registration.benchmark_with_cudagraphs
         return wanted and self.call.device.type == "cuda" and self.ranks == ALONE
 
-    def _tune(self, question: Question, point: Point) -> Result:
+    def _tune(self, question: Question, point: Point, ranges: dict[int, range]) -> Result:
         registration = self.registration
         if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
             raise NoValidCandidate(
@@ -109,12 +132,15 @@ class Tuner:
             "generating", "does not compile", lambda n: Probe.generate(around, implementations[n])
         )
         with self._dispatching_as_at_run_time():
-            return self._compete(question, point, contest, around, implementations, generated)
+            return self._compete(
+                question, point, ranges, contest, around, implementations, generated
+            )
 
     def _compete(
         self,
         question: Question,
         point: Point,
+        ranges: dict[int, range],
         contest: Contest,
         around: Neighbourhood,
         implementations: dict[str, Implementation],
@@ -122,7 +148,9 @@ class Tuner:
     ) -> Result:
         registration, accuracy = self.registration, self.registration.accuracy
         reference = Contest(registration.name, [THE_OP], self.ranks)
-        trials = reference.stage("running", "raises", lambda _: self._trial(point, reference))
+        trials = reference.stage(
+            "running", "raises", lambda _: self._trial(point, ranges, reference)
+        )
         if not trials:
             return self._untuned(question, reference.rejected[THE_OP])
         trial = trials[THE_OP]
@@ -166,8 +194,8 @@ class Tuner:
                 )
         return generators
 
-    def _trial(self, point: Point, contest: Contest) -> Trial:
-        trial = Trial(self.call, point, self._generators)
+    def _trial(self, point: Point, ranges: dict[int, range], contest: Contest) -> Trial:
+        trial = Trial(self.call, point, self._generators, ranges)
         trial.run_the_op(self.registration.accuracy, self.ranks, contest.wait_for_peers)
         return trial
 
