@@ -443,6 +443,14 @@ def test_a_write_that_returns_a_list_of_its_arguments(write):
     assert_matches_eager(fn, rand(grad=False), rand(grad=False))
 
 
+@torch._inductor.config.patch(force_layout_optimization=True)
+def test_convolutions_whose_saved_values_become_channels_last():
+    block = region(lambda x, w: F.conv2d(x, w, padding=1).tanh())
+    fn = lambda x, w: block(block(block(x, w), w), w) + F.conv2d(x, w, padding=1)
+    x, w = (torch.randn(n, 4, 3, 3) / 4 for n in (2, 4))
+    assert_matches_eager(fn, x.requires_grad_(), w.requires_grad_())
+
+
 def test_a_custom_autograd_function_inside():
     class Scale(torch.autograd.Function):
         @staticmethod

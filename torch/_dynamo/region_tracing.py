@@ -106,10 +106,14 @@ def _details(node: Node) -> object:
 def _kind(value: object) -> object:
     if is_traceable_wrapper_subclass(value):
         names, context = value.__tensor_flatten__()
-        inner = [getattr(value, name) for name in names]
-        layouts = [(_kind(x), x.dtype, str(x.shape), str(x.stride())) for x in inner]
-        return type(value), names, repr(context), layouts
+        return type(value), names, repr(context), [_part(getattr(value, name)) for name in names]
     return isinstance(value, torch.Tensor)
+
+
+def _part(value: Any) -> object:
+    if not isinstance(value, torch.Tensor):  # such as a DTensor's mesh
+        return getattr(value, "real_obj", value)
+    return _kind(value), value.dtype, str(value.shape), str(value.stride())
 
 
 # While a region's trace is being recorded, all that the interpreter has put on its stack.

@@ -90,10 +90,21 @@ def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any]
     for value in values:
         if is_traceable_wrapper_subclass(value):
             names, context = value.__tensor_flatten__()
-            inner, rebuild = _flatten([getattr(value, name) for name in names])
+            parts = {name: getattr(value, name) for name in names}
+            # Other parts, such as a DTensor's mesh, are the same for all calls of a body.
+            tensors = {name: parts.pop(name) for name in names if torch.is_tensor(parts[name])}
+            inner, rebuild = _flatten([*tensors.values()])
             flat.extend(inner)
             needs_grad = track_grad and value.requires_grad
-            outer = type(value), names, context, value.size(), value.stride(), needs_grad
+            outer = (
+                type(value),
+                [*tensors],
+                parts,
+                context,
+                value.size(),
+                value.stride(),
+                needs_grad,
+            )
             builders.append(functools.partial(_wrap, outer, rebuild))
         else:
             flat.append(value)
@@ -102,6 +113,6 @@ def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any]
 
 
 def _wrap(outer: tuple[Any, ...], rebuild: Rebuild, items: Iterator[Any]) -> torch.Tensor:
-    cls, names, context, size, stride, needs_grad = outer
-    inner = dict(zip(names, rebuild(items), strict=True))
+    cls, names, others, context, size, stride, needs_grad = outer
+    inner = dict(zip(names, rebuild(items), strict=True), **others)
     return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(needs_grad)

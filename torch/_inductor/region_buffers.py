@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from . import ir
 from .utils import GPU_ALIGN_BYTES
@@ -32,7 +33,33 @@ def declare_mutations(call: ir.InvokeSubgraph) -> None:
         call.mutation_outputs.append(ir.MutationOutput(layout, operand, call))
 
 
+def as_body_takes(body: torch.fx.GraphModule, examples: Sequence[Any]) -> tuple[Any, ...]:
+    """One body has one layout for each input. A call that has another makes a copy."""
+
+    def restrided(given: Any, taken: Any) -> Any:
+        if not all(torch.is_tensor(x) and x.layout == torch.strided for x in (given, taken)):
+            return given
+        is_alike = given.dtype == taken.dtype and _known_equal(given.shape, taken.shape)
+        return taken if is_alike and not _known_equal(given.stride(), taken.stride()) else given
+
+    taken = [node.meta.get("val") for node in body.graph.find_nodes(op="placeholder")]
+    return tuple(map(restrided, examples, taken))
+
+
+def _known_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return statically_known_true(sym_eq(tuple(a), tuple(b)))
+
+
 def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
+    node = V.graph.current_node
+    if (
+        node.target is torch.ops.higher_order.invoke_subgraph
+        and "eager_input_vals" not in node.meta
+    ):
+        # As in backward, where Inductor may have chosen other strides for the saved values.
+        examples = torch.fx.node.map_arg(node.args[2:], lambda source: source.meta["val"])
+        examples = as_body_takes(subgraph.graph_module, examples)
+        node.meta["eager_input_vals"] = (None, None, *examples), {}
     results = ir.InvokeSubgraph.create(subgraph, *operands)
     call = next(op for op in reversed(V.graph.operations) if isinstance(op, ir.InvokeSubgraph))
     write_back(call, operands)
