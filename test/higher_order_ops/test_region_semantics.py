@@ -407,6 +407,39 @@ def test_export_keeps_one_body_and_trains(strict):
     torch.testing.assert_close(*results)
 
 
+def assert_exports(fn, x, strict):
+    model = type("Model", (nn.Module,), {"forward": lambda self, x: fn(x)})()
+    program = torch.export.export(model, (x,), strict=strict)
+    assert_matches_eager(fn, x, compiled=program.module())
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_export_keeps_keywords_and_side_effects(strict):
+    @region
+    def block(x, *, losses, scale=1):
+        losses.append(x.square().mean())
+        return x.sin() * scale
+
+    def fn(x):
+        losses = []
+        return block(block(x, losses=losses, scale=3), losses=losses) + sum(losses)
+
+    assert_exports(fn, rand(), strict)
+
+
+def test_an_exported_region_inside_cond_has_gradients():
+    block = region(lambda x: x.sin() * 2)
+    assert_exports(lambda x: torch.cond(x.sum() > 0, block, block, (x,)), rand(), strict=True)
+
+
+@torch._dynamo.config.patch(strict_compile_regions=False)
+def test_non_strict_export_inlines_what_dynamo_cannot_trace():
+    block = region(breaks)
+    with pytest.warns(region_tracing.RegionInlinedWarning, match="breaks was inlined") as caught:
+        assert_exports(lambda x: block(block(x, x), x), rand(), strict=False)
+    assert sum(w.category is region_tracing.RegionInlinedWarning for w in caught) == 1
+
+
 def test_a_warm_start_from_the_disk_cache():
     model = Layers()
     with graph_caches():

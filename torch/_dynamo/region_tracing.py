@@ -60,6 +60,22 @@ def _report_inlined(name: str, cause: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def entered_from_export(function: Any) -> Iterator[None]:
+    """Around one call that non-strict export hands to Dynamo. A failure skips the block."""
+    try:
+        with config.patch(replay_side_effects=True, side_effect_replay_policy="silent"):
+            yield
+    except exc.TorchDynamoException as error:
+        if config.strict_compile_regions:
+            raise
+        _report_inlined(_name_of(inspect.unwrap(function)), _untraceable(first_line(error)))
+
+
+def _untraceable(reason: str) -> str:
+    return f"tracing it as one graph failed ({reason})"
+
+
 def mark_body(body: GraphModule, variable: Any) -> None:
     """Before the body is compared with earlier ones."""
     body.meta[region_options.NAME] = region_name(variable.realize())
@@ -78,6 +94,10 @@ def region_name(variable: Any) -> str:
     target = inspect.unwrap(vars(variable).get("fn", vars(variable).get("value")))
     if target is None:  # made inside the compiled function
         return variable.get_name() if hasattr(variable, "get_name") else variable.python_type_name()
+    return _name_of(target)
+
+
+def _name_of(target: Any) -> str:
     name = getattr(target, "__qualname__", type(target).__qualname__)
     return f"{name}:{target.__code__.co_firstlineno}" if name.endswith("<lambda>") else name
 
@@ -178,11 +198,10 @@ def inline_if_untraceable(trace_region: Callable[..., Any]) -> Callable[..., Any
         except exc.ObservedException as error:
             restart_inlined(tx, name, f"it raises {type(error).__name__.removeprefix('Observed')}")
         except exc.Unsupported as error:
-            restart_inlined(tx, name, f"tracing it as one graph failed ({first_line(error)})")
+            restart_inlined(tx, name, _untraceable(first_line(error)))
         except _INTERNAL_ERRORS as error:
             # Subgraph tracing has gaps of its own. A fault in the user's code comes up again.
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            restart_inlined(tx, name, f"tracing it as one graph failed ({cause})")
+            restart_inlined(tx, name, _untraceable(f"{type(error).__name__}: {first_line(error)}"))
         finally:
             _enclosing.pop()
 
