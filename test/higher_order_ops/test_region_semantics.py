@@ -432,10 +432,11 @@ def test_an_exported_region_inside_cond_has_gradients():
     assert_exports(lambda x: torch.cond(x.sum() > 0, block, block, (x,)), rand(), strict=True)
 
 
+@pytest.mark.parametrize("cause", ["one graph failed", "uses vmap"])
 @torch._dynamo.config.patch(strict_compile_regions=False)
-def test_non_strict_export_inlines_what_dynamo_cannot_trace():
-    block = region(breaks)
-    with pytest.warns(region_tracing.RegionInlinedWarning, match="breaks was inlined") as caught:
+def test_non_strict_export_inlines_what_it_cannot_keep(cause):
+    block = region((lambda x, y: torch.vmap(torch.mul)(x, y)) if "vmap" in cause else breaks)
+    with pytest.warns(region_tracing.RegionInlinedWarning, match=cause) as caught:
         assert_exports(lambda x: block(block(x, x), x), rand(), strict=False)
     assert sum(w.category is region_tracing.RegionInlinedWarning for w in caught) == 1
 

@@ -48,6 +48,8 @@ def settle_borders(gm: GraphModule, tx: Any) -> None:
         calls = calls_by_body(gm)[body]  # inlining an earlier body may have added some
         owners = {call.graph.owning_module for call in calls}
         try:
+            if exporting and any("_vmap_increment" in str(n.target) for n in body.graph.nodes):
+                raise CannotKeepRegion("it uses vmap, and is being exported")
             _drop_needless_sizes(body, calls)
             if _settle(body, calls, fake_mode):
                 twins = (other for other in settled if _same(other, body, fake_mode, exporting))
