@@ -14,7 +14,7 @@ from unittest import mock
 
 import common
 
-ROUNDS = 3
+COMPILE_ROUNDS, IMPORT_ROUNDS = 3, 15
 TEXT = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {**TEXT, "intermediate_size": 128, "use_cache": False},
@@ -80,7 +80,7 @@ def report() -> None:
         for name in MODELS
         for stock in sides
     }
-    about, best = common.measure_in_turns(children, ROUNDS, together=True)
+    about, best = common.measure_in_turns(children, COMPILE_ROUNDS, together=True)
     rows = []
 
     def add(what: str, seconds: Sequence[float], calls: Sequence[float], note: str = "") -> None:
@@ -99,7 +99,7 @@ def report() -> None:
         )
     for module in IMPORTS:
         samplers = {s: functools.partial(import_cost, module, s, False) for s in sides}
-        seconds = list(common.in_turns(samplers, ROUNDS).values())
+        seconds = list(common.in_turns(samplers, IMPORT_ROUNDS).values())
         add(f"import {module}", seconds, [import_cost(module, stock, True) for stock in sides])
     print(f"{common.hardware()}\n")
     header = ["stock, CPU s", "ours, CPU s", "ours / stock", "in function calls", "generated code"]

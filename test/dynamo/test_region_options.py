@@ -12,7 +12,7 @@ from torch._higher_order_ops.invoke_subgraph import (
     mark_compile_region,
 )
 from torch.compiler import nested_compile_region
-from torch.testing._internal.compile_controls import isolated  # noqa: F401
+from torch.testing._internal.compile_controls import isolated, run_script  # noqa: F401
 
 INDUCTOR, DEFAULT = NestedCompileBackend.INDUCTOR, NestedCompileBackend.DEFAULT
 
@@ -173,3 +173,9 @@ def test_a_default_region_is_not_marked_for_inductor():
     (call,) = calls(lambda x: block(x))
     assert "compile_with_inductor" not in call.meta["custom"]
     assert call.meta["custom"]["partitioner"] == "default_partition"
+
+
+def test_importing_torch_loads_the_options_but_not_the_compiler(tmp_path):
+    loaded = run_script(tmp_path, "import sys, torch; print(*sys.modules)").split()
+    assert "torch._higher_order_ops.region_options" in loaded
+    assert not {"sympy", "torch._dynamo", "torch._inductor"}.intersection(loaded)

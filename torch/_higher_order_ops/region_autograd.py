@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from .region_functional import with_node_meta
@@ -43,6 +42,9 @@ def snapshots(operands: Sequence[Any]) -> list[Any]:
 
 def dense(tangent: torch.Tensor) -> torch.Tensor:
     """One layout for every call's tangent, so that one backward serves them all."""
+    # Imported here because it loads sympy, and `import torch` loads this file.
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
     if tangent.is_conj() or tangent.is_neg():
         tangent = tangent.clone()
     layout = suggest_memory_format(tangent)
