@@ -56,3 +56,17 @@ def test_unsaved_work_is_never_lost(sandbox, commits):
 def test_a_commit_that_adds_a_file_is_refused(sandbox, commits):
     commits.commit({"torch/new.py": b"y = 1\n"}, "Add a module")
     assert "put whole files under torch/" in sandbox.refusal("refresh")
+
+
+def test_a_hunk_whose_context_repeats_keeps_its_place_when_lines_move(sandbox):
+    def source(padding, second="1"):
+        body = "def {}():\n    a = 0\n    b = 0\n    c = {}\n    d = 0\n    return c\n"
+        return "#\n" * padding + body.format("first", "1") + body.format("second", second)
+
+    sandbox.install(other=source(0)).output("edit")
+    commits = Repository(sandbox.checkout / ".tiller/9.1.0")
+    commits.commit({"torch/other.py": source(0, second="2").encode()}, "Change the second")
+    sandbox.output("refresh")
+    sandbox.install("9.2.0", other=source(6)).output("port")
+    code = "from torch.other import *; print(first(), second())"
+    assert sandbox.output("run", "-c", code) == "1 2"

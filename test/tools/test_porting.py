@@ -40,3 +40,10 @@ def test_a_hunk_that_another_releases_patch_lacks_is_not_dropped_silently(sandbo
     )
     done = upgrade(sandbox, 'greeting = "hi"\nanswer = 42\n').run("port")
     assert done.returncode == 1 and "was left out, as in another release" in done.stdout
+
+
+def test_a_hunk_whose_whole_context_now_repeats_is_left_to_a_person(sandbox):
+    patch = sandbox.checkout / "patches/9.1.0/greet.patch"
+    patch.write_text(patch.read_text().replace("-1,2 +1,2 @@", "-2,3 +2,3 @@\n # above"))
+    done = upgrade(sandbox, '# above\ngreeting = "hello"\nanswer = 42\n' * 2).run("port")
+    assert done.returncode == 1 and "was not applied" in done.stdout

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from .base import Base
@@ -105,22 +108,31 @@ def _as_patch(repository: Repository, commit: str) -> Patch:
     trailer = _NAME_TRAILER.search(message)
     stem = trailer[1].removesuffix(".patch") if trailer else subject
     name = "-".join(re.findall(r"[a-z0-9]+", stem.lower())) + ".patch"
-    diff = repository.run("diff", "--unified=2", *change)
-    if not diff:
-        raise TillerError(f"'{subject}' changes nothing. Port its hunks, or drop the commit.")
-    # Blob ids and function headings differ between releases that can share the patch.
-    diff = re.sub(rb"(?m)^index \S+ \d+\n", b"", diff)
-    diff = re.sub(rb"(?m)^(@@ [^@]+ @@).*$", rb"\1", diff)
-    return Patch.parse(name, _NAME_TRAILER.sub("", message).strip().encode() + b"\n\n" + diff + END)
+    heading, before = _NAME_TRAILER.sub("", message).strip().encode(), _before(repository, commit)
+
+    def with_context(lines: int) -> Patch:
+        diff = repository.run("diff", f"--unified={lines}", *change)
+        if not diff:
+            raise TillerError(f"'{subject}' changes nothing. Port its hunks, or drop the commit.")
+        # Blob ids and function headings differ between releases that can share the patch.
+        diff = re.sub(rb"(?m)^index \S+ \d+\n", b"", diff)
+        diff = re.sub(rb"(?m)^(@@ [^@]+ @@).*$", rb"\1", diff)
+        return Patch.parse(name, heading + b"\n\n" + diff + END)
+
+    return next(p for p in map(with_context, itertools.count(2)) if not p.is_ambiguous(before))
+
+
+def _before(repository: Repository, commit: str) -> Callable[[str], bytes]:
+    return functools.cache(lambda path: repository.run("show", f"{commit}^:{path}"))
 
 
 def _is_equivalent(text: bytes, patch: Patch, repository: Repository, commit: str) -> bool:
     other = Patch.parse(patch.name, text)
     if other.message != patch.message or other.files.keys() != patch.files.keys():
         return False
-    before = {path: repository.run("show", f"{commit}^:{path}") for path in patch.files}
+    before = _before(repository, commit)
     try:
-        return other.apply(before.__getitem__) == patch.apply(before.__getitem__)
+        return not other.is_ambiguous(before) and other.apply(before) == patch.apply(before)
     except PatchDoesNotApply:
         return False
 

@@ -6,7 +6,7 @@ As with ``git apply``, a hunk may have moved, but every one of its lines must ma
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .errors import DamagedPatch, PatchDoesNotApply
@@ -47,6 +47,14 @@ class Patch:
         """The new content of each file that this patch changes."""
         return {path: self._apply_to(path, read(path)) for path in self.files}
 
+    def is_ambiguous(self, read: Callable[[str], bytes]) -> bool:
+        """Whether a hunk fits in two places. Line numbers then decide, and releases move those."""
+        return any(
+            len(_matches(hunk, split_lines(read(path)))) > 1
+            for path, hunks in self.files.items()
+            for hunk in hunks
+        )
+
     def _apply_to(self, path: str, content: bytes) -> bytes:
         lines = split_lines(content)
         unclaimed: list[bytes | None] = list(lines)  # None where an earlier hunk wrote
@@ -63,8 +71,13 @@ class Patch:
 
 def _locate(hunk: Hunk, lines: list[bytes | None]) -> int | None:
     """The match nearest to the hunk's line number; the later one of two equally near."""
+    expected = hunk.new_start - 1
+    return min(_matches(hunk, lines), key=lambda at: (abs(at - expected), -at), default=None)
+
+
+def _matches(hunk: Hunk, lines: Sequence[bytes | None]) -> list[int]:
     last = len(lines) - len(hunk.old)
-    matches = [
+    return [
         at
         for at in range(last + 1)
         if (not hunk.old or lines[at] == hunk.old[0])
@@ -72,8 +85,6 @@ def _locate(hunk: Hunk, lines: list[bytes | None]) -> int | None:
         and (at == 0 or hunk.old_start > 1)
         and (at == last or not hunk.ends_file)
     ]
-    expected = hunk.new_start - 1
-    return min(matches, key=lambda at: (abs(at - expected), -at), default=None)
 
 
 class _Parser:

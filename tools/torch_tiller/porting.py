@@ -61,6 +61,8 @@ def _carry(
     """``versions`` are one patch as each release has it, the nearest first."""
     for version in versions:
         with contextlib.suppress(PatchDoesNotApply, FileNotFoundError):
+            if version.is_ambiguous(repository.read):
+                continue
             changed, made = (
                 version.apply(repository.read),
                 [_change(h) for _, h in _hunks([version])],
