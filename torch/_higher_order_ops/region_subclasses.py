@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -89,30 +88,26 @@ def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any]
     builders: list[Callable[[Iterator[Any]], Any]] = []
     for value in values:
         if is_traceable_wrapper_subclass(value):
-            names, context = value.__tensor_flatten__()
-            parts = {name: getattr(value, name) for name in names}
-            # Other parts, such as a DTensor's mesh, are the same for all calls of a body.
-            tensors = {name: parts.pop(name) for name in names if torch.is_tensor(parts[name])}
-            inner, rebuild = _flatten([*tensors.values()])
+            inner, build = _unwrap(value, track_grad and value.requires_grad)
             flat.extend(inner)
-            needs_grad = track_grad and value.requires_grad
-            outer = (
-                type(value),
-                [*tensors],
-                parts,
-                context,
-                value.size(),
-                value.stride(),
-                needs_grad,
-            )
-            builders.append(functools.partial(_wrap, outer, rebuild))
+            builders.append(build)
         else:
             flat.append(value)
             builders.append(next)
     return flat, lambda items: [build(items) for build in builders]
 
 
-def _wrap(outer: tuple[Any, ...], rebuild: Rebuild, items: Iterator[Any]) -> torch.Tensor:
-    cls, names, others, context, size, stride, needs_grad = outer
-    inner = dict(zip(names, rebuild(items), strict=True), **others)
-    return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(needs_grad)
+def _unwrap(value: Any, needs_grad: bool) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+    """One subclass's plain tensors, and how to wrap others like them, which does not hold it."""
+    names, context = value.__tensor_flatten__()
+    others = {name: getattr(value, name) for name in names}
+    # Other parts, such as a DTensor's mesh, are the same for all calls of a body.
+    tensor_names = [name for name in names if torch.is_tensor(others[name])]
+    flat, rebuild = _flatten([others.pop(name) for name in tensor_names])
+    cls, size, stride = type(value), value.size(), value.stride()
+
+    def wrap(items: Iterator[Any]) -> torch.Tensor:
+        inner = dict(zip(tensor_names, rebuild(items), strict=True), **others)
+        return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(needs_grad)
+
+    return flat, wrap
