@@ -6,7 +6,7 @@ An index out of range is fatal on a GPU, so this is read from traces and never f
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from ..op_arguments import bind
 from .call import Call, tensors_in
+from .inputs import Resolve
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _COPIES = {aten.clone, aten._to_copy, aten._unsafe_view, prims.convert_element_type}
@@ -48,7 +49,7 @@ def integer_ranges(
     call: Call,
     body: GraphModule | None,
     candidates: Sequence[GraphModule],
-    resolve: Callable[[Any], int],
+    resolve: Resolve,
 ) -> tuple[dict[int, range], list[str]]:
     """By position among the inputs; and the names of those left all zero for want of knowing."""
     ranges, blind = {}, []
