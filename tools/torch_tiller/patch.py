@@ -49,11 +49,11 @@ class Patch:
 
     def is_ambiguous(self, read: Callable[[str], bytes]) -> bool:
         """Whether a hunk fits in two places. Line numbers then decide, and releases move those."""
-        return any(
-            len(_matches(hunk, split_lines(read(path)))) > 1
-            for path, hunks in self.files.items()
-            for hunk in hunks
-        )
+        for path, hunks in self.files.items():
+            lines = split_lines(read(path))
+            if any(len(_matches(hunk, lines)) > 1 for hunk in hunks):
+                return True
+        return False
 
     def _apply_to(self, path: str, content: bytes) -> bytes:
         lines = split_lines(content)
