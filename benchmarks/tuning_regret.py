@@ -1,8 +1,7 @@
 """How much slower the autotuner's pick is than the best candidate, beside stock's pick.
 
 The oracle compiles each candidate in the op's place, on its own, and times the whole function.
-Under CUDA graphs our tuned function is timed in turn with those. Without them it would gain from
-having fewer guards to check, so our pick is judged, like stock's, by the oracle's time for it.
+Our tuned function is timed in turn with those. Stock's pick is judged by the oracle's time for it.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,6 +25,9 @@ from tuning_cases import FAMILIES, op_of
 PAIRS = [(family, shape) for family in FAMILIES for shape in FAMILIES[family].shapes]
 MODES = {"CUDA graphs": "reduce-overhead", "no CUDA graphs": None}
 WARMERS = 13
+CALLS = 20  # in a sample, or in a CUDA graph
+
+Run = Callable[[], object]
 
 
 def inputs(family: str, shape: str) -> list[torch.Tensor]:
@@ -33,37 +35,49 @@ def inputs(family: str, shape: str) -> list[torch.Tensor]:
     return [torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in shapes]
 
 
-def compiled(family: str, op: Callable[..., Any], mode: str | None = None) -> Callable[..., Any]:
+def compiled(family: str, op: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     around = FAMILIES[family].around
-    return torch.compile(lambda *args: around(op, *args), fullgraph=True, dynamic=False, mode=mode)
+    return torch.compile(lambda *args: around(op, *args), fullgraph=True, dynamic=False, **options)
 
 
-def entrants(family: str, args: list[torch.Tensor]) -> Iterator[Callable[[], object]]:
-    """An oracle for each candidate and for the op itself, then the op as tuned for replay."""
+def entrant(family: str, op: Callable[..., Any], args: list[torch.Tensor]) -> Run:
+    """Without guards, of which an oracle would have more than a tuned op."""
+    fn = compiled(family, op, options={"guard_filter_fn": lambda guards: [False] * len(guards)})
+    inner = fn.__wrapped__  # type: ignore[attr-defined]
+    inner.__code__ = inner.__code__.replace()  # compiled code is found by the code object
+    fn(*args)
+    return functools.partial(fn, *args)
+
+
+def entrants(family: str, shape: str) -> tuple[list[Run], dict[str, Run]]:
+    """An oracle for each candidate and for the op itself; and the op as tuned for each mode."""
+    from torch._inductor.op_tuning import launch_configs
+
     torch.compiler.reset()
+    args = inputs(family, shape)
     candidates = [functools.partial(fn, **params) for fn, params in FAMILIES[family].candidates]
-    # This finds the result that was stored under CUDA graphs; the sampler makes the graph.
-    tuned, _ = register(family, benchmark_with_cudagraphs=True)
-    for candidate in [*candidates, op_of(family, "plain"), tuned]:
-        fn = compiled(family, candidate)
-        # Each has a cache of its own, or a call would check the guards of the others first.
-        inner = fn.__wrapped__  # type: ignore[attr-defined]
-        inner.__code__ = inner.__code__.replace()
-        run = functools.partial(fn, *args)
-        run()
-        yield run
+    # With launch configurations left to Inductor's own benchmark, the oracles would be slower.
+    with mock.patch.object(
+        launch_configs, "kernel_meta", lambda: {launch_configs.BACK_TO_BACK: True}
+    ):
+        oracles = [entrant(family, op, args) for op in [*candidates, op_of(family, "plain")]]
+    tuned = {}
+    for mode in MODES:  # this finds the stored result; the sampler makes the CUDA graph
+        op, _ = register(family, benchmark_with_cudagraphs=MODES[mode] is not None)
+        tuned[mode] = entrant(family, op, args)
+    return oracles, tuned
 
 
-def sampler(run: Callable[[], object], replayed: bool) -> Callable[[], float]:
-    calls = 1
-    if replayed:
-        graph, calls = torch.cuda.CUDAGraph(), 20
-        with torch.cuda.graph(graph):
-            for _ in range(calls):
-                run()
-        run = graph.replay
-    repeats = max(2, min(100, int(1e-3 / common.wall_seconds(run, 3))))
-    return lambda: common.wall_seconds(run, repeats) / calls
+def sampler(run: Run, replayed: bool) -> Callable[[], float]:
+    if not replayed:
+        return lambda: common.wall_seconds(run, CALLS)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS):
+            run()
+    graph.replay()
+    replays = max(2, min(100, int(2e-3 / common.wall_seconds(graph.replay, 3))))
+    return lambda: common.wall_seconds(graph.replay, replays) / CALLS
 
 
 def medians(samplers: list[Callable[[], float]], rounds: int) -> list[float]:
@@ -77,17 +91,17 @@ def medians(samplers: list[Callable[[], float]], rounds: int) -> list[float]:
     return [typical * statistics.median(s[i] / level for level, s in taken) for i in sorted(order)]
 
 
-def time_entrants() -> list[dict[str, list[list[float]]]]:
-    """For each pair and mode, two independent timings of the oracles and then the tuned op."""
-    measured = []
-    for family, shape in PAIRS:
-        runs, times = list(entrants(family, inputs(family, shape))), {}
-        for mode in MODES:
-            replayed = MODES[mode] is not None
-            samplers = [sampler(run, replayed) for run in runs]
-            times[mode] = [medians(samplers, 7 if replayed else 51) for _ in range(2)]
-        measured.append(times)
-    return measured
+def time_entrants(family: str, shape: str) -> dict[str, list[float]]:
+    """For each mode: the oracles, the best of them once more, and the tuned op."""
+    (oracles, tuned), times = entrants(family, shape), {}
+    for mode in MODES:
+        replayed = MODES[mode] is not None
+        samplers = [sampler(run, replayed) for run in oracles]
+        first = medians(samplers, 3 if replayed else 15)
+        best = oracles[first.index(min(first))]
+        samplers += [sampler(run, replayed) for run in (best, tuned[mode])]
+        times[mode] = medians(samplers, 11 if replayed else 81)
+    return times
 
 
 def with_bound(fn: Callable[..., Any], params: dict[str, int]) -> Callable[..., Any]:
@@ -126,7 +140,7 @@ def pick(family: str, shape: str, mode: str | None) -> tuple[int | None, float]:
         return mock.patch.object(module, name, watched)
 
     torch.compiler.reset()
-    run = functools.partial(compiled(family, op, mode), *inputs(family, shape))
+    run = functools.partial(compiled(family, op, mode=mode), *inputs(family, shape))
     if hasattr(custom_op, "autotune_select_algorithm"):
         with watch(custom_op, "autotune_custom_op", True):
             with watch(custom_op, "autotune_select_algorithm", False):
@@ -180,19 +194,16 @@ def report() -> None:
     for index, pair in enumerate(PAIRS):
         row = [*pair]
         for mode in MODES:
-            (*first, _), (*second, tuned) = timings[index][mode]
-            picked = stock[index][0]
-            times = {
-                "ours": tuned if MODES[mode] else second[ours[mode][index][0]],
-                "stock": None if picked is None else second[picked],
-                "noise": second[first.index(min(first))],
-            }
-            row.append(f"{min(second) * 1e6:.1f}")
+            *oracles, again, tuned = timings[index][mode]
+            best, picked = min(oracles), stock[index][0]
+            theirs = None if picked is None else oracles[picked]
+            times = {"ours": tuned, "stock": theirs, "noise": again}
+            row.append(f"{best * 1e6:.1f}")
             for who, seconds in times.items():
                 if seconds is not None:  # beating the oracle makes up for no miss
-                    regrets[mode, who].append(max(1.0, seconds / min(second)))
+                    regrets[mode, who].append(max(1.0, seconds / best))
                 if who != "noise":
-                    row.append("fails" if seconds is None else f"{seconds / min(second):.2f}")
+                    row.append("fails" if seconds is None else f"{seconds / best:.2f}")
         rows.append(row)
     columns = [text for mode in MODES for text in (f"{mode}: best, us", "ours", "stock")]
     common.table(["op", "shape", *columns], rows)
@@ -216,10 +227,9 @@ def report() -> None:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["warm", share]:
-            pairs = PAIRS[int(share) :: WARMERS]
-            common.reply([len(list(entrants(f, inputs(f, shape)))) for f, shape in pairs])
+            common.reply([len(entrants(*pair)) for pair in PAIRS[int(share) :: WARMERS]])
         case ["time"]:
-            common.reply(time_entrants())
+            common.reply([time_entrants(*pair) for pair in PAIRS])
         case ["pick", *modes]:
             common.reply(pick_all(modes))
         case _:

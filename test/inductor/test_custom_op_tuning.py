@@ -19,6 +19,7 @@ from torch._inductor.kernel.custom_op import (
     register_custom_op_autotuning,
 )
 from torch._inductor.lowering import register_lowering, user_lowerings
+from torch._inductor.op_tuning import launch_configs
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch._inductor.scheduler import register_should_partition_rule
 from torch._inductor.utils import run_and_get_code
@@ -283,6 +284,26 @@ def test_config_patches_reach_the_winners_kernels():
     fn = torch.compile(lambda x, w: (op(x, w), w.sin()[:7]))
     _, codes = run_and_get_code(fn, *norm_inputs("cuda"))
     assert codes[-1].count("'coordinate_descent_tuning': True") == 1
+
+
+@gpu
+def test_launch_configs_are_timed_back_to_back_only_around_a_tuned_op():
+    op, args = tune(slow_op(double), double), [torch.randn(n, device="cuda") for n in (1 << 16, 99)]
+
+    def fn(x, other):
+        return op(x.add_(1)).sin(), other.cos()
+
+    timer = mock.Mock(wraps=launch_configs.device_milliseconds)
+    with config.patch(force_disable_caches=True):
+        with mock.patch.object(launch_configs, "device_milliseconds", timer):
+            assert_matches_eager(fn, *args)
+        _, codes = run_and_get_code(torch.compile(fn), *args)
+    kernels = codes[-1].split("inductor_meta=")[1:]
+    assert timer.called
+    assert {("cos(" in kernel, launch_configs.BACK_TO_BACK in kernel) for kernel in kernels} == {
+        (False, True),
+        (True, False),
+    }
 
 
 def test_config_patches_apply_while_the_winner_is_lowered():

@@ -18,14 +18,16 @@ import torch
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.op_tuning import __main__ as command
-from torch._inductor.op_tuning import contest, results
+from torch._inductor.op_tuning import contest, results, timing
 from torch._inductor.op_tuning.contest import Contest, Outcome
 from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
+from torch._inductor.op_tuning.launch_configs import device_milliseconds
 from torch._inductor.op_tuning.ranks import Ranks
 from torch._inductor.op_tuning.results import Question, Result
 from torch._inductor.op_tuning.store import Store, device_name, versions
 from torch._inductor.op_tuning.timing import race
 from torch.testing._internal.compile_controls import (
+    gpu,
     isolated,  # noqa: F401
     run_script,
 )
@@ -48,6 +50,32 @@ def test_a_race_interleaves_drops_losers_early_and_sees_through_noise():
     assert sorted(times, key=times.get) == ["best", "close", "behind", "slow"]
     assert set(order[:4]) == set(order[4:8]) == set(true)
     assert counts["slow"] == 2 and counts["behind"] <= 6 and counts["best"] == counts["close"] > 10
+
+
+def test_a_slow_start_does_not_shorten_a_candidates_batches(monkeypatch):
+    def batch(slow_calls):
+        costs, clock = iter([300e-6] * slow_calls), [0.0]
+
+        def run():
+            clock.append(clock[-1] + next(costs, 21e-6))
+
+        monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: clock[-1]))
+        sample, before = timing.launch_sampler(run, torch.device("cpu")), len(clock)
+        assert sample() == pytest.approx(21e-6)
+        return len(clock) - before
+
+    assert batch(slow_calls=3) == batch(slow_calls=0) > 10
+
+
+@gpu
+def test_a_slow_host_does_not_decide_between_launch_configs():
+    def launch(host_seconds, device_cycles):
+        time.sleep(host_seconds)
+        torch.cuda._sleep(device_cycles)
+
+    quick = device_milliseconds(lambda: launch(2e-3, 1_000))
+    assert quick < device_milliseconds(lambda: launch(0, 1_000_000))
+    assert device_milliseconds(mock.Mock(side_effect=RuntimeError("invalid configuration"))) is None
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from ..cudagraph_partition import splits
 from ..op_arguments import bind
 from ..virtualized import V
+from . import launch_configs
 from .call import Call
 from .candidates import THE_OP, Candidate, unique_names
 from .inlining import inline
@@ -73,6 +74,7 @@ def tune_ir_call(
     tuner = Tuner(registration, call, candidates, None, next(iter(decompositions), None), replayed)
     choice = tuner.choose(Point())
     record_choice(tuner, Point(), choice, calls=1)
+    launch_configs.mark([V.graph.current_node])
     winner, start = choice.implementation, len(V.graph.operations)
     result = call.with_outputs(inline(winner, call.select_inputs(arguments)))
     if kept_out:

@@ -22,9 +22,10 @@ from .. import config, decisions
 from ..cudagraph_partition import splits
 from ..op_arguments import bind
 from ..virtualized import V
-from . import candidates, sizes
+from . import candidates, launch_configs, sizes
 from .call import Call, tensors_in
 from .options import Registration
+from .probes import Neighbourhood
 from .registry import CHOSEN
 from .size_dispatch import lower_by_size
 from .sizes import Point
@@ -68,6 +69,7 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
 
     for record in plan.records:
         record["calls"] += 1
+    launch_configs.mark(Neighbourhood.around(call, node, ()).members)
     start = len(V.graph.operations)
     outputs = lower_by_size(plan.size, plan.branches, call.select_inputs(arguments))
     if kept_out:

@@ -21,6 +21,7 @@ from ..lowering import user_lowerings
 from ..op_arguments import bind
 from ..utils import convert_to_symint
 from ..virtualized import V
+from . import launch_configs
 from .call import Call
 from .inputs import Resolve, make_value
 from .registry import CHOSEN
@@ -123,6 +124,7 @@ class Neighbourhood:
         for member in self.members:
             env[member] = graph.node_copy(member, env.__getitem__)
         env[self.node].meta[CHOSEN] = implementation
+        launch_configs.mark(env[member] for member in self.members)
         graph.output(
             tuple(
                 env[member]

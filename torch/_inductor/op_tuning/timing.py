@@ -39,8 +39,13 @@ def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Samp
         return (time.perf_counter() - start) / calls
 
     run()
-    (estimate,) = ranks.slowest([min(sample(1), sample(1))])
-    return functools.partial(sample, min(200, math.ceil(_BATCH_SECONDS / estimate)))
+    # Synchronizing weighs more on a shorter batch, so each grows until it lasts as long as any.
+    calls, wanted = 0, 1
+    while wanted > calls * 1.2:
+        calls = wanted
+        (seconds,) = ranks.slowest([min(sample(calls), sample(calls))])
+        wanted = min(200, math.ceil(_BATCH_SECONDS / seconds))
+    return functools.partial(sample, calls)
 
 
 def replay_sampler(run: Run, estimate: Callable[[Run], float] | None = None) -> Sampler:

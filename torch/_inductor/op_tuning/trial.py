@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,8 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from .call import Call, tensors_in
 from .checking import Accuracy, default_tolerance
 from .errors import Rejected
-from .inputs import Resolve, copy_with_layout, make_inputs, random_state
-from .options import InputGenerator
+from .inputs import copy_with_layout, random_state
 from .ranks import Ranks, group_of
 
 aten = torch.ops.aten
@@ -40,19 +38,13 @@ class _Evaluator(Interpreter):
 class Trial:
     """It is the traced graph that runs: a function can do things that tracing does not see."""
 
-    def __init__(
-        self,
-        call: Call,
-        resolve: Resolve,
-        generators: Mapping[str, InputGenerator],
-        ranges: Mapping[int, range],
-    ) -> None:
-        self.call = call
-        self._make_inputs = functools.partial(make_inputs, call, resolve, generators, ranges)
-        self.inputs = self._make_inputs()
+    def __init__(self, call: Call, make_inputs: Callable[..., list[Any]]) -> None:
+        self.call, self._make_inputs = call, make_inputs
+        self.inputs: list[Any] = []
         self.expected: dict[str, torch.Tensor] = {}
 
     def run_the_op(self, accuracy: Accuracy, ranks: Ranks, wait: Callable[[], None]) -> None:
+        self.inputs = self._make_inputs()
         gm, before = self.call.as_graph(), random_state(self.call.device)
         self.expected = self._evaluate(gm, self.inputs, wait)
         if accuracy.check is True and random_state(self.call.device) != before:

@@ -20,7 +20,7 @@ from .call import Call
 from .candidates import THE_OP, Candidate
 from .contest import PASSED, Contest, Outcome
 from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
-from .inputs import private_random_state
+from .inputs import make_inputs, private_random_state
 from .integer_ranges import integer_ranges, is_integer
 from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
@@ -67,9 +67,10 @@ class Tuner:
                 f"candidates, in {store.directory}. Tune it and import the results, or turn "
                 "custom_op_tuning_stored_only off."
             )
-        ranges = self._integer_ranges(point)
+        ranges = self._integer_ranges(point)  # from traces, so not in the sandbox
+        trial = Trial(self.call, partial(make_inputs, self.call, point, self._generators, ranges))
         with self._sandbox():
-            result = self._tune(question, point, ranges)
+            result = self._tune(question, point, trial)
         if any(outcome.verdict == "out of memory" for outcome in result.candidates):
             return self._choice(result, "tuned")  # which may not happen next time
         # The ranks agree on this result, which an older one on some of them must not undo.
@@ -116,7 +117,7 @@ class Tuner:
         wanted = self.in_cuda_graph or self.registration.benchmark_with_cudagraphs
         return wanted and self.call.device.type == "cuda" and self.ranks == ALONE
 
-    def _tune(self, question: Question, point: Point, ranges: dict[int, range]) -> Result:
+    def _tune(self, question: Question, point: Point, trial: Trial) -> Result:
         registration = self.registration
         if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
             raise NoValidCandidate(
@@ -132,49 +133,40 @@ class Tuner:
             "generating", "does not compile", lambda n: Probe.generate(around, implementations[n])
         )
         with self._dispatching_as_at_run_time():
-            return self._compete(
-                question, point, ranges, contest, around, implementations, generated
-            )
+            if cause := self._run_the_op(trial):
+                return self._untuned(question, cause)
+            self._check(contest, trial, implementations)
+            if contest.remaining != [THE_OP]:
+                self._race(contest, generated, trial, around.values(trial.inputs, point))
+            return self._conclude(question, contest)
 
-    def _compete(
-        self,
-        question: Question,
-        point: Point,
-        ranges: dict[int, range],
-        contest: Contest,
-        around: Neighbourhood,
-        implementations: dict[str, Implementation],
-        generated: dict[str, Probe],
-    ) -> Result:
-        registration, accuracy = self.registration, self.registration.accuracy
-        reference = Contest(registration.name, [THE_OP], self.ranks)
-        trials = reference.stage(
-            "running", "raises", lambda _: self._trial(point, ranges, reference)
+    def _run_the_op(self, trial: Trial) -> Rejected | None:
+        alone = Contest(self.registration.name, [THE_OP], self.ranks)
+        run = partial(
+            trial.run_the_op, self.registration.accuracy, self.ranks, alone.wait_for_peers
         )
-        if not trials:
-            return self._untuned(question, reference.rejected[THE_OP])
-        trial = trials[THE_OP]
-        contest.errors = contest.stage(
-            "checking",
-            "raises",
-            lambda name: (
-                None
-                if name == THE_OP
-                else trial.check(implementations[name].gm, accuracy, contest.wait_for_peers)
-            ),
-        )
+        alone.stage("running", "raises", lambda _: run())
+        return alone.rejected.get(THE_OP)
 
-        if not registration.include_fallback:
+    def _check(self, contest: Contest, trial: Trial, traced: dict[str, Implementation]) -> None:
+        def error_of(name: str) -> float | None:
+            if name == THE_OP:
+                return None
+            return trial.check(traced[name].gm, self.registration.accuracy, contest.wait_for_peers)
+
+        contest.errors = contest.stage("checking", "raises", error_of)
+        if not self.registration.include_fallback:
             contest.rejected[THE_OP] = Rejected("left out", "include_fallback is False")
-        if contest.remaining != [THE_OP]:
-            remaining = {name: generated[name] for name in contest.remaining}
-            loading = probes.start_loading(remaining, self.call.device)
-            compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
-            values = around.values(trial.inputs, point)
-            written = [trial.inputs[position] for position in self.call.mutated]
-            runs = {name: probes.bound(fn, values, written) for name, fn in compiled.items()}
-            contest.race(contest.stage("timing", "raises", lambda name: self._sampler(runs[name])))
-        return self._conclude(question, contest)
+
+    def _race(
+        self, contest: Contest, generated: dict[str, Probe], trial: Trial, values: list[Any]
+    ) -> None:
+        remaining = {name: generated[name] for name in contest.remaining}
+        loading = probes.start_loading(remaining, self.call.device)
+        compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
+        written = [trial.inputs[position] for position in self.call.mutated]
+        runs = {name: probes.bound(fn, values, written) for name, fn in compiled.items()}
+        contest.race(contest.stage("timing", "raises", lambda name: self._sampler(runs[name])))
 
     def _implementation(self, name: str) -> Implementation:
         if isinstance(traced := self.traced[name], Rejected):
@@ -193,11 +185,6 @@ class Tuner:
                     f"The tensor arguments are {', '.join(names)}."
                 )
         return generators
-
-    def _trial(self, point: Point, ranges: dict[int, range], contest: Contest) -> Trial:
-        trial = Trial(self.call, point, self._generators, ranges)
-        trial.run_the_op(self.registration.accuracy, self.ranks, contest.wait_for_peers)
-        return trial
 
     def _sampler(self, run: timing.Run) -> timing.Sampler:
         if not self.replayed:
