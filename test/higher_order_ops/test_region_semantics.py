@@ -367,6 +367,28 @@ def test_nested_regions_with_keywords_containers_and_none(grad):
     assert_matches_eager(fn, rand(grad=grad), rand(grad=grad))
 
 
+def scale_a_row(x):
+    y = x.sin()
+    y[0].mul_(2)
+    return y.cos()
+
+
+def update_after_a_read(x):
+    y = (x @ x).tanh() / 2
+    before = y.t() * 2
+    return y.add_(1) * before
+
+
+@pytest.mark.parametrize(
+    "body", [scale_a_row, update_after_a_read, lambda x: (x @ x).relu_().sin()]
+)
+@pytest.mark.parametrize("also_direct", [False, True])
+def test_an_inner_region_trains_with_in_place_ops_on_its_own_values(body, also_direct):
+    inner = region(body)
+    outer = region(lambda x: inner(inner(x)) / 2)
+    assert_matches_eager(lambda x: outer(outer(inner(x) if also_direct else x)), rand(4, 4))
+
+
 def test_a_constant_made_inside_trains():
     block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
     assert_matches_eager(lambda x: block(block(x).sin()), rand() / 8)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch._inductor import config
+from torch._inductor.scheduler import SchedulerNode
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
@@ -33,3 +34,27 @@ def test_a_second_write_is_not_fused_with_a_read_of_other_elements():
         x.copy_(x.flip(0))
 
     assert_matches_eager(fn, torch.randn(64), torch.tensor([3]), torch.randn(1))
+
+
+def test_recomputing_a_nodes_loops_keeps_it_in_order_with_writes():
+    def fn(x, index, values):
+        before = x.flip(0) * 2
+        x[index] = values
+        return before, x.flip(0) + 1
+
+    def waits_for(nodes):
+        return [{(type(dep), dep.name) for dep in node.unmet_dependencies} for node in nodes]
+
+    def recompute(nodes):
+        seen.append(waits_for(nodes))
+        for node in nodes:
+            if isinstance(node, SchedulerNode):
+                node.recompute_size_and_body()
+        seen.append(waits_for(nodes))
+        return nodes
+
+    seen = []
+    with config.patch(_pre_fusion_custom_pass=recompute):
+        assert_matches_eager(fn, torch.randn(64), torch.tensor([3]), torch.randn(1))
+    before, after = seen
+    assert before == after and any(before)
