@@ -389,6 +389,44 @@ def test_an_inner_region_trains_with_in_place_ops_on_its_own_values(body, also_d
     assert_matches_eager(lambda x: outer(outer(inner(x) if also_direct else x)), rand(4, 4))
 
 
+def test_an_outer_region_updates_a_view_that_an_inner_one_returned():
+    inner = region(lambda x: (x @ x).t())
+    outer = region(lambda x: inner(x).mul_(0.5).tanh())
+    assert_matches_eager(lambda x: outer(outer(x)), rand(4, 4))
+
+
+def test_an_outer_region_updates_what_it_passed_to_an_inner_one():
+    inner = region(lambda x, w: x + w.sin())
+
+    @region
+    def outer(x):
+        y = x * 2
+        z = inner(y, x)
+        return inner(y.add_(1), z).tanh()
+
+    assert_matches_eager(lambda x: outer(outer(x)), rand(4, 4))
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
+
+
+@pytest.mark.parametrize(
+    "use", [torch.Tensor.detach, torch.ones_like, lambda y: y > 0], ids=["detach", "like", "mask"]
+)
+def test_an_operand_that_gets_no_gradient(use):
+    block = region(lambda x, y: x.sin() * use(y))
+    assert_matches_eager(lambda x: block(block(x, attend(x)), attend(x * 2)), rand())
+
+
+@training
+def test_a_region_called_once_holds_two_that_share_an_inner_one(grad):
+    inner = region(lambda x: x.sin() * x.shape[0])
+    left, right = region(lambda x: inner(x) + 1), region(lambda x: inner(x) * 2)
+    outer = region(lambda x: right(left(x)))
+    assert_matches_eager(lambda x: outer(x).cos(), rand(grad=grad))
+
+
 def test_a_constant_made_inside_trains():
     block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
     assert_matches_eager(lambda x: block(block(x).sin()), rand() / 8)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -152,7 +153,7 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
                 raise CannotKeepRegion("it writes to an input that overlaps another of its inputs")
     grad_enabled = body.meta[STATE][-1]
     examples = [value_of(node) for node in placeholders]
-    trains = grad_enabled and any(getattr(x, "requires_grad", False) for x in examples)
+    trains = grad_enabled and any(map(_needs_gradient, examples))
     if has_effects and (trains or mutated):
         raise CannotKeepRegion("it has an ordered effect, and also trains or writes to an input")
     # Under autograd, intermediates leave the region too, to be saved.
@@ -166,7 +167,7 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     if any(x.is_conj() or x.is_neg() for x in (*examples, *results) if torch.is_tensor(x)):
         raise CannotKeepRegion("it takes or returns a lazily conjugated or negated tensor")
     tracked = [*results, *map(value_of, switched if mutated else ())]
-    if not trains and any(getattr(x, "requires_grad", False) for x in tracked):
+    if not trains and any(map(_needs_gradient, tracked)):
         raise CannotKeepRegion("it starts to record gradients that its caller does not")
 
     if mutated and (trains or any(map(is_traceable_wrapper_subclass, examples))):
@@ -178,6 +179,8 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
                 splice(call, body)
             return False
         _add_dummy_output(body, calls, placeholders[mutated[0]], fake_mode)
+    if trains:
+        _detach_operands(calls, _without_gradient(body, fake_mode))
     body.meta[MUTATED] = mutated
     return True
 
@@ -188,6 +191,18 @@ def _is_torchs_own(node: Node) -> bool:
     return module.partition(".")[0] in ("torch", "_operator", "builtins", "einops")
 
 
+@contextlib.contextmanager
+def _running(body: GraphModule, fake_mode: Any) -> Iterator[None]:
+    """For a trial run of the body on fakes."""
+    with (
+        fake_mode,
+        fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
+        enable_python_dispatcher(),
+        restored(body.meta[STATE]),
+    ):
+        yield
+
+
 def _writes_and_effects(body: GraphModule, fake_mode: Any) -> tuple[tuple[int, ...], bool]:
     """The inputs that it writes to, and whether it has an op with an effect token.
 
@@ -195,12 +210,7 @@ def _writes_and_effects(body: GraphModule, fake_mode: Any) -> tuple[tuple[int, .
     """
     from torch._functorch._aot_autograd import functional_utils
 
-    with (
-        fake_mode,
-        fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
-        enable_python_dispatcher(),
-        restored(body.meta[STATE]),
-    ):
+    with _running(body, fake_mode):
         examples = [value_of(node) for node in body.graph.find_nodes(op="placeholder")]
         examples = [x.detach() if isinstance(x, torch.Tensor) else x for x in examples]
         with (
@@ -223,6 +233,38 @@ def _writes_and_effects(body: GraphModule, fake_mode: Any) -> tuple[tuple[int, .
                     raise CannotKeepRegion("it changes the shape or the storage of an input")
             written = (i for i, x in tensors.items() if functional_utils.has_data_mutation(x))
             return tuple(written), bool(mode._tokens)
+
+
+def _without_gradient(body: GraphModule, fake_mode: Any) -> list[int]:
+    """The inputs that ask for a gradient, though no result passes one back to them."""
+    with _running(body, fake_mode), torch.enable_grad():
+        inputs = [
+            x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
+            for x in map(value_of, body.graph.find_nodes(op="placeholder"))
+        ]
+        results = body(*inputs)
+    reached = {getattr(result, "grad_fn", None) for result in results}
+    pending = list(reached)
+    while pending:
+        earlier = {step for step, _ in getattr(pending.pop(), "next_functions", ())} - reached
+        reached |= earlier
+        pending.extend(earlier)
+    leaves = {id(getattr(step, "variable", None)) for step in reached}
+    return [i for i, x in enumerate(inputs) if _needs_gradient(x) and id(x) not in leaves]
+
+
+def _needs_gradient(value: object) -> bool:
+    return getattr(value, "requires_grad", False)
+
+
+def _detach_operands(calls: Sequence[Node], positions: Sequence[int]) -> None:
+    """Or the backward of whatever made them would run, on gradients that are None."""
+    for call, position in itertools.product(calls, positions):
+        operand = call.args[2 + position]
+        with call.graph.inserting_before(call):
+            detached = call.graph.call_method("detach", (operand,))
+        detached.meta["example_value"] = value_of(operand).detach()
+        call.update_arg(2 + position, detached)
 
 
 def _under_other_grad_mode(body: GraphModule, at_entry: bool) -> Iterator[Node]:

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from .region_functional import with_node_meta
+from .region_functional import run_with_writes_last, with_node_meta
+from .region_graphs import calls_by_body
 
 _variants: weakref.WeakKeyDictionary[Any, dict[str, dict[object, int]]] = (
     weakref.WeakKeyDictionary()
@@ -38,6 +40,19 @@ def snapshots(operands: Sequence[Any]) -> list[Any]:
         if copy is not operand:
             copy.requires_grad_(operand.requires_grad)
     return copies
+
+
+def unviewed(outputs: Sequence[Any]) -> tuple[Any, ...]:
+    """Autograd would refuse to update a view in place, though nothing else shares its base."""
+    return tuple(x.detach() if torch.is_tensor(x) and x._is_view() else x for x in outputs)
+
+
+def functional_if_nested(forward: Any) -> Callable[..., Any]:
+    """Decorates its joint: inner regions need ``snapshots``, which take functionalization."""
+    body = getattr(forward, "subgraph", forward)
+    if isinstance(body, GraphModule) and calls_by_body(body):
+        return lambda joint: lambda *args: run_with_writes_last(joint, *args)
+    return lambda joint: joint
 
 
 def dense(tangent: torch.Tensor) -> torch.Tensor:
