@@ -19,7 +19,9 @@ from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
+    gpu,
     isolated,  # noqa: F401
+    on_each_device,
     partitioned_on_cpu,
 )
 
@@ -35,6 +37,7 @@ watch = {"partitions": None, "captured": 0}
 
 def halve(x: Tensor) -> Tensor:
     watch["captured"] += bool(watch["partitions"] and watch["partitions"].running)
+    watch["captured"] += x.is_cuda and torch.cuda.is_current_stream_capturing()
     return x.contiguous() / 2
 
 
@@ -108,24 +111,25 @@ def programs(draw, names):
     return Program(tuple(blocks), draw(st.booleans()))
 
 
-def check(program, context=contextlib.nullcontext):
+def check(program, device, context=contextlib.nullcontext, mode=None):
     try:
-        compare(program, nested_compile_region, context)
+        compare(program, nested_compile_region, device, context, mode)
     except AssertionError:
         try:
-            compare(program, lambda f: functools.wraps(f)(lambda *args: f(*args)))
+            compare(program, lambda f: functools.wraps(f)(lambda *args: f(*args)), device)
         except AssertionError:
             assume(False)  # plain torch.compile, with no region and no split, is wrong on it too
         raise
 
 
-def compare(program, mark, context=contextlib.nullcontext):
+def compare(program, mark, device, context=contextlib.nullcontext, mode=None):
     run = program.build(mark)
     # Results are computed from, so that which of them alias is not the program's business.
     # Every input gets a gradient, because a region may give zeros where eager gives None.
     fn = lambda x, state, w: [*(y * 1.5 for y in run(x * 1.5, state, w)), x + w]
     torch.manual_seed(0)
-    args = [torch.randn(4, 4, requires_grad=program.training and i != 1) for i in range(3)]
+    trained = [program.training, False, program.training]
+    args = [torch.randn(4, 4, device=device, requires_grad=flag) for flag in trained]
     try:
         assert_matches_eager(fn, *args, compiled=fn)
     except RuntimeError:
@@ -137,7 +141,9 @@ def compare(program, mark, context=contextlib.nullcontext):
     )
     with exact_masks, warnings.catch_warnings(), context():
         warnings.filterwarnings("ignore", "The region .* was inlined")
-        assert_matches_eager(fn, *args)
+        compiled = torch.compile(fn, fullgraph=True, mode=mode)
+        for call in range(3 if mode else 1):  # CUDA graphs warm up, record and replay
+            assert_matches_eager(fn, *(x + call for x in args), compiled=compiled)
 
 
 MATMUL, MUL = ((((name, 2, 0), ("tanh", 0, 0)), (0, 0)) for name in ("matmul", "mul"))
@@ -145,14 +151,16 @@ RECYCLES_A_SAVED_BUFFER = (("add", 2, 2), (0, 0, 0), ("mul", 5, 5), (0, 0, 0), (
 DONATES_AN_INPUT = (("matmul", 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0))
 
 
+@on_each_device
 @examples
 @example(Program((MATMUL, (RECYCLES_A_SAVED_BUFFER, (0, 0))), True))
 @example(Program((MUL, (DONATES_AN_INPUT, (0, 0))), True))
 @given(programs([name for name in STEPS if "split" not in name]))
-def test_regions_change_nothing(program):
-    check(program)
+def test_regions_change_nothing(device, program):
+    check(program, device)
 
 
+programs_with_splits = programs([n for n in STEPS if n != "dropout"] + ["split", "split_"] * 2)
 WRITES_UNSEEN = (("tanh", 3, 0), ("split_", 7, 4), ("tail", 6, 3)), (0, 5)
 
 
@@ -160,15 +168,26 @@ WRITES_UNSEEN = (("tanh", 3, 0), ("split_", 7, 4), ("tail", 6, 3)), (0, 5)
 @example(
     Program((WRITES_UNSEEN, (((0, 5, 5), (0, 6, 0), ("add_", 5, 2), (0, 4, 7)), (0, 7))), True)
 )
-@given(programs([name for name in STEPS if name != "dropout"] + ["split", "split_"] * 2))
+@given(programs_with_splits)
 def test_splits_change_nothing_and_no_split_op_is_captured(program):
     @contextlib.contextmanager
     def partitioned():
         with partitioned_on_cpu() as watch["partitions"]:
             yield
 
+    check_split(program, "cpu", partitioned)
+
+
+@gpu
+@examples
+@given(programs_with_splits)
+def test_replaying_split_cuda_graphs_changes_nothing(program):
+    check_split(program, "cuda", mode="reduce-overhead")
+
+
+def check_split(*args, **kwargs):
     for op in (halve_op, add_half_op):
         scheduler.register_should_partition_rule(op, lambda *args: True)
     watch["captured"] = 0
-    check(program, partitioned)
+    check(*args, **kwargs)
     assert watch["captured"] == 0
