@@ -52,7 +52,7 @@ def settle_borders(gm: GraphModule, tx: Any) -> None:
             if exporting and any("_vmap_increment" in str(n.target) for n in body.graph.nodes):
                 raise CannotKeepRegion("it uses vmap, and is being exported")
             _drop_needless_sizes(body, calls)
-            if _settle(body, calls, fake_mode):
+            if _settle(body, calls, fake_mode, exporting):
                 twins = (other for other in settled if _same(other, body, fake_mode, exporting))
                 twin = next(twins, body)
                 identifier = settled.setdefault(twin, calls[0].args[1])
@@ -138,7 +138,7 @@ def _digest(body: GraphModule) -> str:
     return hashlib.sha256(repr((code, layouts, body.meta)).encode()).hexdigest()[:8]
 
 
-def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
+def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting: bool) -> bool:
     """False if nothing is left of the region."""
     placeholders = body.graph.find_nodes(op="placeholder")
     if any(isinstance(value_of(node), (torch.SymFloat, torch.SymBool)) for node in placeholders):
@@ -170,8 +170,9 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any) -> bool:
     if not trains and any(map(_needs_gradient, tracked)):
         raise CannotKeepRegion("it starts to record gradients that its caller does not")
 
-    if mutated and (trains or any(map(is_traceable_wrapper_subclass, examples))):
-        _move_writes_out(body, calls, mutated, grad_enabled)
+    # An exported program may be trained later, and run_decompositions loses a body's writes.
+    if mutated and (trains or exporting or any(map(is_traceable_wrapper_subclass, examples))):
+        _move_writes_out(body, calls, mutated, exporting)
         mutated = ()
     if not any(isinstance(value_of(n), torch.Tensor) for n in body.graph.output_node().args[0]):
         if not mutated:  # all that is left is views and sizes, with nothing to compile
@@ -282,11 +283,12 @@ def _like(node: Node, example: Node) -> Node:
 
 
 def _move_writes_out(
-    body: GraphModule, calls: Sequence[Node], mutated: Sequence[int], grad_enabled: bool
+    body: GraphModule, calls: Sequence[Node], mutated: Sequence[int], exporting: bool
 ) -> None:
     """The body updates copies and returns them, and the caller copies them in."""
     graph, outputs = body.graph, list(body.graph.output_node().args[0])
     placeholders, first = graph.find_nodes(op="placeholder"), len(outputs)
+    grad_enabled = body.meta[STATE][-1]
     with graph.inserting_before(placeholders[-1].next):
         for position in mutated:
             original = placeholders[position]
@@ -301,7 +303,9 @@ def _move_writes_out(
                 operand = call.args[2 + position]
                 example = value_of(operand)
                 base = example if example._base is None else example._base
-                untracked = grad_enabled and (base.is_leaf or not example.requires_grad)
+                # When an exported program runs, any of its inputs may need a gradient.
+                untracked = base.is_leaf if example.requires_grad else not exporting
+                untracked &= grad_enabled
                 result = take_result(call, index, operand)
                 if untracked:
                     graph.call_function(torch._C._set_grad_enabled, (False,))
