@@ -487,6 +487,23 @@ def test_export_keeps_keywords_and_side_effects(strict):
     assert_exports(fn, rand(), strict)
 
 
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("nested", [False, True], ids=["flat", "nested"])
+def test_a_decomposed_export_keeps_a_regions_writes(strict, nested):
+    @region
+    def update(x, state):
+        state.add_(x.detach() * 0.5)
+        return x.sin() + state
+
+    block = region(lambda x, state: update(x.cos(), state) * 2) if nested else update
+    fn = lambda x, state: block(block(x, state), state)
+    model = type("Model", (nn.Module,), {"forward": lambda self, x, state: fn(x, state)})()
+    program = torch.export.export(model, (rand(grad=False), rand(grad=False)), strict=strict)
+    assert_matches_eager(fn, rand(), rand(grad=False), compiled=program.module())
+    decomposed = program.run_decompositions().module()
+    assert_matches_eager(fn, rand(grad=False), rand(grad=False), compiled=decomposed)
+
+
 def test_an_exported_region_inside_cond_has_gradients():
     block = region(lambda x: x.sin() * 2)
     assert_exports(lambda x: torch.cond(x.sum() > 0, block, block, (x,)), rand(), strict=True)
