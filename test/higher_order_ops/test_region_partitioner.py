@@ -148,3 +148,17 @@ def test_a_value_that_every_call_computes_alike_is_saved_once():
         torch.compile(fn)(*args)
     assert sum(x.shape == (8, 8) and x.is_floating_point() for x in saved) == 2
     assert_matches_eager(fn, *args)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_backward_recomputes_the_floats_and_bools_made_from_sizes(backend):
+    def scale(x):
+        rows, columns = x.shape
+        return (x.sin() * ((rows + 1) / columns**2)).cos() * (rows > columns) + x
+
+    block = region(scale, partitioner="default_partition")
+    fn = lambda x: block(block(x))
+    compiled = torch.compile(fn, backend=backend, dynamic=True, fullgraph=True)
+    for shape in ((6, 4), (9, 2), (3, 7)):
+        assert_matches_eager(fn, torch.randn(shape, requires_grad=True), compiled=compiled)

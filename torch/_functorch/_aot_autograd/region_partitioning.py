@@ -19,7 +19,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
-from .region_saved_values import relabel_calls, saved_bytes
+from .region_saved_values import recompute_scalars, relabel_calls, saved_bytes
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
@@ -73,6 +73,7 @@ def partitioner_for(
                     stack.enter_context(config.patch(custom_partitioner_fn=chosen))
                     chosen = partition_fn
             forward, backward = chosen(joint, *args, **kwargs)
+        recompute_scalars(forward, backward)
         for half in (forward, backward):
             half.meta[NAME] = body.meta.get(NAME)
         forward.meta[SAVED_BYTES] = saved_bytes(forward, kwargs["num_fwd_outputs"])

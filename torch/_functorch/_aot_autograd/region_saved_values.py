@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,14 @@ from torch._guards import detect_fake_mode
 from torch._higher_order_ops.region_graphs import (
     calls_by_body,
     move_aliases_out,
+    replace_node,
     storages,
     value_of,
 )
 from torch._inductor.op_arguments import bind
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -66,6 +69,43 @@ def with_random_results(saved: list[Node], joint: torch.fx.Graph) -> list[Node]:
     ]
     results = [result for call in calls for result in call.users if value_of(result) is not None]
     return list(dict.fromkeys([*(node for node in saved if node not in calls), *results]))
+
+
+def recompute_scalars(forward: GraphModule, backward: GraphModule) -> None:
+    """A call takes no symbolic float or bool, so backward gets the sizes that they come from."""
+    graph, output = backward.graph, forward.graph.output_node()
+    placeholders = graph.find_nodes(op="placeholder")
+    scalars = list(itertools.takewhile(is_sym_node, placeholders))
+    if not any(map(_is_float_or_bool, scalars)):
+        return
+    # Saved scalars are the last outputs of forward, and the first inputs of backward.
+    outputs: Any = output.args[0]
+    saved = list(zip(outputs[-len(scalars) :], scalars, strict=True))
+    sizes = [node for node, _ in saved if not _is_float_or_bool(node)]
+    known = {node: taken for node, taken in saved if node in sizes}
+    start = placeholders[-1].next
+
+    def in_backward(node: Node) -> Node:
+        if node not in known and _is_float_or_bool(node):
+            with graph.inserting_before(start):
+                known[node] = graph.node_copy(node, in_backward)
+        elif node not in known:
+            with graph.inserting_before(placeholders[len(scalars)]):
+                known[node] = graph.placeholder(f"saved_{node.name}")
+            known[node].meta = dict(node.meta)
+            sizes.append(node)
+        return known[node]
+
+    for node, taken in saved:
+        if _is_float_or_bool(node):
+            replace_node(taken, in_backward(node))
+    output.args = ((*outputs[: -len(scalars)], *sizes),)
+    forward.recompile()
+    backward.recompile()
+
+
+def _is_float_or_bool(node: Node) -> bool:
+    return isinstance(value_of(node), (torch.SymFloat, torch.SymBool))
 
 
 def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
