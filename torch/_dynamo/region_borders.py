@@ -35,6 +35,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .region_tracing import STATE, first_line, restart_inlined
+from .utils import _disable_saved_tensors_hooks_during_tracing
 
 
 def settle_borders(gm: GraphModule, tx: Any) -> None:
@@ -199,6 +200,7 @@ def _running(body: GraphModule, fake_mode: Any) -> Iterator[None]:
         fake_mode,
         fake_mode.shape_env.ignore_fresh_unbacked_symbols(),
         enable_python_dispatcher(),
+        _disable_saved_tensors_hooks_during_tracing(),
         restored(body.meta[STATE]),
     ):
         yield
