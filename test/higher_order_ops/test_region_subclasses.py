@@ -44,3 +44,53 @@ def test_dtensors(mesh):
         return block(block(x, w), w).to_local()
 
     assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
+
+
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_an_unused_dtensor_result(mesh):
+    block = region(lambda x, w: (x * w, (x + w).tanh()))
+
+    def fn(x, w):
+        x, w = (DTensor.from_local(t, mesh, [Shard(0)]) for t in (x, w))
+        return sum(block(block(x, w)[0], w)).to_local()
+
+    assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
+
+
+def assert_pairs_match_eager(fn):
+    results = []
+    for run in (fn, torch.compile(fn, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(0)
+        x, w = (TwoTensor(torch.randn(4, 4), torch.randn(4, 4)).requires_grad_() for _ in "xw")
+        y = run(x, w)
+        results.append([(t.a, t.b) for t in (y, *torch.autograd.grad(y, (x, w), y.detach()))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_calls_that_leave_different_results_unused():
+    block = region(lambda x, w: (x * w, (x + w).tanh()))
+    assert_pairs_match_eager(lambda x, w: block(block(x, w)[0], w)[1])
+
+
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_nested_regions():
+    inner = region(lambda x, w: (x + w, w.sin()))
+    outer = region(lambda x, w: inner(*inner(x @ w / 2, w)))
+    assert_pairs_match_eager(lambda x, w: outer(*outer(x, w))[0])
+
+
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_tangents_of_another_kind_get_their_own_backward():
+    class Averaged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return (grad.a + grad.b) / 2
+
+    torch._dynamo.allow_in_graph(Averaged)
+    block = region(lambda x, w: (x * w).tanh())
+    assert_pairs_match_eager(lambda x, w: block(Averaged.apply(block(x, w)), w))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -51,7 +52,7 @@ def functional_if_nested(forward: Any) -> Callable[..., Any]:
     """Decorates its joint: inner regions need ``snapshots``, which take functionalization."""
     body = getattr(forward, "subgraph", forward)
     if isinstance(body, GraphModule) and calls_by_body(body):
-        return lambda joint: lambda *args: run_with_writes_last(joint, *args)
+        return lambda joint: functools.partial(run_with_writes_last, joint)
     return lambda joint: joint
 
 

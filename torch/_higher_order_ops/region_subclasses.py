@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from .region_functional import with_node_meta
+from .region_functional import run_with_writes_last, with_node_meta
 from .region_options import inherit_meta
 from .utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
 
@@ -21,6 +22,7 @@ Rebuild = Callable[[Iterator[Any]], list[Any]]
 # For a graph on plain tensors, how to wrap its outputs again.
 _rebuilders: weakref.WeakKeyDictionary[GraphModule, Rebuild] = weakref.WeakKeyDictionary()
 _plain_bodies: weakref.WeakKeyDictionary[Any, GraphModule] = weakref.WeakKeyDictionary()
+_kinds_seen: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
 
 
 def example(value: Any) -> Any:
@@ -58,6 +60,42 @@ def call_unwrapped(hop: Any, body: Any, identifier: str, operands: Sequence[Any]
     return tuple(_rebuilders[body](iter(hop(body, identifier, *flat))))
 
 
+def note_outputs(ctx: Any, outputs: Sequence[Any]) -> None:
+    """For ``all_tangents``: autograd would give an unused subclass plain zeros."""
+    if any(map(is_traceable_wrapper_subclass, outputs)):
+        ctx.set_materialize_grads(False)
+        ctx._outputs = [x.detach() if torch.is_tensor(x) else None for x in outputs]
+
+
+def all_tangents(ctx: Any, tangents: tuple[Any, ...]) -> tuple[Any, ...]:
+    filled = list(tangents)
+    for index, output in enumerate(getattr(ctx, "_outputs", ())):
+        if filled[index] is None and output is not None:
+            is_ignored = index in ctx._output_metadata.indexes_with_no_grad
+            filled[index] = output if is_ignored else torch.zeros_like(output)
+    return tuple(filled)
+
+
+def kinds_key(subgraph: Any, tangents: Sequence[torch.Tensor]) -> int:
+    """Equal for tangents that wrap alike, and so may share a backward graph.
+
+    A number, because what a subclass says about itself need not be hashable.
+    """
+    kinds, seen = [*map(_kind, tangents)], _kinds_seen.setdefault(subgraph, [])
+    if kinds not in seen:
+        seen.append(kinds)
+    return seen.index(kinds)
+
+
+def _kind(value: Any) -> object:
+    if not is_traceable_wrapper_subclass(value):
+        return None
+    names, context = value.__tensor_flatten__()
+    inner = [x for x in (getattr(value, name) for name in names) if torch.is_tensor(x)]
+    layouts = [(x.dtype, str((x.shape, x.stride(), x.storage_offset())), _kind(x)) for x in inner]
+    return type(value), names, context, layouts
+
+
 def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., GraphModule]:
     def trace(fn: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
         return _maybe_reenter_make_fx(fn, **options)(*args)
@@ -72,13 +110,17 @@ def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., G
 def _trace(trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]) -> GraphModule:
     flat, rebuild_operands = _flatten(operands, track_grad=torch.is_grad_enabled())
     rebuilders = []
+    functionalizes = getattr(fn, "func", None) is run_with_writes_last
+    if functionalizes:  # which must happen to the plain tensors, as it does outside a region
+        (fn,) = fn.args
 
     def on_plain_tensors(*inner: Any) -> tuple[Any, ...]:
         outputs, rebuild = _flatten(with_node_meta(fn)(*rebuild_operands(iter(inner))))
         rebuilders.append(rebuild)
         return tuple(outputs)
 
-    gm = trace(on_plain_tensors, flat)
+    functional = functools.partial(run_with_writes_last, on_plain_tensors)
+    gm = trace(functional if functionalizes else on_plain_tensors, flat)
     _rebuilders[gm] = rebuilders[0]
     return gm
 
