@@ -286,6 +286,50 @@ def test_a_call_without_a_gradient_among_equal_calls():
 # ---- ordinary code
 
 
+CHANGES = {
+    "add_": lambda value, w: value.add_(w.sum()),
+    "detach_": lambda value, w: value.detach_(),
+    "t_": lambda value, w: value.t_(),
+    "as_strided_": lambda value, w: value.as_strided_((2, 2), (1, 2)),
+}
+
+
+@pytest.mark.parametrize("changed", ["operand", "result"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_caller_changes_in_place_what_a_call_was_traced_with(change, changed):
+    block = region(lambda x: (x + 1).cumsum(-1).flatten().view(x.shape) + x.mean(0))
+
+    def fn(x, w):
+        operand = x * 2 if change == "detach_" else x.detach() * 2
+        result = block(operand)
+        CHANGES[change](operand if changed == "operand" else result, w)
+        return result * 2, block(x * 3) * 2, x * w
+
+    compiled = torch.compile(fn, fullgraph=True, backend="aot_eager")
+    assert_matches_eager(fn, rand(2, 3), rand(2, 3), compiled=compiled)
+
+
+def test_an_operand_that_needs_a_gradient_once_the_region_has_updated_it():
+    block = region(lambda x, w: (x + 1, x.add_(w))[0])
+
+    def fn(x, w):
+        total = x.detach() * 2
+        return block(total, w) * block(total, w) + x
+
+    assert_matches_eager(fn, rand(), rand())
+
+
+def test_a_write_keeps_its_gradient_though_the_caller_detaches_the_operand_later():
+    block = region(lambda x, w: x.add_(w.sin()) + 1)
+
+    def fn(x, w):
+        total = x * 2
+        result = block(total, w) + total
+        return result * total.detach_()
+
+    assert_matches_eager(fn, rand(), rand())
+
+
 @training
 def test_an_inner_region_returns_a_value_that_the_outermost_caller_uses_again(grad):
     swap = region(lambda x, y: (y, x))

@@ -34,6 +34,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from . import region_examples
 from .region_tracing import STATE, first_line, restart_inlined
 from .utils import _disable_saved_tensors_hooks_during_tracing
 
@@ -141,6 +142,7 @@ def _digest(body: GraphModule) -> str:
 
 def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting: bool) -> bool:
     """False if nothing is left of the region."""
+    traced = region_examples.recall(body)
     placeholders = body.graph.find_nodes(op="placeholder")
     if any(isinstance(value_of(node), (torch.SymFloat, torch.SymBool)) for node in placeholders):
         raise CannotKeepRegion("it takes a symbolic float or bool; pass a tensor instead")
@@ -164,10 +166,10 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting:
     switched = set(_under_other_grad_mode(body, grad_enabled))
     for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
         move_aliases_out(body, calls, may_move=lambda n: n not in switched and _is_torchs_own(n))
-    results = [*map(value_of, body.graph.output_node().all_input_nodes)]
+    results = [traced.get(n, value_of(n)) for n in body.graph.output_node().all_input_nodes]
     if any(x.is_conj() or x.is_neg() for x in (*examples, *results) if torch.is_tensor(x)):
         raise CannotKeepRegion("it takes or returns a lazily conjugated or negated tensor")
-    tracked = [*results, *map(value_of, switched if mutated else ())]
+    tracked = [*results, *(traced.get(n, value_of(n)) for n in switched if mutated)]
     if not trains and any(map(_needs_gradient, tracked)):
         raise CannotKeepRegion("it starts to record gradients that its caller does not")
 
@@ -306,7 +308,8 @@ def _move_writes_out(
                 example = value_of(operand)
                 base = example if example._base is None else example._base
                 # When an exported program runs, any of its inputs may need a gradient.
-                untracked = base.is_leaf if example.requires_grad else not exporting
+                may_need_one = exporting or value_of(placeholders[position]).requires_grad
+                untracked = base.is_leaf if example.requires_grad else not may_need_one
                 untracked &= grad_enabled
                 result = take_result(call, index, operand)
                 if untracked:

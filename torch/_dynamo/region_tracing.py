@@ -17,7 +17,7 @@ from torch._higher_order_ops.region_graphs import CannotKeepRegion, value_of
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from . import config, exc
+from . import config, exc, region_examples
 
 STATE = "nested_region_state"
 _INHERITS = "nested_region_enclosing_options"
@@ -80,6 +80,7 @@ def mark_body(body: GraphModule, variable: Any) -> None:
     """Before the body is compared with earlier ones."""
     body.meta[region_options.NAME] = region_name(variable.realize())
     body.meta[STATE] = ambient_state()
+    region_examples.remember(body)
     if options := _options(variable):
         body.meta[region_options.OPTIONS] = options
     if inherited := tuple(filter(None, _enclosing[:-1])):
@@ -116,7 +117,7 @@ def same_details(a: GraphModule, b: GraphModule) -> bool:
 
 def _details(node: Node) -> object:
     if node.op == "placeholder":
-        return _kind(value_of(node))
+        return _kind(value_of(node)), region_examples.traced_traits(node)
     leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     numbers = [repr(leaf) for leaf in leaves if isinstance(leaf, (int, float, complex))]
