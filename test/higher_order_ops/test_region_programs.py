@@ -59,6 +59,7 @@ STEPS = {
     "view": lambda a, b: a.reshape(2, 8).view(4, 4),
     "tail": lambda a, b: torch.cat([a, b * 2])[3:7],
     "same": lambda a, b: a,
+    "detach": lambda a, b: a.detach(),
     "dropout": lambda a, b: F.dropout(a, 0.5),
     "add_": lambda a, b: a.add_(b * 0.5),
     "row_": lambda a, b: (a[1].copy_(b[2] * 0.5), a)[1],

@@ -759,12 +759,19 @@ def without_grad(block, x):
     return y * x
 
 
+def uses_its_operand_again(block, x):
+    y, z = x * 2, x * 3
+    return block(y) * block(z) + y * x + z
+
+
 @pytest.mark.parametrize(
     ("body", "call", "cause"),
     [
         (hooks_its_input, twice, "puts a hook on a tensor"),
         (enables_grad, without_grad, "starts to record gradients"),
         (disables_grad, twice, "leaves the grad mode"),
+        (lambda x: x.detach_() + 1, uses_its_operand_again, "calls detach_"),
+        (lambda x: x.detach().add_(x.cos().detach() * (x + 1)), twice, "alias made by detach"),
         (prints, twice, "has an ordered effect"),
         (lambda x: (writes_and_views(x), x * 2), lambda f, x: sum(f(x * 2)), "writes_and_views"),
         (lambda x: x.sin(), lambda f, x: torch.vmap(f)(x), "under a torch.func transform"),

@@ -57,6 +57,17 @@ def test_an_unused_dtensor_result(mesh):
     assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
 
 
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_a_dtensor_result_that_wraps_an_input(mesh):
+    block = region(lambda x, w: (DTensor.from_local(x, mesh, [Shard(0)]), (x * w).tanh()))
+
+    def fn(x, w):
+        wrapped, y = block(x * 2, w)
+        return (wrapped * 2).to_local() + block(y, w)[1]
+
+    assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
+
+
 def assert_pairs_match_eager(fn):
     results = []
     for run in (fn, torch.compile(fn, fullgraph=True, backend="aot_eager")):

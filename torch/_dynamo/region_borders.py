@@ -24,6 +24,7 @@ from torch._higher_order_ops.region_graphs import (
     retarget,
     set_outputs,
     splice,
+    storages,
     take_result,
     unbacked_symbols,
     value_of,
@@ -37,6 +38,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from . import region_examples
 from .region_tracing import STATE, first_line, restart_inlined
 from .utils import _disable_saved_tensors_hooks_during_tracing
+
+_GRADIENT_SWITCHES = "detach_", "requires_grad_"
 
 
 def settle_borders(gm: GraphModule, tx: Any) -> None:
@@ -146,6 +149,8 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting:
     placeholders = body.graph.find_nodes(op="placeholder")
     if any(isinstance(value_of(node), (torch.SymFloat, torch.SymBool)) for node in placeholders):
         raise CannotKeepRegion("it takes a symbolic float or bool; pass a tensor instead")
+    if _switches_an_inputs_gradient(body):
+        raise CannotKeepRegion("it calls detach_ or requires_grad_ on an input")
     mutated, has_effects = _writes_and_effects(body, fake_mode)
     for call in calls:
         operands = [value_of(operand) for operand in call.args[2:]]
@@ -164,8 +169,17 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting:
     if unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(examples):
         raise CannotKeepRegion("a size that it computes from data is needed outside it")
     switched = set(_under_other_grad_mode(body, grad_enabled))
+
+    def may_move(alias: Node) -> bool:
+        value = value_of(alias)
+        # Detached, then updated in place: making it again would not bring its history along.
+        has_own_history = (
+            _needs_gradient(traced.get(alias, value)) and not value._is_view() and value._version
+        )
+        return alias not in switched and _is_torchs_own(alias) and not has_own_history
+
     for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
-        move_aliases_out(body, calls, may_move=lambda n: n not in switched and _is_torchs_own(n))
+        move_aliases_out(body, calls, may_move)
     results = [traced.get(n, value_of(n)) for n in body.graph.output_node().all_input_nodes]
     if any(x.is_conj() or x.is_neg() for x in (*examples, *results) if torch.is_tensor(x)):
         raise CannotKeepRegion("it takes or returns a lazily conjugated or negated tensor")
@@ -187,6 +201,17 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting:
         _detach_operands(calls, _without_gradient(body, fake_mode))
     body.meta[MUTATED] = mutated
     return True
+
+
+def _switches_an_inputs_gradient(body: GraphModule) -> bool:
+    """No trial run shows it, and the caller's tensor would stay as it was."""
+    inputs = storages([*map(value_of, body.graph.find_nodes(op="placeholder"))])
+    return any(
+        str(getattr(node.target, "__name__", node.target)).partition(".")[0] in _GRADIENT_SWITCHES
+        and storages([*map(value_of, node.all_input_nodes)]) & inputs
+        for node in body.graph.nodes
+        if node.op in ("call_method", "call_function")
+    )
 
 
 def _is_torchs_own(node: Node) -> bool:
