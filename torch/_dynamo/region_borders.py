@@ -145,7 +145,7 @@ def _digest(body: GraphModule) -> str:
 
 def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting: bool) -> bool:
     """False if nothing is left of the region."""
-    traced = region_examples.recall(body)
+    tracked = region_examples.recall(body)
     placeholders = body.graph.find_nodes(op="placeholder")
     if any(isinstance(value_of(node), (torch.SymFloat, torch.SymBool)) for node in placeholders):
         raise CannotKeepRegion("it takes a symbolic float or bool; pass a tensor instead")
@@ -173,18 +173,16 @@ def _settle(body: GraphModule, calls: Sequence[Node], fake_mode: Any, exporting:
     def may_move(alias: Node) -> bool:
         value = value_of(alias)
         # Detached, then updated in place: making it again would not bring its history along.
-        has_own_history = (
-            _needs_gradient(traced.get(alias, value)) and not value._is_view() and value._version
-        )
+        has_own_history = alias in tracked and not value._is_view() and value._version
         return alias not in switched and _is_torchs_own(alias) and not has_own_history
 
     for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
         move_aliases_out(body, calls, may_move)
-    results = [traced.get(n, value_of(n)) for n in body.graph.output_node().all_input_nodes]
-    if any(x.is_conj() or x.is_neg() for x in (*examples, *results) if torch.is_tensor(x)):
+    results = body.graph.output_node().all_input_nodes
+    crossing = filter(torch.is_tensor, (*examples, *map(value_of, results)))
+    if any(x.is_conj() or x.is_neg() for x in crossing):
         raise CannotKeepRegion("it takes or returns a lazily conjugated or negated tensor")
-    tracked = [*results, *(traced.get(n, value_of(n)) for n in switched if mutated)]
-    if not trains and any(map(_needs_gradient, tracked)):
+    if not trains and tracked.intersection([*results, *(switched if mutated else ())]):
         raise CannotKeepRegion("it starts to record gradients that its caller does not")
 
     # An exported program may be trained later, and run_decompositions loses a body's writes.

@@ -6,38 +6,40 @@ gradient in place.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch._higher_order_ops.region_graphs import value_of
 from torch.fx import GraphModule, Node
 
-_TRACED = "nested_region_traced_value"
+_INPUT = "nested_region_traced_input"
+_TRACKED = "nested_region_traced_requires_grad"
 
 
 def remember(body: GraphModule) -> None:
-    border = *body.graph.find_nodes(op="placeholder"), *body.graph.output_node().all_input_nodes
-    for node in border:
+    for node in body.graph.nodes:
         if torch.is_tensor(value := value_of(node)):
-            node.meta[_TRACED] = value.detach().requires_grad_(value.requires_grad)
+            node.meta[_TRACKED] = value.requires_grad
+            if node.op == "placeholder":
+                node.meta[_INPUT] = value.detach().requires_grad_(value.requires_grad)
 
 
-def traced_traits(node: Node) -> object:
-    return _traits(node.meta[_TRACED]) if _TRACED in node.meta else None
+def traced_traits(placeholder: Node) -> object:
+    return _traits(placeholder.meta[_INPUT]) if _INPUT in placeholder.meta else None
 
 
-def recall(body: GraphModule) -> dict[Node, Any]:
-    """Gives the inputs their values back. Returns those of the results, which stay the caller's."""
-    traced = {node: node.meta.pop(_TRACED) for node in body.graph.nodes if _TRACED in node.meta}
-    changed = {
-        id(value_of(node)): value
-        for node, value in traced.items()
-        if node.op == "placeholder" and _traits(value) != _traits(value_of(node))
-    }
-    for node in body.graph.nodes:  # an in-place op has the very value of its operand
-        if id(value_of(node)) in changed:
+def recall(body: GraphModule) -> set[Node]:
+    """Gives the inputs their values back, and returns the nodes that needed a gradient."""
+    changed = {}
+    for node in body.graph.find_nodes(op="placeholder"):
+        traced = node.meta.pop(_INPUT, None)
+        if traced is not None and _traits(traced) != _traits(value_of(node)):
+            changed[id(value_of(node))] = traced
+    tracked = set()
+    for node in body.graph.nodes:
+        if id(value_of(node)) in changed:  # an in-place op has the very value of its operand
             node.meta["example_value"] = changed[id(value_of(node))]
-    return traced
+        if node.meta.pop(_TRACKED, getattr(value_of(node), "requires_grad", False)):
+            tracked.add(node)
+    return tracked
 
 
 def _traits(value: torch.Tensor) -> object:
