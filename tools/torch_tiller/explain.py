@@ -98,4 +98,4 @@ def _tuning(record: Record) -> Iterator[str]:
     yield "</table>"
 
 
-_SECTIONS = {"region": _region, "partitions": _partitions, "tuning": _tuning}
+_SECTIONS = {"region": _region, "inlined": _region, "partitions": _partitions, "tuning": _tuning}

@@ -37,9 +37,31 @@ def _inlined_regions(tx: Any) -> set[str]:
     return vars(tx.speculation_log).setdefault("inlined_regions", set())
 
 
+def unmarked_regions(tx: Any) -> set[str]:
+    """Return the names of this frame's regions that Dynamo found, and the user did not mark."""
+    return vars(tx.speculation_log).setdefault("unmarked_regions", set())
+
+
+def in_region() -> bool:
+    return bool(_enclosing)
+
+
+def record_inlined(tx: Any, name: str, cause: str) -> None:
+    """Put the cause in the record of decisions, once for each frame."""
+    from torch._inductor import decisions
+
+    recorded = vars(tx.speculation_log).setdefault("recorded_causes", set())
+    if (name, cause) not in recorded:
+        recorded.add((name, cause))
+        decisions.publish([{"kind": "inlined", "name": name, "cause": cause}])
+
+
 def restart_inlined(tx: Any, name: str, cause: str) -> NoReturn:
     """Has the frame traced again, with plain calls in the region's place."""
-    _report_inlined(name, cause)
+    if name in unmarked_regions(tx):
+        record_inlined(tx, name, cause)
+    else:
+        _report_inlined(name, cause)
     _inlined_regions(tx).add(name)
     tx.speculation_log.clear()
     raise exc.RestartAnalysis(restart_reason=cause) from None

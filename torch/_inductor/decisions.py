@@ -26,6 +26,7 @@ Record = dict[str, Any]
 
 _logs = {
     "region": getArtifactLogger(__name__, "compile_regions"),
+    "inlined": getArtifactLogger(__name__, "compile_regions"),
     "partitions": getArtifactLogger(__name__, "cudagraph_partitions"),
     "tuning": getArtifactLogger(__name__, "custom_op_tuning"),
 }
@@ -66,6 +67,12 @@ def record(kind: str, **fields: object) -> Record:
     return entry
 
 
+def adopt(records: Sequence[Record]) -> None:
+    """Adds records that were made before the graph being compiled existed."""
+    for entry in records:
+        record(**{key: value for key, value in entry.items() if key != "graph"})
+
+
 def recorded(graph: GraphLowering) -> list[Record]:
     return _pending.get(graph, [])
 
@@ -89,8 +96,12 @@ def publish(records: Sequence[Record]) -> None:
 
 
 def describe(entry: Record) -> str:
-    lines = {"region": _region, "partitions": _partitions, "tuning": _tuning}[entry["kind"]]
-    return "\n  ".join(lines(entry))
+    lines = {"region": _region, "inlined": _inlined, "partitions": _partitions, "tuning": _tuning}
+    return "\n  ".join(lines[entry["kind"]](entry))
+
+
+def _inlined(entry: Record) -> Iterator[str]:
+    yield f"block {entry['name']} is inlined, because {entry['cause']}"
 
 
 def _region(entry: Record) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._inductor import compat
@@ -16,13 +16,24 @@ from torch._inductor.op_tuning.options import (
     Dispatch,
     InputGenerator,
     Registration,
+    Unsupported,
     checked_candidates,
 )
+from torch._inductor.op_tuning.patterns import registry as patterns
 from torch._inductor.select_algorithm import ExternKernelChoice
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 
-__all__ = ["CustomOpConfig", "autotune_custom_op", "register_custom_op_autotuning"]
+if TYPE_CHECKING:
+    from torch._inductor.op_tuning.patterns.sites import Pattern
+
+__all__ = [
+    "CustomOpConfig",
+    "Unsupported",
+    "autotune_custom_op",
+    "register_custom_op_autotuning",
+    "register_pattern_autotuning",
+]
 
 
 def register_custom_op_autotuning(
@@ -77,15 +88,7 @@ def register_custom_op_autotuning(
         register_custom_op_autotuning(matmul, [CustomOpConfig(split_k, splits=n) for n in (4, 16)])
     """
     op = _overload(custom_op)
-    if configs is not None and config_generator is not None:
-        raise ValueError("Cannot specify both 'configs' and 'config_generator'. Pass one of them.")
-    if configs is None and config_generator is None:
-        raise ValueError("Must specify either 'configs' or 'config_generator'")
-    if config_generator is not None and not callable(config_generator):
-        raise TypeError(f"config_generator must be callable, got {type(config_generator)}")
-    candidates = () if configs is None else checked_candidates(configs, "configs")
-    if configs is not None and not candidates:
-        raise ValueError("At least one config must be provided")
+    candidates = _checked_configs(configs, config_generator)
     registry.register(
         Registration(
             op,
@@ -100,6 +103,81 @@ def register_custom_op_autotuning(
             Accuracy(check, rtol, atol),
         )
     )
+
+
+def register_pattern_autotuning(
+    pattern: Callable[..., Any] | Pattern,
+    example_inputs: Sequence[Any] | None = None,
+    configs: Sequence[CustomOpConfig] | None = None,
+    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]] | None = None,
+    name: str | None = None,
+    input_gen_fns: Mapping[str, InputGenerator] | None = None,
+    dispatch_on: dict[str, Any] | None = None,
+    split_points: Sequence[int] | None = None,
+    min_speedup_threshold: float = 1.0,
+    benchmark_with_cudagraphs: bool = False,
+    include_fallback: bool = True,
+    *,
+    check: bool | Checker = True,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> patterns.PatternHandle:
+    """Makes Inductor tune all code that computes what ``pattern`` does, as if it were an op.
+
+    The matched code always competes. The other arguments are those of
+    :func:`register_custom_op_autotuning`.
+
+    Args:
+        pattern: a function of tensors and numbers. It may write to its arguments. A ``Pattern``
+            object can have optional parts instead, as the built-in ones do.
+        example_inputs: arguments on which the function can be traced. It matches at other sizes,
+            ranks and dtypes too, and with other values for the numbers among them.
+
+    Returns:
+        A handle with ``remove()``, which is also a context manager.
+
+    Example::
+
+        def gated(x, gate, up):
+            return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+        def one_matmul(x, gate, up):
+            a, b = F.linear(x, torch.cat([gate, up])).chunk(2, -1)
+            return F.silu(a) * b
+
+        examples = torch.randn(5, 8), torch.randn(6, 8), torch.randn(6, 8)
+        with register_pattern_autotuning(gated, examples, [CustomOpConfig(one_matmul)]):
+            torch.compile(model)(x)
+    """
+    from torch._inductor.op_tuning.patterns.sites import Pattern
+    from torch._inductor.op_tuning.patterns.traced import TracedPattern
+
+    candidates = _checked_configs(configs, config_generator)
+    if any(candidate.decomposition is None for candidate in candidates):
+        raise ValueError("A pattern's configs each need a function. The matched code competes anyway.")
+    if not include_fallback:
+        raise ValueError("The code that a pattern matches always competes. Drop include_fallback.")
+    if not isinstance(pattern, Pattern):
+        if not callable(pattern):
+            raise TypeError(f"pattern must be a function, got {type(pattern)}")
+        if not isinstance(example_inputs, (list, tuple)):
+            raise TypeError(
+                "example_inputs must be a tuple of arguments for the pattern, such as (x,), "
+                f"got {type(example_inputs)}"
+            )
+        pattern = TracedPattern(pattern, example_inputs)
+    options = Registration(
+        None,
+        f"{pattern.name}_autotuned" if name is None else name,
+        candidates,
+        config_generator,
+        _checked_generators(input_gen_fns),
+        Dispatch.parse(dispatch_on, split_points),
+        float(min_speedup_threshold),
+        benchmark_with_cudagraphs,
+        accuracy=Accuracy(check, rtol, atol),
+    )
+    return patterns.register(pattern, options)
 
 
 def autotune_custom_op(
@@ -178,6 +256,19 @@ def _overload(op: object) -> OpOverload:
             f"got {type(op)}"
         )
     return op
+
+
+def _checked_configs(configs: object, config_generator: object) -> tuple[CustomOpConfig, ...]:
+    if configs is not None and config_generator is not None:
+        raise ValueError("Cannot specify both 'configs' and 'config_generator'. Pass one of them.")
+    if configs is None and config_generator is None:
+        raise ValueError("Must specify either 'configs' or 'config_generator'")
+    if config_generator is not None and not callable(config_generator):
+        raise TypeError(f"config_generator must be callable, got {type(config_generator)}")
+    candidates = () if configs is None else checked_candidates(configs, "configs")
+    if configs is not None and not candidates:
+        raise ValueError("At least one config must be provided")
+    return candidates
 
 
 def _checked_generators(generators: Mapping[str, InputGenerator] | None) -> dict[str, Any]:

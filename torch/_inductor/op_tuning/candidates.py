@@ -14,11 +14,12 @@ from .. import compat
 from ..virtualized import V
 from .call import Call
 from .errors import Rejected, warn
-from .options import CustomOpConfig, Registration, checked_candidates, label
+from .options import CustomOpConfig, Registration, Unsupported, checked_candidates, label
 from .tracing import Implementation, op_body, trace
 from .triton_launches import with_traceable_launches
 
 THE_OP = "the op itself"
+LEFT_OUT = "left out"
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,11 @@ class Candidate:
     config_patches: Mapping[str, Any] = field(default_factory=dict)
     # If set, the op itself stands in, with these arguments, when ``run`` cannot be traced.
     op_arguments: Mapping[str, Any] | None = None
+    unsupported: str | None = None  # why it does not take this call
 
     def implement(self, call: Call) -> Implementation | Rejected:
+        if self.unsupported:
+            return Rejected(LEFT_OUT, self.unsupported)
         if self.run is not None:
             try:
                 return Implementation(self.name, call, trace(call, self.run), self.config_patches)
@@ -77,8 +81,19 @@ def from_configs(
             if fn is None or config.params.keys() <= call.arguments.keys():
                 op_arguments = {k: v for k, v in config.params.items() if not call.was_passed(k)}
         run = fn and functools.partial(call.invoke, with_traceable_launches(fn), config.params)
-        candidates.append(Candidate(candidate_name, run, config.config_patches, op_arguments))
+        patches, unsupported = config.config_patches, _unsupported(config, call)
+        candidates.append(Candidate(candidate_name, run, patches, op_arguments, unsupported))
     return candidates
+
+
+def _unsupported(config: CustomOpConfig, call: Call) -> str | None:
+    if config.supports is None:
+        return None
+    with V.fake_mode:
+        answer = call.invoke(config.supports, {}, call.inputs)
+    if isinstance(answer, Unsupported):
+        return answer.reason
+    return None if answer else "it does not support these arguments"
 
 
 def unique_names(names: Sequence[str]) -> list[str]:

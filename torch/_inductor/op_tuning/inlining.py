@@ -16,7 +16,7 @@ from ..lowering import clone
 from ..op_arguments import bind
 from ..utils import is_pointwise_use
 from ..virtualized import V
-from .registry import not_tuning
+from .registry import SETTINGS, not_tuning
 from .tracing import Implementation
 
 aten = torch.ops.aten
@@ -55,6 +55,20 @@ def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]
         for operation in V.graph.operations[start:]:
             compat.set_config_patches(operation, dict(implementation.config_patches))
     return outputs
+
+
+def lower_with_settings(node: Node, args: Any, kwargs: Any) -> Any:
+    """Lower one node of a candidate that has settings, and has already been put in the graph."""
+    start, settings = len(V.graph.operations), node.meta.pop(SETTINGS)
+    with config.patch(dict(settings)):
+        result = V.graph.call_function(node.target, args, kwargs)
+        is_result = any(SETTINGS not in user.meta for user in node.users)
+        if is_result and isinstance(result, ir.TensorBox):
+            result.realize()
+    node.meta[SETTINGS] = settings
+    for operation in V.graph.operations[start:]:
+        compat.set_config_patches(operation, dict(settings))
+    return result
 
 
 def _private_copy(gm: GraphModule) -> GraphModule:

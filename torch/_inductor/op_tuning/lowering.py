@@ -53,8 +53,8 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
     # A mutating node may keep the value of the functional one that it was made from.
     call = Call(op, bind(op, *values), node.meta.get("val") if op._schema.returns else None)
     plan = kept_out = None
-    if obstacle := _obstacle(node, call):
-        log.info("Not tuning %s, because %s", op, obstacle)
+    if cause := obstacle(node.all_input_nodes, [node], call):
+        log.info("Not tuning %s, because %s", op, cause)
     else:
         # Graph passes may have changed strides; the op is promised the ones it has in eager.
         eager = call.select_inputs(bind(op, *node.meta.get("eager_input_vals", values)))
@@ -77,12 +77,13 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
     return call.with_outputs(outputs)
 
 
-def _obstacle(node: Node, call: Call) -> str | None:
-    sources = [source.meta.get("val") for source in node.all_input_nodes]
+def obstacle(inputs: Sequence[Node], nodes: Sequence[Node], call: Call) -> str | None:
+    """Return why ``nodes``, which read ``inputs`` and make up the call, cannot be tuned."""
+    sources = [source.meta.get("val") for source in inputs]
     written = [call.inputs[position] for position in call.mutated]
     if not all(isinstance(value, (torch.Tensor, torch.SymInt)) for value in sources):
         return "an argument is neither a tensor, a size nor a constant"
-    if node.meta.get("unbacked_bindings"):
+    if any(node.meta.get("unbacked_bindings") for node in nodes):
         return "the size of its result depends on data"
     if len(call.outputs) != sum(leaf is not None for leaf in pytree.tree_leaves(call.result)):
         return "it returns something other than tensors"

@@ -27,12 +27,32 @@ def label(fn: Callable[..., Any] | None, params: Mapping[str, object]) -> str:
     return ", ".join([name, *shown])
 
 
+@dataclass(frozen=True)
+class Unsupported:
+    """What a ``supports`` predicate may return instead of False, to have its reason recorded."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def _has_parameter(fn: Callable[..., Any] | None, name: str) -> bool:
+    try:
+        return fn is not None and name in inspect.signature(fn).parameters
+    except (TypeError, ValueError):
+        return False
+
+
 class CustomOpConfig:
-    """One candidate implementation of a custom op.
+    """One candidate implementation of a custom op or a pattern.
 
     Args:
         decomposition: a function with the op's arguments. Without one, the op's own body.
         config_patches: Inductor settings for the kernels that are generated from it.
+        supports: a function of the call's fake arguments. If it returns False, the candidate is
+            left out of that call, without a warning. A ``decomposition`` that has a parameter of
+            this name is passed it instead.
         **params: passed to the function by name. They need not be in the op's schema.
 
     Example::
@@ -40,6 +60,8 @@ class CustomOpConfig:
         CustomOpConfig(split_k_matmul, splits=16)
         CustomOpConfig(rms_norm, config_patches={"coordinate_descent_tuning": True})
     """
+
+    supports: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -51,6 +73,8 @@ class CustomOpConfig:
             raise TypeError(f"decomposition must be callable, got {type(decomposition)}")
         self.decomposition = decomposition
         self.config_patches = checked_configs(config_patches) or {}
+        if callable(params.get("supports")) and not _has_parameter(decomposition, "supports"):
+            self.supports = params.pop("supports")
         self.params = params
 
     def get_decomposition(
@@ -74,7 +98,13 @@ def checked_candidates(configs: object, what: str) -> tuple[CustomOpConfig, ...]
                 f"Each config must be a CustomOpConfig object, got {type(config)}. "
                 "Wrap a function as CustomOpConfig(function)."
             )
-    return tuple(CustomOpConfig(c.decomposition, c.config_patches, **c.params) for c in configs)
+    return tuple(map(_copy, configs))
+
+
+def _copy(config: CustomOpConfig) -> CustomOpConfig:
+    copy = CustomOpConfig(config.decomposition, config.config_patches)
+    copy.params, copy.supports = dict(config.params), config.supports
+    return copy
 
 
 @dataclass(frozen=True)

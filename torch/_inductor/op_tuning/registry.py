@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # In a node's meta: the implementation to lower it with, or None for the op's usual lowering.
 CHOSEN = "op_tuning_choice"
+# In a node's meta: the Inductor settings of the candidate that it came from.
+SETTINGS = "op_tuning_settings"
 
 _being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", default=())
 
@@ -58,6 +60,10 @@ def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
 
         chosen = node.meta[CHOSEN]
         return NotImplemented if chosen is None else lower_as(chosen, args, kwargs)
+    if SETTINGS in node.meta:
+        from .inlining import lower_with_settings
+
+        return lower_with_settings(node, args, kwargs)
     if isinstance(entry, TunedLowering):
         from .lowering import lower_call
 

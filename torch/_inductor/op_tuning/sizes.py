@@ -64,6 +64,10 @@ def _bounds(symbol: sympy.Expr) -> tuple[float, float]:
     return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
 
 
+def upper_bound(size: int | torch.SymInt) -> float:
+    return _bounds(size.node.expr)[1] if isinstance(size, torch.SymInt) else size
+
+
 def dispatched_size(call: Call, dispatch: Dispatch, first: Any) -> sympy.Expr:
     names = tensor_argument_names(call.op, first)
     tensor = call.arguments.get(names.get(dispatch.tensor_name, ""))
@@ -85,6 +89,14 @@ def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float
     last = min(max(dispatch.upper_bound, max(ends, default=0) + 1), high)
     points = [_point_where(call, size, int(target)) for target in [*ends, last]]
     return list(zip([*ends, math.inf], points, strict=True))
+
+
+def guard_on_range(call: Call, dispatch: Dispatch, first: Any) -> Point:
+    """Narrow the graph to the range that the size is in now, and return where to tune it."""
+    size = dispatched_size(call, dispatch, first)
+    *bounded, (_, last) = ranges(call, size, dispatch)
+    holds = V.graph.sizevars.guard_or_false
+    return next((point for end, point in bounded if holds(sympy.Le(size, end))), last)
 
 
 def _point_where(call: Call, size: sympy.Expr, target: int) -> Point:

@@ -48,8 +48,13 @@ def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Samp
     return functools.partial(sample, calls)
 
 
-def replay_sampler(run: Run, estimate: Callable[[Run], float] | None = None) -> Sampler:
-    """Device time under CUDA-graph replay. ``estimate`` gives a rough one in milliseconds."""
+def replay_sampler(
+    run: Run, estimate: Callable[[Run], float] | None = None, period: int = 1
+) -> Sampler:
+    """Device time under CUDA-graph replay. ``estimate`` gives a rough one in milliseconds.
+
+    ``run`` may go round ``period`` sets of inputs, which each get the same number of calls.
+    """
     stream = _capture_stream(torch.cuda.current_device())
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     stream.wait_stream(torch.cuda.current_stream())
@@ -63,6 +68,7 @@ def replay_sampler(run: Run, estimate: Callable[[Run], float] | None = None) -> 
     milliseconds = estimate(run) if estimate else start.elapsed_time(end)
     # Several calls to a graph, so that the gap between two replays does not count.
     calls = min(16, math.ceil(4 / max(milliseconds, 1e-3)))
+    calls = period * math.ceil(calls / period)
     graph = _capture(run, calls, stream)
 
     def sample(replays: int) -> float:

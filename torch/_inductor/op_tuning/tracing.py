@@ -49,18 +49,31 @@ class Implementation:
         return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
     @cached_property
+    def simplified(self) -> GraphModule:
+        with config.patch(dict(self.config_patches)):
+            return simplify(self.gm, self.call.device)
+
+    @cached_property
     def lowerable(self) -> GraphModule:
         """After the passes that the graph around the call has been through."""
         from .. import compile_fx
 
         if self.is_opaque:
             return self.gm
-        gm = GraphModule(self.gm, copy.deepcopy(self.gm.graph))
         with config.patch(dict(self.config_patches)):
-            gm = compile_fx._recursive_joint_graph_passes(gm, input_device=self.call.device)
-            compile_fx.view_to_reshape(gm)
+            gm = simplify(self.gm, self.call.device)
             compile_fx._recursive_post_grad_passes(gm, is_inference=V.graph.is_inference)
         return gm
+
+
+def simplify(gm: GraphModule, device: torch.device) -> GraphModule:
+    """Return a copy of a traced graph as it would reach the post-grad passes."""
+    from .. import compile_fx
+
+    gm = GraphModule(gm, copy.deepcopy(gm.graph))
+    gm = compile_fx._recursive_joint_graph_passes(gm, input_device=device)
+    compile_fx.view_to_reshape(gm)
+    return gm
 
 
 def op_body(op: OpOverload) -> Callable[..., Any] | None:

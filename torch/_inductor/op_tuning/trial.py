@@ -43,9 +43,11 @@ class Trial:
         self.inputs: list[Any] = []
         self.expected: dict[str, torch.Tensor] = {}
 
-    def run_the_op(self, accuracy: Accuracy, ranks: Ranks, wait: Callable[[], None]) -> None:
+    def run_the_op(
+        self, gm: GraphModule, accuracy: Accuracy, ranks: Ranks, wait: Callable[[], None]
+    ) -> None:
         self.inputs = self._make_inputs()
-        gm, before = self.call.as_graph(), random_state(self.call.device)
+        before = random_state(self.call.device)
         self.expected = self._evaluate(gm, self.inputs, wait)
         if accuracy.check is True and random_state(self.call.device) != before:
             raise Rejected(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,7 +17,7 @@ from .. import compat, config
 from ..fingerprint import NotFingerprintable, fingerprint
 from . import probes, timing
 from .call import Call
-from .candidates import THE_OP, Candidate
+from .candidates import LEFT_OUT, THE_OP, Candidate
 from .contest import PASSED, Contest, Outcome
 from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
 from .inputs import make_inputs, private_random_state
@@ -50,6 +50,10 @@ class Tuner:
     in_cuda_graph: bool
 
     def choose(self, point: Point) -> Choice:
+        if self.registration.include_fallback and all(c.unsupported for c in self.candidates):
+            outcomes = [Outcome(c.name, LEFT_OUT, c.unsupported) for c in self.candidates]
+            outcomes.append(Outcome(THE_OP, PASSED))
+            return Choice(self._implementation(THE_OP), "no candidate supports it", outcomes)
         forced = config.test_configs.force_custom_op_decomposition
         if forced is not None:
             return self._forced(forced)
@@ -68,7 +72,7 @@ class Tuner:
                 "custom_op_tuning_stored_only off."
             )
         ranges = self._integer_ranges(point)  # from traces, so not in the sandbox
-        trial = Trial(self.call, partial(make_inputs, self.call, point, self._generators, ranges))
+        trial = Trial(self.call, partial(self._make_inputs, point, ranges))
         with self._sandbox():
             result = self._tune(question, point, trial)
         if any(outcome.verdict == "out of memory" for outcome in result.candidates):
@@ -78,8 +82,14 @@ class Tuner:
 
     @cached_property
     def traced(self) -> dict[str, Implementation | Rejected]:
-        candidates = [*self.candidates, Candidate(THE_OP, run=None)]
-        return {candidate.name: candidate.implement(self.call) for candidate in candidates}
+        traced = {candidate.name: candidate.implement(self.call) for candidate in self.candidates}
+        return traced | {THE_OP: self._the_op()}
+
+    def _the_op(self) -> Implementation | Rejected:
+        return Candidate(THE_OP, run=None).implement(self.call)
+
+    def _make_inputs(self, point: Point, ranges: dict[int, range], **options: bool) -> list[Any]:
+        return make_inputs(self.call, point, self._generators, ranges, **options)
 
     @cached_property
     def ranks(self) -> Ranks:
@@ -142,9 +152,8 @@ class Tuner:
 
     def _run_the_op(self, trial: Trial) -> Rejected | None:
         alone = Contest(self.registration.name, [THE_OP], self.ranks)
-        run = partial(
-            trial.run_the_op, self.registration.accuracy, self.ranks, alone.wait_for_peers
-        )
+        gm, accuracy = self._implementation(THE_OP).gm, self.registration.accuracy
+        run = partial(trial.run_the_op, gm, accuracy, self.ranks, alone.wait_for_peers)
         alone.stage("running", "raises", lambda _: run())
         return alone.rejected.get(THE_OP)
 
@@ -156,7 +165,7 @@ class Tuner:
 
         contest.errors = contest.stage("checking", "raises", error_of)
         if not self.registration.include_fallback:
-            contest.rejected[THE_OP] = Rejected("left out", "include_fallback is False")
+            contest.rejected[THE_OP] = Rejected(LEFT_OUT, "include_fallback is False")
 
     def _race(
         self, contest: Contest, generated: dict[str, Probe], trial: Trial, values: list[Any]
@@ -165,8 +174,14 @@ class Tuner:
         loading = probes.start_loading(remaining, self.call.device)
         compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
         written = [trial.inputs[position] for position in self.call.mutated]
-        runs = {name: probes.bound(fn, values, written) for name, fn in compiled.items()}
-        contest.race(contest.stage("timing", "raises", lambda name: self._sampler(runs[name])))
+        sampler = self._samplers(values, written)
+        contest.race(contest.stage("timing", "raises", lambda name: sampler(compiled[name])))
+
+    def _samplers(
+        self, values: list[Any], written: list[Any]
+    ) -> Callable[[Callable[[list[Any]], object]], timing.Sampler]:
+        """Return a function that makes the sampler for a compiled probe."""
+        return lambda compiled: self._sampler(probes.bound(compiled, values, written))
 
     def _implementation(self, name: str) -> Implementation:
         if isinstance(traced := self.traced[name], Rejected):
@@ -186,18 +201,18 @@ class Tuner:
                 )
         return generators
 
-    def _sampler(self, run: timing.Run) -> timing.Sampler:
+    def _sampler(self, run: timing.Run, period: int = 1) -> timing.Sampler:
         if not self.replayed:
             return timing.launch_sampler(run, self.call.device, self.ranks)
         asked = self.registration.benchmark_with_cudagraphs
-        return timing.replay_sampler(run, compat.stock_replay_timer() if asked else None)
+        return timing.replay_sampler(run, compat.stock_replay_timer() if asked else None, period)
 
     def _conclude(self, question: Question, contest: Contest) -> Result:
         name = self.registration.name
         dropped = [
             f"{candidate} ({rejected.verdict}): {rejected.reason}"
             for candidate, rejected in contest.rejected.items()
-            if rejected.verdict != "left out"
+            if rejected.verdict != LEFT_OUT
         ]
         winner = contest.winner(THE_OP, self.registration.min_speedup_threshold)
         if winner is None and not self.registration.include_fallback:

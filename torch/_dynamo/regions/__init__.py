@@ -1,0 +1,1 @@
+"""The regions that Dynamo makes by itself."""

@@ -1,0 +1,29 @@
+"""The built-in patterns and their Triton kernels, which the ``regional-autotune`` modes turn on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from torch.utils._triton import has_triton_package
+
+
+def define_ops() -> None:
+    """Define the kernels' ops, which a graph that is loaded from a cache may call."""
+    if has_triton_package():
+        from . import attention_kernel, linear_kernel  # noqa: F401
+
+
+@contextlib.contextmanager
+def builtin_patterns() -> Iterator[None]:
+    """Keep the built-in patterns registered for the length of the block."""
+    with contextlib.ExitStack() as registrations:
+        if has_triton_package():
+            from ..custom_op import register_pattern_autotuning
+            from . import attention, linear
+
+            for pattern, configs in (linear.PATTERN, linear.configs), (attention.PATTERN, attention.configs):
+                registrations.enter_context(
+                    register_pattern_autotuning(pattern, config_generator=configs, name=pattern.name)
+                )
+        yield

@@ -1,0 +1,261 @@
+"""Matmuls of 1 to 16 rows, with the norm before them and the pointwise work after them.
+
+Such a matmul takes as long as reading its weights. Each program reads ``block_n`` columns of one
+weight, or of the two weights of a gate, so the weights stay where they are. Each program also
+normalizes the input for itself, which costs less than a kernel of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launching import dense_rows, launch, prefetch, wait_for_inputs
+
+MAX_ROWS = 16
+MAX_WEIGHTS = 3
+
+# Only the programs that start before the previous kernel ends gain from fetching early, and more
+# than a few megabytes get in the way of that kernel's own reads.
+_EARLY_PROGRAMS, _EARLY_BYTES = 1024, 8 << 20
+
+
+@triton.jit
+def _activate(y, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        y = y * tl.sigmoid(y)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * y * (1 + tl.erf(y * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION == "quick_gelu":
+        y = y * tl.sigmoid(1.702 * y)
+    elif ACTIVATION == "relu":
+        y = tl.where(y < 0, 0.0, y)
+    elif ACTIVATION == "relu_squared":
+        y = tl.where(y < 0, 0.0, y * y)
+    return y
+
+
+@triton.jit
+def _row_statistics(
+    x, is_row, K: tl.constexpr, NORM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """Return what the norm subtracts from each row, and the mean square of what is left."""
+    k = tl.arange(0, BLOCK_K)[None, :]
+    mean = tl.zeros((BLOCK_M, 1), tl.float32)
+    if NORM == "layer":
+        sums = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+        for start in range(0, K, BLOCK_K):
+            sums += tl.load(x + start + k, is_row & (start + k < K), 0.0).to(tl.float32)
+        mean = tl.sum(sums, 1, keep_dims=True) / K
+    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        inside = is_row & (start + k < K)
+        centred = tl.where(inside, tl.load(x + start + k, inside, 0.0).to(tl.float32) - mean, 0.0)
+        squares += centred * centred
+    return mean, tl.sum(squares, 1, keep_dims=True) / K
+
+
+@triton.jit
+def _scale_and_shift(values, weight, bias, k, inside, OFFSET: tl.constexpr):
+    if weight is not None:
+        values *= tl.load(weight + k, inside, 0.0).to(tl.float32) + OFFSET
+    if bias is not None:
+        values += tl.load(bias + k, inside, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _normalize(
+    x, weight, bias, out, x_stride, eps,
+    K: tl.constexpr, NORM: tl.constexpr, OFFSET: tl.constexpr, BLOCK_K: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """Normalize one row, for a matmul whose programs would each have to do too many."""
+    if DEPENDENT:
+        if weight is not None:
+            prefetch(weight, K)
+        wait_for_inputs()
+    row = tl.program_id(0)
+    x += row * x_stride
+    mean, variance = _row_statistics(x, row >= 0, K, NORM, 1, BLOCK_K)
+    for start in range(0, K, BLOCK_K):
+        k = start + tl.arange(0, BLOCK_K)[None, :]
+        values = (tl.load(x + k, k < K).to(tl.float32) - mean) * tl.rsqrt(variance + eps)
+        tl.store(out + row * K + k, _scale_and_shift(values, weight, bias, k, k < K, OFFSET), k < K)
+
+
+@triton.jit
+def _accumulate(total, values, tile, DTYPE: tl.constexpr):
+    """Add ``values @ tile.T``. One row keeps a sum for each element of the tile until the end."""
+    if values.shape[0] == 1:
+        total += tile.to(tl.float32) * values
+    else:
+        total = tl.dot(values.to(DTYPE), tl.trans(tile), total)
+    return total
+
+
+@triton.jit
+def _skinny_linear(
+    x, norm_weight, norm_bias, residual,
+    weight0, weight1, weight2, bias0, bias1, bias2, out0, out1, out2,
+    rows, x_stride, residual_stride, eps, multiplier,
+    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
+    STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr,
+    NORM: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    EARLY_PROGRAMS: tl.constexpr, EARLY_COUNT: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    DTYPE: tl.constexpr = weight0.dtype.element_ty
+    BLOCKS0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
+    BLOCKS1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
+    block, width = tl.program_id(0), N0
+    weight, bias, out = weight0, bias0, out0
+    if N1 > 0:
+        if block >= BLOCKS0:
+            block, width, weight, out = block - BLOCKS0, N1, weight1, out1
+            if bias0 is not None:
+                bias = bias1
+    if N2 > 0:
+        if tl.program_id(0) >= BLOCKS0 + BLOCKS1:
+            block, width, weight, out = block - BLOCKS1, N2, weight2, out2
+            if bias0 is not None:
+                bias = bias2
+    first = block * BLOCK_N
+    offset = first.to(tl.int64) * STRIDE_N
+
+    m, n, k = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    is_row, is_column = m < rows, first + n < width
+    if N0 % BLOCK_N == 0 and N1 % BLOCK_N == 0 and N2 % BLOCK_N == 0:
+        is_column = n >= 0
+    in_tile = n[:, None] * STRIDE_N + k * STRIDE_K
+    if DEPENDENT:
+        if STRIDE_K == 1 and tl.program_id(0) < EARLY_PROGRAMS:
+            count = tl.minimum((tl.minimum(width - first, BLOCK_N) - 1) * STRIDE_N + K, EARLY_COUNT)
+            prefetch(weight + offset, count)
+            if GATED:
+                prefetch(weight1 + offset, count)
+        if norm_weight is not None:
+            prefetch(norm_weight, tl.where(tl.program_id(0) == 0, K, 0))
+        wait_for_inputs()
+
+    x += m * x_stride
+    if residual is not None:
+        at = residual + m * residual_stride + first + n[None, :]
+        skipped = tl.load(at, is_row & is_column[None, :], 0.0)
+    # An RMS norm scales whole rows, so it can be applied to the results, which saves a pass. Not
+    # if the unscaled values have to pass through float16.
+    SCALES_LAST: tl.constexpr = (
+        NORM == "rms" and norm_bias is None and (BLOCK_M == 1 or DTYPE != tl.float16)
+    )
+    if NORM is not None and not SCALES_LAST:
+        mean, variance = _row_statistics(x, is_row, K, NORM, BLOCK_M, BLOCK_K)
+    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    total = tl.zeros((BLOCK_N, BLOCK_K) if BLOCK_M == 1 else (BLOCK_M, BLOCK_N), tl.float32)
+    gated_total = tl.zeros_like(total)
+    for start in range(0, K, BLOCK_K):
+        inside = k >= 0 if K % BLOCK_K == 0 else start + k < K
+        at_tile = offset + tl.cast(start, tl.int64) * STRIDE_K
+        tile = tl.load(weight + at_tile + in_tile, is_column[:, None] & inside, 0.0)
+        if GATED:
+            gated_tile = tl.load(weight1 + at_tile + in_tile, is_column[:, None] & inside, 0.0)
+        values = tl.load(x + start + k, is_row & inside, 0.0).to(tl.float32)
+        if SCALES_LAST:
+            squares += values * values
+        elif NORM is not None:
+            values = tl.where(inside, (values - mean) * tl.rsqrt(variance + eps), 0.0)
+        values = _scale_and_shift(values, norm_weight, norm_bias, start + k, inside, NORM_OFFSET)
+        total = _accumulate(total, values, tile, DTYPE)
+        if GATED:
+            gated_total = _accumulate(gated_total, values, gated_tile, DTYPE)
+
+    y = tl.sum(total, 1)[None, :] if BLOCK_M == 1 else total
+    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / K + eps) if SCALES_LAST else 1.0
+    y *= scale
+    if bias0 is not None:
+        y += tl.load(bias + first + n, is_column, 0.0).to(tl.float32)[None, :]
+    y = _activate(y, ACTIVATION)
+    if GATED:
+        factor = (tl.sum(gated_total, 1)[None, :] if BLOCK_M == 1 else gated_total) * scale
+        if bias1 is not None:
+            factor += tl.load(bias1 + first + n, is_column, 0.0).to(tl.float32)[None, :]
+        y *= factor
+    y *= multiplier
+    if residual is not None:
+        y += skipped.to(tl.float32)
+    tl.store(out + m * width + first + n[None, :], y, is_row & is_column[None, :])
+
+
+@torch.library.custom_op("inductor::skinny_linear", mutates_args=())
+def skinny_linear(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    gated: bool,
+    dtype: torch.dtype,
+    norm: str | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    norm_offset: float = 0.0,
+    eps: float = 0.0,
+    activation: str | None = None,
+    multiplier: float = 1.0,
+    residual: Tensor | None = None,
+    block_n: int = 16,
+    block_k: int = 64,
+    warps: int = 4,
+    stages: int = 1,
+    norm_apart: bool = False,
+) -> list[Tensor]:
+    """Return ``activation(norm(x) @ weight + bias) * multiplier + residual`` for each weight.
+
+    With ``gated`` there are two weights and one result: the second's product multiplies the
+    first's activation. ``norm`` is "rms" or "layer", and scales by ``norm_weight + norm_offset``.
+
+    The caller sees to it that ``x`` is [rows, K] with at most 16 rows, that the weights are [K, N]
+    with equal dtypes and strides, and that all or none of them have a bias. A ``block_n`` of 16 or
+    more uses the tensor cores, which more than one row must.
+    """
+    outputs = _outputs(x, weights, biases, gated, dtype)
+    x, residual, norm_weight, norm_bias = map(dense_rows, (x, residual, norm_weight, norm_bias))
+    rows, depth = x.shape
+    if norm and norm_apart:
+        normed = weights[0].new_empty(x.shape)
+        block = min(triton.next_power_of_2(depth), 8192)
+        launch(
+            _normalize, [rows], x, norm_weight, norm_bias, normed, x.stride(0), eps,
+            depth, norm, norm_offset, block, num_warps=8,
+        )  # fmt: skip
+        x, norm, norm_weight, norm_bias = normed, None, None, None
+    widths = [output.shape[1] for output in outputs]
+    programs = sum(triton.cdiv(width, block_n) for width in widths)
+    early_count = _EARLY_BYTES // weights[0].itemsize // (1 + gated) // min(programs, _EARLY_PROGRAMS)
+    launch(
+        _skinny_linear, [programs], x, norm_weight, norm_bias, residual,
+        *_padded(weights), *_padded([*map(dense_rows, biases)]), *_padded(outputs),
+        rows, x.stride(0), 0 if residual is None else residual.stride(0), eps, multiplier,
+        depth, *_padded(widths, 0), *weights[0].stride(), norm, norm_offset, activation, gated,
+        1 if rows == 1 and block_n < 16 else MAX_ROWS, block_n, block_k,
+        _EARLY_PROGRAMS, early_count, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
+    return outputs
+
+
+def _outputs(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], gated: bool, dtype: torch.dtype, *_: Any
+) -> list[Tensor]:
+    kept = weights[:1] if gated else weights
+    return [x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype) for weight in kept]
+
+
+skinny_linear.register_fake(_outputs)
+
+
+def _padded(values: Sequence[Any], filler: Any = None) -> list[Any]:
+    return [*values, *[filler] * (MAX_WEIGHTS - len(values))]

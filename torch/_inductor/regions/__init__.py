@@ -1,0 +1,1 @@
+"""Passes over the regions of an Inductor graph."""

@@ -1,0 +1,122 @@
+"""Keeps a Python int that changes with each call out of CUDA graphs: ``dynamic_counters``.
+
+A CUDA graph is recorded again for each value of an int that its kernels take. Where the int is no
+tensor's size, an op outside the graph puts it in a tensor instead, which the kernels load.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch._higher_order_ops.region_graphs import value_of
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+
+from ..virtualized import V
+
+aten = torch.ops.aten
+
+_library = torch.library.Library("inductor", "FRAGMENT")
+_library.define("int_on_device(SymInt value, Device device) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+_library.impl(
+    "int_on_device",
+    lambda value, device: torch.full((), value, dtype=torch.int64, device=device),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake(
+    "inductor::int_on_device",
+    lambda value, device: torch.empty((), dtype=torch.int64, device=device),
+    lib=_library,
+)
+INT_ON_DEVICE = torch.ops.inductor.int_on_device.default
+
+_BINARY = {aten.add, aten.sub, aten.mul, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+
+
+def load_counters_from_tensors(gm: GraphModule) -> None:
+    """Rewrite the graph, and the bodies in it, for each int that has only uses that allow it."""
+    modules = [module for module in gm.modules() if isinstance(module, GraphModule)]
+    nodes = [node for module in modules for node in module.graph.nodes]
+    fixed = set(free_symbols([x for x in map(value_of, nodes) if isinstance(x, torch.Tensor)]))
+    uses = [
+        (user, number)
+        for number in nodes
+        if isinstance(value_of(number), torch.SymInt)
+        for user in number.users
+        if isinstance(value_of(user), torch.Tensor)
+    ]
+    for user, number in uses:
+        if not _can_load(user, number):
+            fixed |= set(free_symbols(value_of(number)))
+    tensors: dict[tuple[Node, torch.device], Node] = {}
+    for user, number in uses:
+        if (symbols := set(free_symbols(value_of(number)))) and not symbols & fixed:
+            key = number, value_of(user).device
+            if key not in tensors:
+                with number.graph.inserting_before(_after_inputs(number)):
+                    tensors[key] = _call(number.graph, INT_ON_DEVICE, *key)
+            _load(user, tensors[key])
+    for module in modules if tensors else ():
+        module.recompile()
+
+
+def _can_load(user: Node, number: Node) -> bool:
+    if has_free_unbacked_symbols(value_of(number)):
+        return False
+    if user.target is torch.ops.prims.iota.default:
+        return user.all_input_nodes == [number] and user.kwargs["start"] is number
+    if user.target in (aten.full.default, aten.scalar_tensor.default):
+        return user.all_input_nodes == [number] and user.args[-1] is number
+    if getattr(user.target, "overloadpacket", None) not in _BINARY or user.kwargs:
+        return False
+    # A tensor without dimensions takes part in type promotion as a number does, beside any other.
+    other = value_of(user.args[0])
+    promotes_alike = isinstance(other, torch.Tensor) and (other.ndim > 0 or other.dtype == torch.int64)
+    return user.args[1:] == (number,) and promotes_alike
+
+
+def _load(user: Node, tensor: Node) -> None:
+    graph, value = user.graph, value_of(user)
+    with graph.inserting_before(user):
+        if user.target is torch.ops.prims.iota.default:
+            steps = _call(graph, user.target, *user.args, **{**user.kwargs, "start": 0})
+            result = _call(graph, aten.add.Tensor, steps, tensor)
+        elif user.target in (aten.full.default, aten.scalar_tensor.default):
+            cast = _call(graph, torch.ops.prims.convert_element_type.default, tensor, value.dtype)
+            result = _call(graph, aten.clone.default, _call(graph, aten.expand.default, cast, value.shape))
+        else:
+            result = _call(graph, user.target.overloadpacket.Tensor, user.args[0], tensor)
+    result.meta["val"] = value
+    user.replace_all_uses_with(result, propagate_meta=False)
+    graph.erase_node(user)
+
+
+def _after_inputs(number: Node) -> Node:
+    """Move the int's arithmetic to the start of its graph, so that one split serves all ints."""
+    start = next(node for node in number.graph.nodes if not _is_integer_or_input(node))
+
+    def move(node: Node) -> None:
+        if node > start:
+            for source in node.all_input_nodes:
+                move(source)
+            start.prepend(node)
+
+    if all(map(_is_integer_or_input, _ancestors(number))):
+        move(number)
+        return start
+    return number.next
+
+
+def _ancestors(node: Node) -> list[Node]:
+    return [node, *(ancestor for source in node.all_input_nodes for ancestor in _ancestors(source))]
+
+
+def _is_integer_or_input(node: Node) -> bool:
+    return node.op == "placeholder" or isinstance(value_of(node), torch.SymInt)
+
+
+def _call(graph: torch.fx.Graph, target: object, *args: object, **kwargs: object) -> Node:
+    node = graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
+    with V.fake_mode:
+        node.meta["val"] = target(*fake_args, **fake_kwargs)  # type: ignore[operator]
+    return node

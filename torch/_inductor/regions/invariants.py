@@ -1,0 +1,211 @@
+"""Moves work from a region's body to its caller, where it is done once: ``hoist_from_regions``.
+
+This runs after the post-grad passes of an inference graph, when writes are explicit.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._higher_order_ops.region_graphs import (
+    calls_by_body,
+    move_aliases_out,
+    storages,
+    value_of,
+)
+from torch._higher_order_ops.region_options import body_of
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
+
+from ..cudagraph_partition.splits import may_split
+from ..op_arguments import bind
+from .host_counters import INT_ON_DEVICE
+
+aten = torch.ops.aten
+
+# A larger result costs more to store and load than to compute in the kernel that reads it.
+_LARGEST_FUSIBLE_BYTES = 1 << 20
+
+
+def hoist_from_regions(gm: GraphModule) -> None:
+    written = _written_storages(gm)
+    for body, calls in calls_by_body(gm).items():
+        if all(call.graph is gm.graph for call in calls):
+            _hoist_integers(body, calls)
+            if len(calls) > 1:
+                _hoist_invariants(body, calls, written)
+                _batch_increments(body, calls)
+            _drop_unused_integers(body, calls)
+            body.recompile()
+    gm.recompile()
+
+
+def _written_storages(gm: GraphModule) -> set[Any]:
+    """Return all memory that the graph may write to after it has been made."""
+    written: set[Any] = set()
+    for node in gm.graph.nodes:
+        targets: Any = []
+        if isinstance(node.target, OpOverload):
+            arguments = bind(node.target, node.args, node.kwargs)
+            schema = node.target._schema.arguments
+            targets = [arguments[a.name] for a in schema if a.alias_info and a.is_write]
+        elif node.target is torch.ops.higher_order.invoke_subgraph and (body := body_of(gm, node)):
+            inside = _written_storages(body)
+            pairs = zip(node.args[2:], body.graph.find_nodes(op="placeholder"), strict=True)
+            targets = [operand for operand, own in pairs if storages(value_of(own)) & inside]
+        elif isinstance(node.target, torch._ops.HigherOrderOperator):
+            targets = node.all_input_nodes
+        written |= storages(torch.fx.node.map_arg(targets, value_of))
+    return written
+
+
+def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any]) -> None:
+    """Compute what depends only on inputs that all calls share before the first of them."""
+    placeholders = body.graph.find_nodes(op="placeholder")
+    in_caller: dict[Node, Any] = {}
+    for position, placeholder in enumerate(placeholders, 2):
+        operand = calls[0].args[position]
+        is_shared = all(call.args[position] is operand for call in calls)
+        if is_shared and not storages(value_of(operand)) & written:
+            in_caller[placeholder] = operand
+    # What the body writes to or returns must be its own in each call.
+    own = _written_storages(body) | storages([*map(value_of, body.graph.output_node().all_input_nodes)])
+    invariant, from_inputs = set(in_caller), set(in_caller)
+    for node in body.graph.nodes:
+        if _is_pure(node) and invariant.issuperset(node.all_input_nodes):
+            if not storages(value_of(node)) & own:
+                invariant.add(node)
+                if from_inputs.intersection(node.all_input_nodes):
+                    from_inputs.add(node)
+
+    def readers(node: Node) -> list[Node]:
+        """Return the nodes that stay in the body and read this one, or a view of it."""
+        views = [user for user in node.users if user in invariant and user.target.is_view]
+        return [u for u in node.users if u not in invariant] + [r for v in views for r in readers(v)]
+
+    def copy_out(node: Node) -> Any:
+        if node not in in_caller:
+            in_caller[node] = calls[0].graph.node_copy(node, copy_out)
+        return in_caller[node]
+
+    moved = [
+        node
+        for node in body.graph.nodes
+        if node in from_inputs and node.op != "placeholder" and not node.target.is_view
+        if readers(node) and not _is_better_fused(node, readers(node))
+    ]
+    for node in moved:
+        with calls[0].graph.inserting_before(min(calls)):
+            operand = copy_out(node)
+        with body.graph.inserting_after(body.graph.find_nodes(op="placeholder")[-1]):
+            placeholder = body.graph.placeholder(f"shared_{node.name}")
+        placeholder.meta["val"] = value_of(node)
+        in_caller[placeholder] = operand
+        node.replace_all_uses_with(placeholder)
+        for call in calls:
+            _set_operands(call, [*range(len(call.args) - 2)], operand)
+    for node in reversed(body.graph.nodes):
+        if node in invariant and node.op != "placeholder" and not node.users:
+            body.graph.erase_node(node)
+
+
+def _is_pure(node: Node) -> bool:
+    """Return whether the node is an op of torch's that always makes one same tensor."""
+    op = node.target
+    return op is INT_ON_DEVICE or (
+        isinstance(op, OpOverload)
+        and op.namespace in ("aten", "prims")
+        and isinstance(value_of(node), torch.Tensor)
+        and not (op._schema.is_mutable or may_split(op) or node.meta.get("unbacked_bindings"))
+        and torch.Tag.nondeterministic_seeded not in op.tags
+        and not any(word in op.name() for word in ("rand", "seed"))  # Inductor's own have no tag
+    )
+
+
+def _is_better_fused(node: Node, readers: Sequence[Node]) -> bool:
+    value = value_of(node)
+    is_small = statically_known_true(value.numel() * value.itemsize <= _LARGEST_FUSIBLE_BYTES)
+    return not is_small and all(
+        torch.Tag.pointwise in getattr(other.target, "tags", ()) for other in [node, *readers]
+    )
+
+
+def _batch_increments(body: GraphModule, calls: Sequence[Node]) -> None:
+    """Add to the counters of all calls in one kernel, such as the lengths of their KV caches."""
+    graph, placeholders = calls[0].graph, body.graph.find_nodes(op="placeholder")
+    for copy in body.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        counter, total = copy.args[:2]
+        if not (
+            counter in placeholders
+            and total.target is aten.add.Tensor
+            and total.args[0] is counter
+            and type(total.args[1]) is int
+            and not (total.kwargs or copy.users)
+            and statically_known_true(value_of(counter).numel() == 1)
+            and value_of(total).dtype == value_of(counter).dtype
+            and all(user <= copy and _is_plain_read(user, counter) for user in counter.users if user is not copy)
+        ):
+            continue
+        operands = [call.args[2 + placeholders.index(counter)] for call in calls]
+        if Counter(operands).most_common(1)[0][1] > 1 or not all(map(_is_last_use, operands, calls)):
+            continue
+        with graph.inserting_before(graph.output_node()):
+            batch = graph.call_function(aten._foreach_add_.Scalar, (operands, total.args[1]))
+        batch.meta["val"] = None
+        body.graph.erase_node(copy)
+        if not total.users:
+            body.graph.erase_node(total)
+
+
+def _is_plain_read(user: Node, counter: Node) -> bool:
+    """Return whether the user neither writes to the counter nor makes a view of it."""
+    if not isinstance(user.target, OpOverload) or storages(value_of(user)) & storages(value_of(counter)):
+        return False
+    arguments = bind(user.target, user.args, user.kwargs)
+    written = [arguments[a.name] for a in user.target._schema.arguments if a.alias_info and a.is_write]
+    return not storages(torch.fx.node.map_arg(written, value_of)) & storages(value_of(counter))
+
+
+def _is_last_use(operand: Node, call: Node) -> bool:
+    """Return whether the operand is an input of the graph that nothing sees after the call."""
+    memory = storages(value_of(operand))
+    aliases = [node for node in call.graph.nodes if storages(value_of(node)) & memory]
+    return (
+        aliases == [operand]
+        and operand.op == "placeholder"
+        and max(operand.users) is call
+        and call.args.count(operand) == 1
+    )
+
+
+def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
+    """Leave arithmetic on Python ints to the caller, which can do it outside a CUDA graph."""
+    if any(isinstance(value_of(n), torch.SymInt) for n in body.graph.output_node().all_input_nodes):
+        move_aliases_out(body, calls, only_tensors=True)
+
+
+def _drop_unused_integers(body: GraphModule, calls: Sequence[Node]) -> None:
+    placeholders = body.graph.find_nodes(op="placeholder")
+    sizes = free_symbols([x for x in map(value_of, body.graph.nodes) if isinstance(x, torch.Tensor)])
+    unused = [
+        node
+        for node in placeholders
+        if isinstance(value_of(node), torch.SymInt)
+        if not node.users and not free_symbols(value_of(node)) & sizes
+    ]
+    for call in calls if unused else ():
+        _set_operands(call, [i for i, node in enumerate(placeholders) if node not in unused])
+    for node in unused:
+        body.graph.erase_node(node)
+
+
+def _set_operands(call: Node, kept: Sequence[int], *added: Node) -> None:
+    """Keep the operands at some positions, and add others. Their strides must stay as traced."""
+    examples, _ = call.meta.get("eager_input_vals", (torch.fx.node.map_arg(call.args, value_of), {}))
+    call.args = (*call.args[:2], *(call.args[2 + i] for i in kept), *added)
+    examples = (*examples[:2], *(examples[2 + i] for i in kept), *map(value_of, added))
+    call.meta["eager_input_vals"] = examples, {}
