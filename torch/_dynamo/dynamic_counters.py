@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.fx.experimental.symbolic_shapes import DimDynamic, TrackedFake
 
 from . import exc
 from .backend_settings import backend_setting
@@ -62,11 +62,17 @@ def reading_counters(wrap_literal: Callable[..., Any]) -> Callable[..., Any]:
         names = _counter_names(builder.tx)
         if not (names and type(value) is int and _attribute(builder.source) in names):
             return wrap_literal(builder, value)
-        counter: Any = builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
-        first = vars(builder.tx.output).setdefault("counters_by_value", {}).setdefault(value, counter)
-        if first is counter or not hasattr(counter, "sym_num"):
-            return counter
-        return first if bool(first.sym_num == counter.sym_num) else counter
+        from .guards import GuardBuilder, install_guard
+
+        output = builder.tx.output
+        by_value = vars(output).setdefault("counters_by_value", {})
+        if not hasattr(first := by_value.get(value), "sym_num"):
+            by_value[value] = builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
+            return by_value[value]
+        # Two sources of one symbol are guarded to be equal, as two tensors' sizes would be.
+        install_guard(builder.source.make_guard(GuardBuilder.TYPE_MATCH))
+        output.tracked_fakes.append(TrackedFake(first.sym_num, builder.source, None))
+        return first
 
     return wrap
 

@@ -32,6 +32,9 @@ _LARGEST_FUSIBLE_BYTES = 1 << 20
 
 
 def hoist_from_regions(gm: GraphModule) -> None:
+    for copy in gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if copy.args[0] is copy.args[1] and not copy.users:  # left where a write was reinplaced
+            gm.graph.erase_node(copy)
     written = _written_storages(gm)
     for body, calls in calls_by_body(gm).items():
         if all(call.graph is gm.graph for call in calls):
@@ -39,7 +42,7 @@ def hoist_from_regions(gm: GraphModule) -> None:
             if len(calls) > 1:
                 _hoist_invariants(body, calls, written)
                 _batch_increments(body, calls)
-            _drop_unused_integers(body, calls)
+            _drop_unused_inputs(body, calls)
             body.recompile()
     gm.recompile()
 
@@ -188,15 +191,17 @@ def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
         move_aliases_out(body, calls, only_tensors=True)
 
 
-def _drop_unused_integers(body: GraphModule, calls: Sequence[Node]) -> None:
+def _drop_unused_inputs(body: GraphModule, calls: Sequence[Node]) -> None:
     placeholders = body.graph.find_nodes(op="placeholder")
     sizes = free_symbols([x for x in map(value_of, body.graph.nodes) if isinstance(x, torch.Tensor)])
     unused = [
         node
         for node in placeholders
-        if isinstance(value_of(node), torch.SymInt)
+        if isinstance(value_of(node), (torch.SymInt, torch.Tensor))
         if not node.users and not free_symbols(value_of(node)) & sizes
     ]
+    if not any(isinstance(value_of(n), torch.Tensor) for n in placeholders if n not in unused):
+        return  # a call finds its device among its operands
     for call in calls if unused else ():
         _set_operands(call, [i for i, node in enumerate(placeholders) if node not in unused])
     for node in unused:

@@ -292,7 +292,7 @@ PATTERN = _DecodeAttention()
 
 
 def decode_attention(
-    query: Tensor, keys: Tensor, values: Tensor, scale: float = 1.0, rotary: int = 0, **rest: Any
+    query: Tensor, keys: Tensor, values: Tensor, *, scale: float = 1.0, rotary: int = 0, **rest: Any
 ) -> Tensor:
     """Call the kernel on what the pattern captured, each tensor in whatever shape it has."""
     batch, _, length, size = keys.shape

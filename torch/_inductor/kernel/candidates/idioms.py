@@ -172,8 +172,13 @@ def columns(x: PatternExpr, name: str) -> PatternExpr:
             return None
         return {name: (range(sum(sizes[:index]), sum(sizes[: index + 1])), width)}
 
-    splits = Op([aten.split.Tensor, aten.split_with_sizes.default], x)
-    return AnyOf(Op(aten.slice.Tensor, x, check=sliced), Op(operator.getitem, splits, check=piece))
+    return AnyOf(Op(aten.slice.Tensor, x, check=sliced), Op(operator.getitem, _split(x), check=piece))
+
+
+@functools.cache
+def _split(x: PatternExpr) -> Op:
+    """Return one expression for all the pieces of ``x``, since a node can match only one."""
+    return Op([aten.split.Tensor, aten.split_with_sizes.default], x)
 
 
 # No clamps or comparisons: they could hide a difference between two samples.

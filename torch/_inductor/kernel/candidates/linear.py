@@ -135,7 +135,7 @@ PATTERN = _SkinnyLinear()
 
 
 def skinny_linear(
-    x: Tensor, weight0: Tensor, dtype: torch.dtype, gate_half: int | None = None, **rest: Any
+    x: Tensor, weight0: Tensor, dtype: torch.dtype, *, gate_half: int | None = None, **rest: Any
 ) -> list[Tensor]:
     """Call the kernel on what the pattern captured, each tensor in whatever shape it has."""
     weights = [weight0, *(rest.pop(f"weight{i}") for i in (1, 2) if f"weight{i}" in rest)]
@@ -175,7 +175,9 @@ def configs(tensors: dict[str, Tensor]) -> list[CustomOpConfig]:
     if rows > MAX_ROWS or not runs_on(weight):
         return [CustomOpConfig(skinny_linear, supports=_supports)]
     options: list[dict[str, Any]]
-    if rows == 1 and weight.stride(0) == 1:
+    if not weight.is_cuda:  # the interpreter is slow for each program
+        options = [dict(block_n=128, block_k=128)]
+    elif rows == 1 and weight.stride(0) == 1:
         tiles = [(2, 2048, 4), (4, 2048, 8), (2, 1024, 4), (4, 1024, 4)]
         tiles += [(1, 2048, 4)] * (width >= 4 * depth)
         options = [dict(block_n=n, block_k=k, warps=warps) for n, k, warps in tiles]
