@@ -31,6 +31,28 @@ on_each_device = pytest.mark.parametrize(
 )
 
 
+# Triton reads this when it is imported, so the kernels' CPU tests run in a process of their own.
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+wherever_kernels_run = pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", torch.float16)]
+    if IS_INTERPRETED
+    else [pytest.param("cuda", torch.bfloat16, marks=[pytest.mark.gpu, _needs_cuda])],
+)
+
+
+def run_under_interpreter(path: str) -> None:
+    """Runs a file's ``wherever_kernels_run`` tests on the CPU. Fails unless there are some."""
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu-dtype", path],
+        env={**os.environ, "TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-8000:]
+
+
 def gpu(test: Callable[..., None]) -> Callable[..., None]:
     return pytest.mark.gpu(_needs_cuda(test))
 
