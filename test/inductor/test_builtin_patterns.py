@@ -13,6 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
     gpu,
     isolated,  # noqa: F401
+    partitioned_on_cpu,
     run_script,
     run_under_interpreter,
     wherever_kernels_run,
@@ -77,7 +78,7 @@ def check_decoding(model, batch, steps, length=40):
     with decisions.collect() as records:
         got = decode(torch.compile(step, fullgraph=True, dynamic=False, mode=MODE), tokens, 8)
     assert (got - want).norm() <= 1.5 * (eager - want).norm()
-    assert not counters["inductor"]["cudagraph_skips"]
+    assert not (tokens.is_cuda and counters["inductor"]["cudagraph_skips"])
     return records
 
 
@@ -126,7 +127,9 @@ def test_a_llama_layer_is_five_kernels_and_nothing_else(device, dtype):
 def test_a_sliding_cache_compiles_once_before_it_is_full_and_once_after(device, dtype):
     layers = dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
     model = make_model("gemma3_text", device, dtype, sliding_window=11, **layers, **GROUPED)
-    records = check_decoding(model, batch=1, steps=6)
+    with partitioned_on_cpu() as partitions:
+        records = check_decoding(model, batch=1, steps=6)
+    assert partitions.arguments and all(torch.is_tensor(x) for run in partitions.arguments for x in run)
     assert counters["stats"]["unique_graphs"] == 2
     assert [(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"] == [(4, 2)] * 2
     assert sum(record["name"] == "decode_attention" for record in kernels(records)) == 4

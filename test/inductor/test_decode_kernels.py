@@ -104,6 +104,12 @@ def test_weights_that_are_stored_by_input_feature(device, dtype, rows, tile):
 
 
 @wherever_kernels_run
+@pytest.mark.parametrize(("rows", "block_n"), [(3, 8), (35, 16)])
+def test_more_rows_than_it_was_tuned_for(device, dtype, rows, block_n):
+    check_linear(maker(device, dtype), rows, 64, [16], add=True, norm="rms", block_n=block_n)
+
+
+@wherever_kernels_run
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation(device, dtype, activation):
     check_linear(maker(device, dtype), 3, 64, [21], add=True, size=3.0, activation=activation)
@@ -228,6 +234,12 @@ def test_what_the_mask_hides_is_not_read(device, dtype, launch):
     query, shown = make(1, 2, 64), keys[:, :, 100:150].float()
     want = F.scaled_dot_product_attention(query[:, None].float(), shown, shown)[:, 0]
     assert_close(attend(query, keys, keys, 0.125, mask=mask, **launch), want)
+
+
+def test_caches_of_unequal_lengths_are_refused():
+    query, keys, values = torch.zeros(1, 1, 64), torch.zeros(1, 1, 8, 64), torch.zeros(1, 1, 7, 64)
+    with pytest.raises(ValueError, match="of one length"):
+        attend(query, keys, values, 1.0)
 
 
 @gpu

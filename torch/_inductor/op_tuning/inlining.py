@@ -57,11 +57,11 @@ def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]
     return outputs
 
 
-def lower_with_settings(node: Node, args: Any, kwargs: Any) -> Any:
+def lower_with_settings(node: Node) -> Any:
     """Lower one node of a candidate that has settings, and has already been put in the graph."""
     start, settings = len(V.graph.operations), node.meta.pop(SETTINGS)
     with config.patch(dict(settings)):
-        result = V.graph.call_function(node.target, args, kwargs)
+        result = V.graph.run_node(node)
         is_result = any(SETTINGS not in user.meta for user in node.users)
         if is_result and isinstance(result, ir.TensorBox):
             result.realize()

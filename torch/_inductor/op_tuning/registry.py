@@ -63,7 +63,7 @@ def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
     if SETTINGS in node.meta:
         from .inlining import lower_with_settings
 
-        return lower_with_settings(node, args, kwargs)
+        return lower_with_settings(node)
     if isinstance(entry, TunedLowering):
         from .lowering import lower_call
 

@@ -6,11 +6,14 @@ tensor's size, an op outside the graph puts it in a tensor instead, which the ke
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch._higher_order_ops.region_graphs import value_of
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
+from .. import lowering
 from ..virtualized import V
 
 aten = torch.ops.aten
@@ -28,6 +31,15 @@ torch.library.register_fake(
     lib=_library,
 )
 INT_ON_DEVICE = torch.ops.inductor.int_on_device.default
+
+
+@lowering.register_lowering(INT_ON_DEVICE, type_promotion_kind=None)
+def _lower_int_on_device(value: object, device: torch.device) -> object:
+    # An extern kernel counts the ints that its inputs' extern kernels took as its own. A copy
+    # between them ends that chain.
+    call = lowering.fallback_handler(INT_ON_DEVICE, add_to_fallback_set=False)
+    return lowering.clone(call(value, device))
+
 
 _BINARY = {aten.add, aten.sub, aten.mul, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
 
@@ -57,6 +69,24 @@ def load_counters_from_tensors(gm: GraphModule) -> None:
             _load(user, tensors[key])
     for module in modules if tensors else ():
         module.recompile()
+
+
+def load_in_caller(load: Node, call: Node) -> Node | None:
+    """Repeat a body's ``int_on_device`` before one call, or find an equal one that is there."""
+    if not all(isinstance(value_of(node), torch.SymInt) for node in _ancestors(load)[1:]):
+        return None
+    operands = dict(zip(load.graph.find_nodes(op="placeholder"), call.args[2:], strict=True))
+
+    def copy(node: Node) -> Any:
+        if node in operands:
+            return operands[node]
+        args = torch.fx.node.map_arg(node.args, copy)
+        earlier = call.graph.find_nodes(op="call_function", target=node.target)
+        equal = (other for other in earlier if other.args == args and other < call)
+        return next(equal, None) or _call(call.graph, node.target, *args)
+
+    with call.graph.inserting_before(call):
+        return copy(load)
 
 
 def _can_load(user: Node, number: Node) -> bool:

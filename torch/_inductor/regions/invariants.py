@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known
 
 from ..cudagraph_partition.splits import may_split
 from ..op_arguments import bind
-from .host_counters import INT_ON_DEVICE
+from .host_counters import INT_ON_DEVICE, load_in_caller
 
 aten = torch.ops.aten
 
@@ -104,13 +104,7 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
     for node in moved:
         with calls[0].graph.inserting_before(min(calls)):
             operand = copy_out(node)
-        with body.graph.inserting_after(body.graph.find_nodes(op="placeholder")[-1]):
-            placeholder = body.graph.placeholder(f"shared_{node.name}")
-        placeholder.meta["val"] = value_of(node)
-        in_caller[placeholder] = operand
-        node.replace_all_uses_with(placeholder)
-        for call in calls:
-            _set_operands(call, [*range(len(call.args) - 2)], operand)
+        in_caller[_make_input(node, calls, [operand] * len(calls))] = operand
     for node in reversed(body.graph.nodes):
         if node in invariant and node.op != "placeholder" and not node.users:
             body.graph.erase_node(node)
@@ -119,7 +113,7 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
 def _is_pure(node: Node) -> bool:
     """Return whether the node is an op of torch's that always makes one same tensor."""
     op = node.target
-    return op is INT_ON_DEVICE or (
+    return (
         isinstance(op, OpOverload)
         and op.namespace in ("aten", "prims")
         and isinstance(value_of(node), torch.Tensor)
@@ -189,6 +183,25 @@ def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
     """Leave arithmetic on Python ints to the caller, which can do it outside a CUDA graph."""
     if any(isinstance(value_of(n), torch.SymInt) for n in body.graph.output_node().all_input_nodes):
         move_aliases_out(body, calls, only_tensors=True)
+    for load in body.graph.find_nodes(op="call_function", target=INT_ON_DEVICE):
+        operands = [load_in_caller(load, call) for call in calls]
+        if None not in operands:
+            _make_input(load, calls, operands)
+    for node in reversed(body.graph.nodes):
+        is_integer = node.target is INT_ON_DEVICE or isinstance(value_of(node), torch.SymInt)
+        if is_integer and node.op == "call_function" and not (node.users or node.is_impure()):
+            body.graph.erase_node(node)
+
+
+def _make_input(node: Node, calls: Sequence[Node], operands: Sequence[Node]) -> Node:
+    """Replace the uses of a body's node by a new input, which each call gets an operand for."""
+    with node.graph.inserting_after(node.graph.find_nodes(op="placeholder")[-1]):
+        placeholder = node.graph.placeholder(f"shared_{node.name}")
+    placeholder.meta["val"] = value_of(node)
+    node.replace_all_uses_with(placeholder)
+    for call, operand in zip(calls, operands, strict=True):
+        _set_operands(call, [*range(len(call.args) - 2)], operand)
+    return placeholder
 
 
 def _drop_unused_inputs(body: GraphModule, calls: Sequence[Node]) -> None:

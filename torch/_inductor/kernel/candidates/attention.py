@@ -213,9 +213,7 @@ class _DecodeAttention(ExpressionPattern):
             raise MustStay(*writes.values())
         arguments |= {name: found[f"{name}_written"] for name in writes}
         shape = shape_of(arguments["keys"])
-        if len(shape) != 4 or not same_shape(shape, shape_of(arguments["values"])):
-            return None
-        if not _has_shapes_of_attention(found, shape):
+        if len(shape) != 4 or not _has_shapes_of_attention(found, shape, shape_of(arguments["values"])):
             return None
         for name in ("query", "key"):
             arguments |= _norm_arguments(match, name, shape[3], arguments)
@@ -248,19 +246,23 @@ def _without_repeats(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
-def _has_shapes_of_attention(found: dict[str, Any], cache_shape: list[Any]) -> bool:
+def _has_shapes_of_attention(found: dict[str, Any], cache_shape: list[Any], values_shape: list[Any]) -> bool:
     """Return whether the matched ops split their elements into batch, heads and positions alike."""
     batch, kv_heads, length, size = cache_shape
     if not (isinstance(kv_heads, int) and isinstance(size, int)) or same_size(batch, 0):
+        return False
+    # A dynamic length may have one symbol for the keys and one for the values. The op compares them.
+    if len(values_shape) != 4 or not same_shape(values_shape, [batch, kv_heads, values_shape[2], size]):
         return False
     query, keys, values = found["operands"]
     heads = numel(query) // (batch * size)
     heads = int(heads.node.expr) if isinstance(heads, torch.SymInt) and heads.node.expr.is_number else heads
     if not isinstance(heads, int) or heads == 0 or heads % kv_heads:
         return False
-    repeats = [found[key] for key in ("keys_repeat", "values_repeat") if key in found]
-    if not all(same_shape(shape_of(x)[-2:], [length, size]) for x in (keys, values, *repeats)):
-        return False
+    for name, operand, shape in ("keys", keys, cache_shape), ("values", values, values_shape):
+        for node in operand, found.get(f"{name}_repeat", operand):
+            if not same_shape(shape_of(node)[-2:], shape[-2:]):
+                return False
     if "scores" in found:
         fits = same_shape(shape_of(query), [batch * heads, 1, size])
         fits = fits and all(same_size(numel(x), batch * heads * length * size) for x in (keys, values))
@@ -268,7 +270,8 @@ def _has_shapes_of_attention(found: dict[str, Any], cache_shape: list[Any]) -> b
         masked = found.get("masked")
         return fits and (masked is None or same_shape(shape_of(masked), [batch, heads, 1, length]))
     fits = same_shape(shape_of(query), [batch, heads, 1, size])
-    return fits and same_shape(shape_of(keys), shape_of(values)) and same_size(shape_of(keys)[0], batch)
+    fits = fits and same_shape(shape_of(keys)[:-2], shape_of(values)[:-2])
+    return fits and same_size(shape_of(keys)[0], batch)
 
 
 def _norm_arguments(match: Match, name: str, size: int, known: dict[str, Any]) -> dict[str, Any]:
@@ -301,7 +304,8 @@ def decode_attention(
     for name in shapes.keys() & rest.keys():
         rest[name] = rest[name].reshape(shapes[name])
     if (mask := rest.get("mask")) is not None:
-        rest["mask"] = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, 1, length).squeeze(2)
+        mask = mask[(None,) * (4 - mask.ndim)].squeeze(2)
+        rest["mask"] = mask.expand(-1, -1, length) if same_size(mask.shape[-1], 1) else mask
     op = attention_kernel.write_and_attend if "position" in rest else attention_kernel.attend
     return op(query.reshape(heads), keys, values, scale, **rest)
 

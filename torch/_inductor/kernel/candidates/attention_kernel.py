@@ -278,6 +278,9 @@ def _attend(
     of two.
     """
     batch, kv_heads, length, size = keys.shape
+    if values.shape != keys.shape or (mask is not None and mask.shape[-1] != length):
+        shapes = [list(x.shape) for x in (keys, values, mask) if x is not None]
+        raise ValueError(f"Attention needs keys, values and a mask of one length, but got {shapes}")
     heads, block_d = query.shape[1], max(16, triton.next_power_of_2(size))
     query, key, value, mask, cos, sin, query_weight, key_weight = map(
         dense_rows, (query, key, value, mask, cos, sin, query_weight, key_weight)

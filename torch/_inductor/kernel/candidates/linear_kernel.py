@@ -130,7 +130,8 @@ def _skinny_linear(
     first = block * BLOCK_N
     offset = first.to(tl.int64) * STRIDE_N
 
-    m, n, k = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
+    m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    n, k = tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)[None, :]
     is_row, is_column = m < rows, first + n < width
     if N0 % BLOCK_N == 0 and N1 % BLOCK_N == 0 and N2 % BLOCK_N == 0:
         is_column = n >= 0
@@ -218,9 +219,9 @@ def skinny_linear(
     With ``gated`` there are two weights and one result: the second's product multiplies the
     first's activation. ``norm`` is "rms" or "layer", and scales by ``norm_weight + norm_offset``.
 
-    The caller sees to it that ``x`` is [rows, K] with at most 16 rows, that the weights are [K, N]
-    with equal dtypes and strides, and that all or none of them have a bias. A ``block_n`` of 16 or
-    more uses the tensor cores, which more than one row must.
+    The caller sees to it that ``x`` is [rows, K], that the weights are [K, N] with equal dtypes and
+    strides, and that all or none of them have a bias. With a ``block_n`` of 16 or more, a program
+    takes 16 rows on the tensor cores, and otherwise one. More rows are right, but slow.
     """
     outputs = _outputs(x, weights, biases, gated, dtype)
     x, residual, norm_weight, norm_bias = map(dense_rows, (x, residual, norm_weight, norm_bias))
@@ -236,12 +237,13 @@ def skinny_linear(
     widths = [output.shape[1] for output in outputs]
     programs = sum(triton.cdiv(width, block_n) for width in widths)
     early_count = _EARLY_BYTES // weights[0].itemsize // (1 + gated) // min(programs, _EARLY_PROGRAMS)
+    block_m = 1 if block_n < 16 else MAX_ROWS
     launch(
-        _skinny_linear, [programs], x, norm_weight, norm_bias, residual,
+        _skinny_linear, [programs, triton.cdiv(rows, block_m)], x, norm_weight, norm_bias, residual,
         *_padded(weights), *_padded([*map(dense_rows, biases)]), *_padded(outputs),
         rows, x.stride(0), 0 if residual is None else residual.stride(0), eps, multiplier,
         depth, *_padded(widths, 0), *weights[0].stride(), norm, norm_offset, activation, gated,
-        1 if rows == 1 and block_n < 16 else MAX_ROWS, block_n, block_k,
+        block_m, block_n, block_k,
         _EARLY_PROGRAMS, early_count, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return outputs

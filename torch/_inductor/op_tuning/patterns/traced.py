@@ -273,7 +273,8 @@ def _names(fn: Callable[..., Any], example_inputs: Sequence[Any]) -> list[str]:
         raise TypeError(f"example_inputs do not fit the pattern's parameters: {error}") from None
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
-    return [names[i] if i < len(names) else f"arg{i}" for i in range(len(example_inputs))]
+    # An op's schema is in ASCII.
+    return [names[i] if i < len(names) and names[i].isascii() else f"arg{i}" for i in range(len(example_inputs))]
 
 
 def _problem(trace: _Trace) -> str | None:

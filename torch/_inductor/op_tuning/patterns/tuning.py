@@ -44,7 +44,7 @@ _MAX_COPIES = 128
 @functools.cache
 def _define(name: str, signature: str) -> OpOverload:
     """Return an op that has a schema and no kernel. It never runs."""
-    stem = re.sub(r"^[\d_]+", "", re.sub(r"\W", "", name, flags=re.ASCII)) or "unnamed"
+    stem = "match_" + re.sub(r"\W", "", name, flags=re.ASCII)  # which is never a keyword
     overload = "s" + hashlib.sha256((name + signature).encode()).hexdigest()[:8]
     _library.define(f"{stem}.{overload}{signature}")
     packet = getattr(torch.ops.pattern, stem)
