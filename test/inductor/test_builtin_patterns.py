@@ -1,6 +1,7 @@
 import copy
 import warnings
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch._dynamo.utils import counters
 from torch._inductor import config, decisions
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
@@ -211,6 +213,14 @@ def test_the_record_says_why_other_shapes_and_dtypes_get_the_usual_code(device, 
             torch.compile(lambda x, w: F.linear(x, w), mode=MODE, dynamic=False)(*args)
         (record,) = (record for record in records if record["kind"] == "tuning")
         assert record["winner"] == "the op itself" and reason in decisions.describe(record)
+
+
+@wherever_kernels_run
+def test_shape_padding_does_not_hide_a_matmul(device, dtype):
+    x, weight = tensors(device, dtype, (3, 64), (37, 64))
+    with mock.patch.object(pad_mm, "can_pad", lambda *_: True), config.patch(force_shape_pad=True):
+        (used,) = compare(lambda x, w: F.linear(F.rms_norm(x, [64]), w).relu(), x, weight)
+    assert "norm" in used and "relu" in used
 
 
 @wherever_kernels_run

@@ -78,6 +78,7 @@ TILES = pytest.mark.parametrize(
         (1, {"block_n": 16}),
         (5, {"stages": 3}),
         (16, {"block_n": 32, "norm_apart": True}),
+        (7, {"block_n": 16, "block_k": 16, "slices": 4, "stages": 3}),
     ],
     ids=str,
 )
@@ -104,9 +105,9 @@ def test_weights_that_are_stored_by_input_feature(device, dtype, rows, tile):
 
 
 @wherever_kernels_run
-@pytest.mark.parametrize(("rows", "block_n"), [(3, 8), (35, 16)])
-def test_more_rows_than_it_was_tuned_for(device, dtype, rows, block_n):
-    check_linear(maker(device, dtype), rows, 64, [16], add=True, norm="rms", block_n=block_n)
+@pytest.mark.parametrize(("rows", "tile"), [(3, {"block_n": 8}), (35, {}), (35, {"slices": 4})], ids=str)
+def test_more_rows_than_it_was_tuned_for(device, dtype, rows, tile):
+    check_linear(maker(device, dtype), rows, 64, [16], add=True, norm="rms", **tile)
 
 
 @wherever_kernels_run

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._inductor import config, decisions
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
     Unsupported,
@@ -147,6 +148,17 @@ def test_training_gets_eagers_gradients():
 def test_code_that_only_looks_alike_is_left(fn):
     with winning(one_matmul):
         assert uses(fn, *randn((8, 8), (8, 8), (8, 8)), tol=2e-2) == 0
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_padding_does_not_hide_a_match_and_is_kept_if_the_matched_code_wins(wins):
+    args = randn((3, 16), (24, 16), (24, 16))
+    settings = {"force_shape_pad": True, "test_configs.force_custom_op_decomposition": wins}
+    with mock.patch.object(pad_mm, "can_pad", lambda a, *_: config.shape_padding and len(a) % 4):
+        with tuned(one_matmul), config.patch(settings):
+            assert uses(gated, *args) == wins
+            _, codes = run_and_get_code(torch.compile(gated), *args)
+    assert "constant_pad_nd" in codes[-1]
 
 
 def test_numbers_among_the_examples_match_other_values():

@@ -75,13 +75,14 @@ def served(register):
     return record
 
 
-_same_bytecode = pytest.mark.skipif(
-    sys.version_info[:2] != (3, 11), reason="a custom op's key holds its Python 3.11 bytecode"
+_same_versions = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11) or not torch.__version__.startswith("2.11."),
+    reason="this key holds Python 3.11's bytecode, and torch 2.11's decompositions",
 )
 
 
 @pytest.mark.parametrize(
-    "register", [tune_aten_op, pytest.param(tune_custom_op, marks=_same_bytecode)]
+    "register", [tune_aten_op, pytest.param(tune_custom_op, marks=_same_versions)]
 )
 def test_version_1_imports_and_serves_without_tuning(register):
     with on_the_original_machine(), config.patch(custom_op_tuning_stored_only=True):

@@ -19,12 +19,12 @@ from torch._inductor.op_tuning.options import (
     Unsupported,
     checked_candidates,
 )
-from torch._inductor.op_tuning.patterns import registry as patterns
 from torch._inductor.select_algorithm import ExternKernelChoice
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
 
 if TYPE_CHECKING:
+    from torch._inductor.op_tuning.patterns.registry import PatternHandle
     from torch._inductor.op_tuning.patterns.sites import Pattern
 
 __all__ = [
@@ -121,7 +121,7 @@ def register_pattern_autotuning(
     check: bool | Checker = True,
     rtol: float | None = None,
     atol: float | None = None,
-) -> patterns.PatternHandle:
+) -> PatternHandle:
     """Makes Inductor tune all code that computes what ``pattern`` does, as if it were an op.
 
     The matched code always competes. The other arguments are those of
@@ -149,6 +149,7 @@ def register_pattern_autotuning(
         with register_pattern_autotuning(gated, examples, [CustomOpConfig(one_matmul)]):
             torch.compile(model)(x)
     """
+    from torch._inductor.op_tuning.patterns import registry as patterns
     from torch._inductor.op_tuning.patterns.sites import Pattern
     from torch._inductor.op_tuning.patterns.traced import TracedPattern
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
+from torch import Tensor
 from torch.utils._triton import has_triton_package
 
 
@@ -12,6 +13,17 @@ def define_ops() -> None:
     """Define the kernels' ops, which a graph that is loaded from a cache may call."""
     if has_triton_package():
         from . import attention_kernel, linear_kernel  # noqa: F401
+
+
+def takes_rows_of(x: Tensor) -> bool:
+    """Return whether a matmul with this left operand is one for the kernels."""
+    if not has_triton_package():
+        return False
+    from .linear_kernel import MAX_ROWS
+    from .support import runs_on
+
+    rows = size if isinstance(size := x.shape[-2], int) else size.node.hint
+    return bool(runs_on(x)) and rows is not None and rows <= MAX_ROWS
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def _projection(x: PatternExpr, index: int) -> tuple[PatternExpr, PatternExpr]:
     weight, bias = KeywordArg(f"source{index}"), KeywordArg(f"bias{index}")
 
     def is_matmul(step: Step) -> Captured:
-        is_static = all(isinstance(size, int) and size > 0 for size in shape_of(step.operands[-1]))
+        is_static = all(isinstance(size, int) and size > 1 for size in shape_of(step.operands[-1]))
         is_scaled = step.arguments.get("alpha", 1) != 1 or step.arguments.get("beta", 1) != 1
         fits = len(step.operands) == 2 or idioms.is_per_column(step.operands[0], step.node)
         return when(is_static and fits and not is_scaled, **{f"weight{index}": step.operands[-1]})

@@ -102,6 +102,32 @@ def _accumulate(total, values, tile, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def _sliced_product(
+    x, weight, rows, columns, x_stride, K: tl.constexpr, STRIDE_K: tl.constexpr,
+    STRIDE_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
+):  # fmt: skip
+    """Return a tile of ``x @ weight``, working on several slices of K at once.
+
+    A narrow tile is one long chain of dependent instructions. So the slices are stacked, as more
+    rows and more columns, and the blocks on the diagonal of their product are summed.
+    """
+    m, n = tl.arange(0, SLICES * BLOCK_M)[:, None], tl.arange(0, SLICES * BLOCK_N)[None, :]
+    x_k = m // BLOCK_M * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    weight_k = n // BLOCK_N * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+    x += m % BLOCK_M * x_stride + x_k
+    weight += n % BLOCK_N * STRIDE_N + weight_k * STRIDE_K
+    total = tl.zeros((SLICES * BLOCK_M, SLICES * BLOCK_N), tl.float32)
+    for start in range(0, K, SLICES * BLOCK_K):
+        values = tl.load(x + start, (m % BLOCK_M < rows) & (start + x_k < K), 0.0)
+        at_tile = weight + tl.cast(start, tl.int64) * STRIDE_K
+        tile = tl.load(at_tile, (n % BLOCK_N < columns) & (start + weight_k < K), 0.0)
+        total = tl.dot(values.to(tile.dtype), tile, total)
+    diagonal = tl.where(m // BLOCK_M == n // BLOCK_N, total, 0.0)
+    return tl.sum(tl.sum(tl.reshape(diagonal, (SLICES, BLOCK_M, SLICES, BLOCK_N)), 2), 0)
+
+
+@triton.jit
 def _skinny_linear(
     x, norm_weight, norm_bias, residual,
     weight0, weight1, weight2, bias0, bias1, bias2, out0, out1, out2,
@@ -109,7 +135,7 @@ def _skinny_linear(
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr,
     NORM: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
     EARLY_PROGRAMS: tl.constexpr, EARLY_COUNT: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = weight0.dtype.element_ty
@@ -146,10 +172,17 @@ def _skinny_linear(
             prefetch(norm_weight, tl.where(tl.program_id(0) == 0, K, 0))
         wait_for_inputs()
 
-    x += m * x_stride
     if residual is not None:
         at = residual + m * residual_stride + first + n[None, :]
         skipped = tl.load(at, is_row & is_column[None, :], 0.0)
+    total = tl.zeros((BLOCK_N, BLOCK_K) if BLOCK_M == 1 else (BLOCK_M, BLOCK_N), tl.float32)
+    if SLICES > 1:
+        done = tl.program_id(1) * BLOCK_M
+        total = _sliced_product(
+            x + done * x_stride, weight + offset, rows - done, width - first, x_stride,
+            K, STRIDE_K, STRIDE_N, BLOCK_M, BLOCK_N, BLOCK_K, SLICES,
+        )  # fmt: skip
+    x += m * x_stride
     # An RMS norm scales whole rows, so it can be applied to the results, which saves a pass. Not
     # if the unscaled values have to pass through float16.
     SCALES_LAST: tl.constexpr = (
@@ -158,9 +191,8 @@ def _skinny_linear(
     if NORM is not None and not SCALES_LAST:
         mean, variance = _row_statistics(x, is_row, K, NORM, BLOCK_M, BLOCK_K)
     squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
-    total = tl.zeros((BLOCK_N, BLOCK_K) if BLOCK_M == 1 else (BLOCK_M, BLOCK_N), tl.float32)
     gated_total = tl.zeros_like(total)
-    for start in range(0, K, BLOCK_K):
+    for start in range(0, K if SLICES == 1 else 0, BLOCK_K):
         inside = k >= 0 if K % BLOCK_K == 0 else start + k < K
         at_tile = offset + tl.cast(start, tl.int64) * STRIDE_K
         tile = tl.load(weight + at_tile + in_tile, is_column[:, None] & inside, 0.0)
@@ -213,6 +245,7 @@ def skinny_linear(
     warps: int = 4,
     stages: int = 1,
     norm_apart: bool = False,
+    slices: int = 1,
 ) -> list[Tensor]:
     """Return ``activation(norm(x) @ weight + bias) * multiplier + residual`` for each weight.
 
@@ -220,13 +253,15 @@ def skinny_linear(
     first's activation. ``norm`` is "rms" or "layer", and scales by ``norm_weight + norm_offset``.
 
     The caller sees to it that ``x`` is [rows, K], that the weights are [K, N] with equal dtypes and
-    strides, and that all or none of them have a bias. With a ``block_n`` of 16 or more, a program
+    strides, and that all or none of them have a bias. If ``block_n * slices`` is 16 or more, a program
     takes 16 rows on the tensor cores, and otherwise one. More rows are right, but slow.
+    With ``norm_apart`` or ``slices``, a kernel of its own normalizes. A gate is never sliced.
     """
     outputs = _outputs(x, weights, biases, gated, dtype)
     x, residual, norm_weight, norm_bias = map(dense_rows, (x, residual, norm_weight, norm_bias))
     rows, depth = x.shape
-    if norm and norm_apart:
+    slices = 1 if gated else slices
+    if norm and (norm_apart or slices > 1):
         normed = weights[0].new_empty(x.shape)
         block = min(triton.next_power_of_2(depth), 8192)
         launch(
@@ -237,13 +272,13 @@ def skinny_linear(
     widths = [output.shape[1] for output in outputs]
     programs = sum(triton.cdiv(width, block_n) for width in widths)
     early_count = _EARLY_BYTES // weights[0].itemsize // (1 + gated) // min(programs, _EARLY_PROGRAMS)
-    block_m = 1 if block_n < 16 else MAX_ROWS
+    block_m = 1 if block_n * slices < 16 else MAX_ROWS
     launch(
         _skinny_linear, [programs, triton.cdiv(rows, block_m)], x, norm_weight, norm_bias, residual,
         *_padded(weights), *_padded([*map(dense_rows, biases)]), *_padded(outputs),
         rows, x.stride(0), 0 if residual is None else residual.stride(0), eps, multiplier,
         depth, *_padded(widths, 0), *weights[0].stride(), norm, norm_offset, activation, gated,
-        block_m, block_n, block_k,
+        block_m, block_n, block_k, slices,
         _EARLY_PROGRAMS, early_count, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return outputs

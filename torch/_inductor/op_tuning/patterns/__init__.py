@@ -12,5 +12,5 @@ Note [Pattern autotuning]
 4. ``rewrite`` puts each winner's traced graph in its site's place. Where the matched code wins,
    the graph is not touched.
 
-Inductor always imports ``registry``. The rest is imported on first use.
+Inductor always imports ``registry`` and ``padding``. The rest is imported on first use.
 """

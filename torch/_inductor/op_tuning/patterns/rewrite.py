@@ -27,7 +27,7 @@ from ..lowering import record_choice
 from ..registry import SETTINGS
 from ..sizes import Point, guard_on_range
 from ..tuner import Choice
-from . import registry, sites
+from . import padding, registry, sites
 from .sites import Site
 from .skeleton import Skeleton, same_size
 from .tuning import SiteCall, SiteTuner, copy_node, gain
@@ -59,7 +59,7 @@ class Rewriter:
         self.matches: dict[str, int] = {}
 
     def run(self, gm: GraphModule) -> list[decisions.Record]:
-        with V.set_graph_handler(self.host):
+        with V.set_graph_handler(self.host), padding.padding_candidates():
             self._visit(gm, set())
         for name, count in self.matches.items():
             if not count:
@@ -90,7 +90,7 @@ class Rewriter:
             if site.work & taken:
                 log.info("A match of %s gives way to one that gains more", entry.record["name"])
                 continue
-            if winner.name != THE_OP:
+            if winner.name != THE_OP or any(padding.POSTPONED in node.meta for node in site.work):
                 inputs = [replaced.get(node, node) for node in entry.site_call.inputs]
                 now = Site(dict(zip(map(str, inputs), inputs, strict=True)), site.results)
                 if now.reads_own_result() or _misreads_storage(winner.simplified, inputs):

@@ -72,7 +72,7 @@ def keeps_order(node: Node) -> bool:
         shape = shape_of(node.args[0])
         moved = [dim % len(shape) for dim in node.args[1] if not same_size(shape[dim], 1)]
         return moved == sorted(moved)
-    if node.target is aten.expand.default:
+    if node.target in (aten.expand.default, aten.slice.Tensor):
         return same_size(numel(node), numel(node.args[0]))
     return node.target in _RESHAPES
 

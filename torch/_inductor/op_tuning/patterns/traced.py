@@ -26,6 +26,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ... import config
 from ...decomposition import select_decomp_table
 from ...pattern_matcher import KeywordArg, Match, MultiOutputPattern, PatternExpr
 from ...virtualized import V
@@ -186,7 +187,7 @@ class TracedPattern(Pattern):
 
     def _trace(self, arguments: Mapping[str, Any]) -> _Trace | None:
         # These arguments are a guess, which must not narrow the sizes that the graph accepts.
-        with V.graph.sizevars.shape_env.suppress_guards():
+        with V.fake_mode.shape_env.suppress_guards():
             try:
                 with V.fake_mode, mock.patch.object(fake_tensor.log, "disabled", True):
                     trace = _Trace(self.fn, arguments)
@@ -194,7 +195,8 @@ class TracedPattern(Pattern):
                 log.debug("%s does not take %s: %s", self.name, arguments, error)
                 return None
             device = next(x.device for x in arguments.values() if isinstance(x, _Layout))
-            trace.gm = simplify(trace.gm, device)
+            with config.patch(shape_padding=False):
+                trace.gm = simplify(trace.gm, device)
         return None if _problem(trace) else trace
 
     def _capture(self, sketch: _Trace, own: Node, step: Step) -> Mapping[str, Any] | None:
