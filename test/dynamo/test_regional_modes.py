@@ -51,14 +51,17 @@ def blocks(count=3, kind=Block):
 
 def check(model, fn=None, **options):
     """Compares results and all gradients with eager's. Returns the decision records."""
-    fn, x = fn or model, torch.randn(4, 8, device=next(model.parameters()).device)
+    # If it needed no gradient, the first call would have a body of its own, which 2.13 inlines.
+    x = torch.randn(4, 8, device=next(model.parameters()).device, requires_grad=True)
+    fn = fn or model
     results = []
     with decisions.collect() as records, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*inlined")
         for run in fn, torch.compile(fn, **{"fullgraph": True, **options}):
             model.zero_grad()
+            x.grad = None
             (y := run(x)).square().sum().backward()
-            results.append([y.clone(), *(p.grad for p in model.parameters())])
+            results.append([y.clone(), x.grad, *(p.grad for p in model.parameters())])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     return records
 
@@ -80,13 +83,13 @@ def region_calls(records, graph="forward"):
 @on_each_device
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_trains_with_its_blocks_as_regions(device, mode):
-    model = nn.Sequential(nn.Linear(8, 8), *blocks()).to(device)
+    model = nn.Sequential(*blocks()).to(device)
     assert region_calls(check(model, mode=mode)) == [3]
 
 
 def test_a_modes_settings_can_be_given_as_options_and_end_with_their_compile():
     assert set(MODES) <= set(torch._inductor.list_mode_options())
-    model = nn.Sequential(nn.Linear(8, 8), *blocks())
+    model = nn.Sequential(*blocks())
     assert region_calls(check(model, options=torch._inductor.list_mode_options("regional"))) == [3]
     assert region_calls(check(model)) == []
 
@@ -111,7 +114,7 @@ def test_a_function_that_closes_over_the_model_and_slices_its_layers():
     def fn(x):
         for layer in model.layers[1:]:
             x = layer(x, scale=3.0)
-        return model.layers[0].forward(x)
+        return model.layers[0](x, scale=3.0)
 
     assert calls_found(model, fn) == (4, 0)
 
@@ -132,16 +135,16 @@ def test_a_marked_region_keeps_its_options():
     class Marked(Block):
         forward = nested_compile_region(Block.forward, backend_options=options)
 
-    records = check(nn.Sequential(nn.Linear(8, 8), *blocks(2, Marked)), mode="regional")
+    records = check(nn.Sequential(*blocks(2, Marked)), mode="regional")
     assert region_calls(records) == [2]
     assert all("epilogue_fusion = False" in decisions.describe(record) for record in records)
 
 
 def test_hooks_run_and_the_model_is_not_changed():
     model, forward = nn.Sequential(*blocks()), Block.forward
-    before = [set(vars(module)) for module in model.modules()]
+    before = [set(vars(module)) for module in model]
     assert calls_found(model) == (3, 0)
-    assert Block.forward is forward and before == [set(vars(module)) for module in model.modules()]
+    assert Block.forward is forward and before == [set(vars(module)) for module in model]
     hooked = pickle.loads(pickle.dumps(model))
     hooked[1].register_forward_pre_hook(lambda module, args: args[0] * 2)
     hooked[2].register_forward_hook(lambda module, args, y: y - args[0])

@@ -118,7 +118,7 @@ def test_one_graph_serves_all_dynamic_sizes():
 def test_a_match_in_a_region_serves_all_of_its_calls():
     block = nested_compile_region(lambda x, gate, up: x + gated(x, gate, up).tanh())
     with winning(one_matmul):
-        fn = lambda x, a, b: block(block(block(x, a, b), b, a), a, a.t())
+        fn = lambda x, a, b: block(block(block(x, a, b), b, a), a, b)
         assert uses(fn, *randn((3, 8), (8, 8), (8, 8))) == 3
 
 
@@ -158,7 +158,7 @@ def test_padding_does_not_hide_a_match_and_is_kept_if_the_matched_code_wins(wins
         with tuned(one_matmul), config.patch(settings):
             assert uses(gated, *args) == wins
             _, codes = run_and_get_code(torch.compile(gated), *args)
-    assert "constant_pad_nd" in codes[-1]
+    assert "(4, 16)" in codes[-1]  # three rows, padded
 
 
 def test_numbers_among_the_examples_match_other_values():

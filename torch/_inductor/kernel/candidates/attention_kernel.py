@@ -208,10 +208,11 @@ def _decode_attention(
         takes = fits & (split == 0)
         own_bias = tl.where(takes, 0.0, float("-inf"))
         if mask is not None:
-            own_bias = tl.load(mask + slot, takes, float("-inf")).to(tl.float32)
+            own_bias += tl.load(mask + tl.where(fits, slot, 0)).to(tl.float32)
         k = _norm_and_rotate(k, cos, sin, eps, D, key_weight is not None, NORM_OFFSET, ROTATES_KEY)
-        tl.store(keys + slot * key_stride + d, k, takes & leads_group & (d < D))
-        tl.store(values + slot * value_stride + d, v, takes & leads_group & (d < D))
+        writes = d < tl.where(takes & leads_group, D, 0)
+        tl.store(keys + slot * key_stride + d, k, writes)
+        tl.store(values + slot * value_stride + d, v, writes)
         score = _scores(tl.sum(q * k, 1, keep_dims=True), scale, CAP) + own_bias
         last_peak = tl.maximum(peak, score)
         old_share, share = tl.exp(peak - _finite(last_peak)), tl.exp(score - _finite(last_peak))

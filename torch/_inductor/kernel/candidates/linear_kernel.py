@@ -84,7 +84,7 @@ def _normalize(
         wait_for_inputs()
     row = tl.program_id(0)
     x += row * x_stride
-    mean, variance = _row_statistics(x, row >= 0, K, NORM, 1, BLOCK_K)
+    mean, variance = _row_statistics(x, tl.full((1, 1), 1, tl.int1), K, NORM, 1, BLOCK_K)
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, :]
         values = (tl.load(x + k, k < K).to(tl.float32) - mean) * tl.rsqrt(variance + eps)
