@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,16 +118,28 @@ class Decoder:
         return torch.cat([steps[0], steps[-1]], 1).float()
 
 
+@contextlib.contextmanager
+def in_float32(model: torch.nn.Module) -> Iterator[None]:
+    """Convert each module's weights only while it runs, since the GPU is shared."""
+    weights = {parameter: parameter.data for parameter in model.parameters()}
+
+    def convert(module: torch.nn.Module, _: object, *result: object) -> None:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = weights[parameter] if result else weights[parameter].float()
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(convert))
+            hooks.enter_context(module.register_forward_hook(convert))
+        yield
+
+
 def error_over_eagers(model: Any, decoder: Decoder) -> float:
     """Return the worse of the first and the last token's errors against float32, over eager's."""
     got, eager = decoder.logits(), Decoder(model, decoder.tokens, decoder.context).logits()
-    weights = {parameter: parameter.data for parameter in model.parameters()}
-    for parameter in weights:
-        parameter.data = parameter.data.float()
     ends = torch.tensor([decoder.context, decoder.tokens.shape[1] - 1], device="cuda")
-    want = model(decoder.tokens, use_cache=False, logits_to_keep=ends).logits
-    for parameter, weight in weights.items():
-        parameter.data = weight
+    with in_float32(model):
+        want = model(decoder.tokens, use_cache=False, logits_to_keep=ends).logits
     ours, eagers = ((logits - want).norm(dim=(0, 2)) for logits in (got, eager))
     return float((ours / eagers).max())
 
@@ -283,9 +295,13 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
     names = options.rows or list(ROWS)
-    jobs = [("step", name, s) for name in names for s in (*ROWS[name].stock_settings, "ours")]
-    jobs += [("generate", n, s) for n in GENERATED if n in names for s in ("coordinate descent", "ours")]
-    waves = [jobs[first : first + options.at_once] for first in range(0, len(jobs), options.at_once)]
+    waves: list[list[tuple[str, str, str]]] = [[]]
+    for name in names:
+        jobs = [("step", name, s) for s in (*ROWS[name].stock_settings, "ours")]
+        jobs += [("generate", name, s) for s in ("coordinate descent", "ours") if name in GENERATED]
+        if waves[-1] and len(waves[-1]) + len(jobs) > options.at_once:
+            waves.append([])
+        waves[-1] += jobs
     if ("step", names[0], "ours") in waves[-1]:
         waves.append([])
     waves[-1].append(("again", names[0], "ours"))

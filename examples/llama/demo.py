@@ -1,4 +1,4 @@
-"""Generates tokens from a Llama in eager, under plain torch.compile, and with the controls."""
+"""Generates tokens from a Llama in eager, at stock's best, and with the three controls."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import decisions
+from torch._inductor.utils import fresh_cache
 
 PROMPT = "The tiller of a boat is"
 # Relative to the norm of each token's logits.
@@ -93,7 +94,7 @@ def show_decisions(records: list[decisions.Record]) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="torch-tiller demo", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a pretrained Llama, by hub name or directory")
     parser.add_argument("--layers", type=int, default=12, help="of the seeded model (default 12)")
     parser.add_argument("--tokens", type=int, default=32, help="to generate (default 32)")
@@ -126,15 +127,21 @@ def main() -> int:
 
     def measure(name: str, fn: Decode) -> Tensor:
         progress(f"{name}: {'running' if fn is decode else 'compiling'}")
-        start = time.monotonic()
-        generate(model, fn, prompt, min(4, options.tokens))
-        warm_up = time.monotonic() - start
-        tokens, logits, seconds = generate(model, fn, prompt, options.tokens)
+        with fresh_cache():
+            start = time.monotonic()
+            generate(model, fn, prompt, min(4, options.tokens))
+            warm_up = time.monotonic() - start
+            tokens, logits, seconds = generate(model, fn, prompt, options.tokens)
         rows[name] = seconds, warm_up, worst_error(reference, tokens, logits)
         return tokens
 
     measure("eager", decode)
-    measure("torch.compile", torch.compile(decode, fullgraph=True, dynamic=False))
+    stock = {
+        "triton.cudagraphs": on_gpu,
+        "custom_should_partition_ops": ["demo::attention"],
+        "coordinate_descent_tuning": True,
+    }
+    measure("stock's best", torch.compile(decode, fullgraph=True, dynamic=False, options=stock))
     torch.compiler.reset()
     controls.use_controls(model)
     settings = {"triton.cudagraphs": on_gpu, "triton.cudagraph_direct_replay": True}

@@ -49,8 +49,8 @@ def _interpreter_flags(arguments: Sequence[str]) -> str:
 
 
 def demo(arguments: Sequence[str]) -> NoReturn:
-    """generate tokens from a Llama with all three controls"""
-    run([str(SOURCE / "examples" / "llama" / "demo.py"), *arguments])
+    """generate tokens with an unmodified model, beside stock's best setting"""
+    run([str(SOURCE / "examples" / "generate.py"), *arguments])
 
 
 def tuning(arguments: Sequence[str]) -> NoReturn:
