@@ -227,14 +227,19 @@ def test_head_sizes_and_rotations(device, dtype, grouped, size, rotary, interlea
 
 @wherever_kernels_run
 @LAUNCHES
-def test_what_the_mask_hides_is_not_read(device, dtype, launch):
+@pytest.mark.parametrize("length", [300, 2048])
+def test_all_that_the_mask_shows_is_read_and_nothing_else(device, dtype, launch, length):
     make = maker(device, dtype)
-    keys, mask = make(1, 1, 300, 64), torch.full((1, 1, 300), -math.inf, device=device)
-    mask[..., 100:150] = 0
-    keys[:, :, :100], keys[:, :, 150:] = math.nan, math.nan
-    query, shown = make(1, 2, 64), keys[:, :, 100:150].float()
-    want = F.scaled_dot_product_attention(query[:, None].float(), shown, shown)[:, 0]
-    assert_close(attend(query, keys, keys, 0.125, mask=mask, **launch), want)
+    # A thread scans up to 8 neighbouring positions, so the range starts and ends at each of them.
+    t, first = torch.arange(length, device=device), torch.arange(96, 104, device=device)
+    shown = (t >= first[:, None, None]) & (t < first[:, None, None] + 5)
+    query, keys = make(8, 1, 64), make(8, 1, length, 64)
+    want = F.scaled_dot_product_attention(
+        query[:, None].float(), keys.float(), keys.float(), shown[:, None]
+    )
+    keys[~shown] = math.nan
+    mask = torch.where(shown, 0, -math.inf).to(dtype)
+    assert_close(attend(query, keys, keys, 0.125, mask=mask, **launch), want[:, 0])
 
 
 def test_caches_of_unequal_lengths_are_refused():
@@ -295,6 +300,7 @@ def test_the_forms_that_the_interpreter_cannot_run_build_for_sm_90(tmp_path):
         linear_kernel.skinny_linear(
             make(4, 512), weights, [], True, torch.bfloat16, activation="silu", norm_apart=True, **norm
         )
+        linear_kernel.skinny_linear(make(4, 512), weights, [], False, torch.bfloat16, slices=4)
         for launch in {"grouped": False}, {"grouped": True, "splits": 4}:
             attention_kernel.write_and_attend(
                 make(1, 4, 64), make(1, 2, 512, 64), make(1, 2, 512, 64), 1.0, make(1, 2, 64),
@@ -303,5 +309,5 @@ def test_the_forms_that_the_interpreter_cannot_run_build_for_sm_90(tmp_path):
             )
     """
     output = run_script(tmp_path, script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    built = ["_skinny_linear", "_normalize", "_skinny_linear", *["_decode_attention"] * 2]
+    built = ["_skinny_linear", "_normalize", *["_skinny_linear"] * 2, *["_decode_attention"] * 2]
     assert output.splitlines() == [f"{name} True" for name in [*built, "_merge_splits"]]

@@ -34,9 +34,10 @@ def _shown_range(mask, length, SCAN: tl.constexpr):
         lows = tl.minimum(lows, tl.where(bias < _HIDDEN, length, tl.where(bias > _SHOWN, t, -1)))
         highs = tl.maximum(highs, tl.where(bias < _HIDDEN, 0, t + 1))
         start += SCAN
-    negated_low, high = tl.split(tl.max(tl.join(-lows, highs), 0))
-    skips = (negated_low <= 0) & (-negated_low < length)
-    return tl.where(skips, -negated_low, 0), tl.where(skips, high, length)
+    # One maximum over -lows and highs would do, but ptxas 12.8 drops that negation for sm_90.
+    low, high = tl.min(lows), tl.max(highs)
+    skips = (low >= 0) & (low < length)
+    return tl.where(skips, low, 0), tl.where(skips, high, length)
 
 
 @triton.jit

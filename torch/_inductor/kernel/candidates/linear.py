@@ -182,12 +182,14 @@ def configs(tensors: dict[str, Tensor]) -> list[CustomOpConfig]:
         tiles += [(1, 2048, 4)] * (width >= 4 * depth)
         options = [dict(block_n=n, block_k=k, warps=warps) for n, k, warps in tiles]
     else:
-        narrow = [(16, 256, 2, 5), (16, 128, 2, 6), (32, 128, 4, 5)]
-        wide = [(64, 128, 4, 4), (64, 256, 4, 3), (32, 128, 4, 5)]
+        narrow = [(16, 64, 4, 6, 4), (16, 64, 4, 9, 4), (32, 64, 4, 5, 4)]
+        narrow += [(16, 128, 2, 6, 1), (32, 128, 4, 5, 1)]
+        wide = [(64, 128, 4, 4, 1), (64, 256, 4, 3, 1), (32, 128, 4, 5, 1)]
         options = [
-            dict(block_n=n, block_k=k, warps=warps, stages=stages)
-            for n, k, warps, stages in (narrow if width < 64 * processors else wide)
-            if 2 * (2 * n + MAX_ROWS) * k * stages <= shared_bytes
+            dict(block_n=n, block_k=k, warps=warps, stages=stages, slices=slices)
+            for n, k, warps, stages, slices in (narrow if width < 64 * processors else wide)
+            # A tile of x, and those of a gate's two weights or of all the slices, for each stage.
+            if 2 * (max(2, slices) * n + slices * MAX_ROWS) * k * stages <= shared_bytes
         ]
         if "norm_weight" in tensors and rows > 1:
             options = [options[-1], *({**option, "norm_apart": True} for option in options)]
