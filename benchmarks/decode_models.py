@@ -34,15 +34,29 @@ def _shape(kind: str, *sizes: int, **more: object) -> dict[str, Any]:
 
 _TIED = {"tie_word_embeddings": True}
 SHAPES = {
-    "Qwen3-0.6B": _shape("qwen3", 1024, 3072, 28, 16, 151936, num_key_value_heads=8, head_dim=128, **_TIED),
+    "Qwen3-0.6B": _shape(
+        "qwen3", 1024, 3072, 28, 16, 151936, num_key_value_heads=8, head_dim=128, **_TIED
+    ),
     "Llama-3.2-1B": _shape("llama", 2048, 8192, 16, 32, 128256, num_key_value_heads=8, **_TIED),
     "Llama-3.1-8B": _shape("llama", 4096, 14336, 32, 32, 128256, num_key_value_heads=8),
-    "Gemma-3-1B": _shape("gemma3_text", 1152, 6912, 26, 4, 262144, num_key_value_heads=1, head_dim=256, sliding_window=512),
+    "Gemma-3-1B": _shape(
+        "gemma3_text",
+        1152,
+        6912,
+        26,
+        4,
+        262144,
+        num_key_value_heads=1,
+        head_dim=256,
+        sliding_window=512,
+    ),
     "Phi-3-mini": _shape("phi3", 3072, 8192, 32, 32, 32064),
     "Pythia-1.4B": _shape("gpt_neox", 2048, 8192, 24, 16, 50304),
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "coordinate descent": {"options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True}},
+    "coordinate descent": {
+        "options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
+    },
     "max-autotune": {"mode": "max-autotune"},
     "ours": {"mode": "regional-autotune"},
 }
@@ -205,7 +219,10 @@ def measure_generate(row: Row, setting: str) -> None:
     import transformers
 
     model, tokens = build(row)
-    prompt, config = tokens[:, : row.context], transformers.CompileConfig(**{"mode": None, **SETTINGS[setting]})
+    prompt, config = (
+        tokens[:, : row.context],
+        transformers.CompileConfig(**{"mode": None, **SETTINGS[setting]}),
+    )
 
     def generate() -> None:
         model.generate(
@@ -226,7 +243,9 @@ def run_by_hand(script: str | None, rows: Sequence[Row]) -> dict[str | None, flo
     names = [row.by_hand for row in rows if row.by_hand]
     if not (script and names):
         return {}
-    output = subprocess.run([sys.executable, script, *names], stdout=subprocess.PIPE, text=True, check=True)
+    output = subprocess.run(
+        [sys.executable, script, *names], stdout=subprocess.PIPE, text=True, check=True
+    )
     found = re.findall(r"by hand (\S+) dependent launch True .*step ([\d.]+)ms", output.stdout)
     return {name: float(milliseconds) / 1e3 for name, milliseconds in found}
 
@@ -252,7 +271,9 @@ def report(names: Sequence[str], results: dict[Any, Any], by_hand: dict[str | No
     speeds, costs, gains = [], [], []
     for name in names:
         row, ours = ROWS[name], results["step", name, "ours"]
-        setting = min(row.stock_settings, key=lambda setting: results["step", name, setting]["wall"])
+        setting = min(
+            row.stock_settings, key=lambda setting: results["step", name, setting]["wall"]
+        )
         stock, hand = results["step", name, setting], by_hand.get(row.by_hand)
         title = f"{row.model}, batch {row.batch}, context {row.context}"
         gains += [stock["wall"] / ours["wall"]] * (row.by_hand is None)
@@ -260,23 +281,34 @@ def report(names: Sequence[str], results: dict[Any, Any], by_hand: dict[str | No
         beside_hand = [f"{hand * 1e3:.2f}", f"{ours['wall'] / hand:.2f}"] if hand else ["", ""]
         speeds.append([title, setting, *times, f"{stock['wall'] / ours['wall']:.2f}", *beside_hand])
         firsts = (f"{x['first']:.0f}" for x in (stock, ours))
-        costs.append([title, *firsts, f"{ours['peak'] / stock['peak']:.3f}", f"{ours['error']:.2f}"])
+        costs.append(
+            [title, *firsts, f"{ours['peak'] / stock['peak']:.3f}", f"{ours['error']:.2f}"]
+        )
     print(hardware(), end="\n\n")
     times = "stock, ms (device)", "ours, ms (device)"
-    table(["shape of", "stock's best", *times, "stock / ours", "by hand, ms", "ours / by hand"], speeds)
+    table(
+        ["shape of", "stock's best", *times, "stock / ours", "by hand, ms", "ours / by hand"],
+        speeds,
+    )
     if gains:
         mean = statistics.geometric_mean(gains)
-        print(f"Geometric mean of stock / ours, over the rows without a hand-written step: {mean:.2f}.\n")
-    table(["shape of", "stock compiles, s", "ours, s", "peak memory / stock's", "error / eager's"], costs)
+        print(f"Geometric mean of stock / ours, without the hand-written rows: {mean:.2f}.\n")
+    table(
+        ["shape of", "stock compiles, s", "ours, s", "peak memory / stock's", "error / eager's"],
+        costs,
+    )
     if again := results.get(("again", names[0], "ours")):
-        print(f"A second process with the stored results tunes {again['tuned']} calls of {ROWS[names[0]].model}.\n")
+        print(f"A second process tunes {again['tuned']} calls of {ROWS[names[0]].model}.\n")
     rates = []
     for name in filter(GENERATED.__contains__, names):
         stock, ours = (results["generate", name, s]["wall"] for s in ("coordinate descent", "ours"))
         rest = 1 - results["step", name, "ours"]["device"] / ours
         rates.append([ROWS[name].model, math.floor(1 / stock), math.floor(1 / ours), f"{rest:.0%}"])
     if rates:
-        table(["`generate`", "stock, tokens/s", "ours", "of our time, outside the step's kernels"], rates)
+        table(
+            ["`generate`", "stock, tokens/s", "ours", "of our time, outside the step's kernels"],
+            rates,
+        )
 
 
 def main() -> None:

@@ -23,12 +23,17 @@ OURS = "regional-autotune"
 # The arguments of transformers.CompileConfig.
 ROWS: dict[str, dict[str, Any] | None] = {
     "eager": None,
-    "stock's best": {"mode": None, "options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True}},
+    "stock's best": {
+        "mode": None,
+        "options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True},
+    },
     OURS: {"mode": OURS},
 }
 ON_GPU = torch.cuda.is_available()
 # The tolerance is relative to the norm of each token's logits.
-DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 5e-2) if ON_GPU else ("cpu", torch.float32, 1e-3)
+DEVICE, DTYPE, TOLERANCE = (
+    ("cuda", torch.bfloat16, 5e-2) if ON_GPU else ("cpu", torch.float32, 1e-3)
+)
 
 
 @dataclass(frozen=True)
@@ -148,7 +153,8 @@ def main() -> int:
     if importlib.util.find_spec("transformers") is None:
         sys.exit("The demo needs transformers. Install it with: pip install 'transformers>=5.17'")
 
-    print(f'model.generate(..., cache_implementation="static", compile_config=CompileConfig(mode="{OURS}"))\n')
+    one_line = f'cache_implementation="static", compile_config=CompileConfig(mode="{OURS}")'
+    print(f"model.generate(..., {one_line})\n")
     where = torch.cuda.get_device_name() if ON_GPU else "the CPU: no GPU, so CUDA graphs are off"
     print(f"{options.model or f'A seeded Llama of {options.layers} layers'}, in {DTYPE}")
     print(f"torch {torch.__version__} on {where}")

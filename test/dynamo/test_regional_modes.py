@@ -72,7 +72,10 @@ def calls_found(model, fn=None):
     with torch._dynamo.config.patch(auto_compile_regions=True):
         check(model, fn, backend=backend)
     target = torch.ops.higher_order.invoke_subgraph
-    counts = [len(m.graph.find_nodes(op="call_function", target=target)) for m in backend.graphs[0].modules()]
+    counts = [
+        len(m.graph.find_nodes(op="call_function", target=target))
+        for m in backend.graphs[0].modules()
+    ]
     return counts[0], sum(counts[1:])
 
 

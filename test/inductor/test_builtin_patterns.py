@@ -27,7 +27,10 @@ GROUPED = {"num_key_value_heads": 2, "head_dim": 64}
 FAMILIES = {
     "llama": (GROUPED, ["weight2", "gated", "residual", "position", "rotates_key"]),
     "qwen3": (GROUPED | {"attention_bias": True}, ["bias2", "query_weight", "key_weight"]),
-    "gemma2": (GROUPED | {"attn_implementation": "eager"}, ["cap=50", "norm_offset=1", "gelu_tanh"]),
+    "gemma2": (
+        GROUPED | {"attn_implementation": "eager"},
+        ["cap=50", "norm_offset=1", "gelu_tanh"],
+    ),
     "phi3": ({"partial_rotary_factor": 0.5}, ["gate_half", "rotary=8"]),
     "cohere": ({}, ["interleaved=True", "norm='layer'"]),
     "gpt_neox": ({}, ["norm_bias", "activation='gelu'", "rotary=4"]),
@@ -47,8 +50,13 @@ def kernels_win():
 
 def make_model(kind, device, dtype, **settings):
     attention = settings.pop("attn_implementation", None)
-    sizes = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
-    tokens = dict(vocab_size=128, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    tokens = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     settings = transformers.AutoConfig.for_model(kind, **sizes | tokens | settings)
     model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention)
     for parameter in model.parameters():  # or all norms would be ones, and all biases zeros
@@ -120,18 +128,22 @@ def test_a_llama_layer_is_five_kernels_and_nothing_else(device, dtype):
     _, (code,) = run_and_get_code(decode, step, tokens, 8)
     body = code.split("def auto_functionalized_subgraph_0(")[1].split("return (")[0]
     lines = [line for line in body.splitlines() if not line.strip().startswith(("#", "assert"))]
-    calls = Counter(line.split("torch.ops.")[1].split(".default")[0] for line in lines if "torch.ops." in line)
+    calls = Counter(
+        line.split("torch.ops.")[1].split(".default")[0] for line in lines if "torch.ops." in line
+    )
     assert calls == {"inductor.skinny_linear": 4, "inductor.decode_attention_": 1}
     assert not any(word in line for line in lines for word in ("empty_strided", "fused", "extern"))
 
 
 @wherever_kernels_run
 def test_a_sliding_cache_compiles_once_before_it_is_full_and_once_after(device, dtype):
-    layers = dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     model = make_model("gemma3_text", device, dtype, sliding_window=11, **layers, **GROUPED)
     with partitioned_on_cpu() as partitions:
         records = check_decoding(model, batch=1, steps=6)
-    assert partitions.arguments and all(torch.is_tensor(x) for run in partitions.arguments for x in run)
+    assert partitions.arguments and all(
+        torch.is_tensor(x) for run in partitions.arguments for x in run
+    )
     assert counters["stats"]["unique_graphs"] == 2
     assert [(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"] == [(4, 2)] * 2
     assert sum(record["name"] == "decode_attention" for record in kernels(records)) == 4
@@ -144,8 +156,15 @@ def test_generate_with_padding_and_then_at_other_sizes(device, dtype):
     compile_config._compile_all_devices = True
     for batch, length in (2, 6), (3, 9), (4, 12):
         prompt = torch.randint(3, 128, (batch, length), device=device)
-        mask = (torch.arange(length, device=device) >= torch.arange(batch, device=device)[:, None]).long()
-        options = dict(max_new_tokens=3, min_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+        mask = (
+            torch.arange(length, device=device) >= torch.arange(batch, device=device)[:, None]
+        ).long()
+        options = {
+            "max_new_tokens": 3,
+            "min_new_tokens": 3,
+            "output_logits": True,
+            "return_dict_in_generate": True,
+        }
         with decisions.collect() as records:
             got = model.generate(
                 prompt, attention_mask=mask, cache_implementation="static",
@@ -197,17 +216,27 @@ def test_lookalikes_are_not_taken_for_an_activation_a_bias_or_a_residual(device,
 
 @wherever_kernels_run
 def test_attention_alone_gains_and_what_is_no_decoding_is_left(device, dtype):
-    q, k, v, two = tensors(device, dtype, (2, 4, 1, 64), (2, 2, 21, 64), (2, 2, 21, 64), (2, 4, 2, 64))
-    attention = lambda q, k, v, **options: F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+    q, k, v, two = tensors(
+        device, dtype, (2, 4, 1, 64), (2, 2, 21, 64), (2, 2, 21, 64), (2, 4, 2, 64)
+    )
+    attention = lambda q, k, v, **options: F.scaled_dot_product_attention(
+        q, k, v, enable_gqa=True, **options
+    )
     assert len(compare(lambda *args: attention(*args, scale=0.5), q, k, v)) == 1
     assert compare(lambda *args: attention(*args), two, k, v) == []
-    assert compare(lambda q, k: F.scaled_dot_product_attention(q[:, :2], k, k, is_causal=True), q, k) == []
+    assert (
+        compare(lambda q, k: F.scaled_dot_product_attention(q[:, :2], k, k, is_causal=True), q, k)
+        == []
+    )
 
 
 @wherever_kernels_run
 def test_the_record_says_why_other_shapes_and_dtypes_get_the_usual_code(device, dtype):
     x, weight = tensors(device, dtype, (17, 64), (32, 64))
-    for args, reason in ((x, weight), "at most 16 rows"), ((x[:2].float(), weight.float()), "float32"):
+    for args, reason in (
+        ((x, weight), "at most 16 rows"),
+        ((x[:2].float(), weight.float()), "float32"),
+    ):
         with decisions.collect() as records, warnings.catch_warnings():
             warnings.simplefilter("error", TuningWarning)
             torch.compile(lambda x, w: F.linear(x, w), mode=MODE, dynamic=False)(*args)
@@ -268,4 +297,6 @@ def test_a_second_process_loads_the_graph_and_a_third_tunes_nothing(tmp_path):
     """
     assert run_script(tmp_path, script) == "tuned skinny_linear 0"
     assert run_script(tmp_path, script) == "tuned skinny_linear 1"
-    assert run_script(tmp_path, script, TORCHINDUCTOR_FX_GRAPH_CACHE="0") == "stored skinny_linear 0"
+    assert (
+        run_script(tmp_path, script, TORCHINDUCTOR_FX_GRAPH_CACHE="0") == "stored skinny_linear 0"
+    )

@@ -94,7 +94,14 @@ def test_matmuls_that_share_an_input_at_odd_sizes(device, dtype, rows, tile, nor
 @wherever_kernels_run
 @TILES
 def test_a_gate_with_everything_before_and_after_it(device, dtype, rows, tile):
-    options = dict(gated=True, bias=True, add=True, norm="rms", norm_offset=1.0, activation="silu")
+    options = {
+        "gated": True,
+        "bias": True,
+        "add": True,
+        "norm": "rms",
+        "norm_offset": 1.0,
+        "activation": "silu",
+    }
     check_linear(maker(device, dtype), rows, 128, [32, 32], **options, **tile)
 
 
@@ -105,7 +112,9 @@ def test_weights_that_are_stored_by_input_feature(device, dtype, rows, tile):
 
 
 @wherever_kernels_run
-@pytest.mark.parametrize(("rows", "tile"), [(3, {"block_n": 8}), (35, {}), (35, {"slices": 4})], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "tile"), [(3, {"block_n": 8}), (35, {}), (35, {"slices": 4})], ids=str
+)
 def test_more_rows_than_it_was_tuned_for(device, dtype, rows, tile):
     check_linear(maker(device, dtype), rows, 64, [16], add=True, norm="rms", **tile)
 
@@ -144,12 +153,17 @@ def check_attention(make, shown, position, *, size=64, heads=4, kv_heads=2, **op
             row[:, positions] = 0
     q, k = query.float(), key.float()
     if options.pop("normed", False):
-        options |= dict(query_weight=make(size), key_weight=make(size), norm_offset=0.5, eps=0.1)
+        options |= {
+            "query_weight": make(size),
+            "key_weight": make(size),
+            "norm_offset": 0.5,
+            "eps": 0.1,
+        }
         q = F.rms_norm(q, [size], options["query_weight"].float() + 0.5, 0.1)
         k = F.rms_norm(k, [size], options["key_weight"].float() + 0.5, 0.1)
     if rotary := options.pop("rotary", 0):
         cos, sin = make(batch, rotary).cos(), make(1, rotary).sin()
-        options |= dict(cos=cos, sin=sin, rotates_query=True, rotates_key=True)
+        options |= {"cos": cos, "sin": sin, "rotates_query": True, "rotates_key": True}
         q, k = (rotate(x, cos, sin, options.get("interleaved")) for x in (q, k))
     want_keys, want_values = keys.float(), values.float()
     if position is None:
@@ -157,7 +171,9 @@ def check_attention(make, shown, position, *, size=64, heads=4, kv_heads=2, **op
     else:
         want_keys[:, :, position], want_values[:, :, position] = k, value
         position = torch.tensor(position, device=query.device)
-        got = write_and_attend(query, keys, values, size**-0.5, key, value, position, mask, **options)
+        got = write_and_attend(
+            query, keys, values, size**-0.5, key, value, position, mask, **options
+        )
     repeated = [x.repeat_interleave(heads // kv_heads, 1) for x in (want_keys, want_values)]
     scores = torch.einsum("bhd,bhtd->bht", q, repeated[0]) * size**-0.5
     if cap := options.get("cap"):
@@ -220,9 +236,19 @@ def test_a_bias_for_each_head(device, dtype, launch):
     ("size", "rotary", "interleaved", "heads", "kv_heads"),
     [(80, 20, False, 3, 3), (96, 96, True, 7, 1), (128, 64, True, 18, 1), (256, 256, False, 2, 1)],
 )
-def test_head_sizes_and_rotations(device, dtype, grouped, size, rotary, interleaved, heads, kv_heads):
-    options = dict(size=size, rotary=rotary, interleaved=interleaved, heads=heads, kv_heads=kv_heads)
-    check_attention(maker(device, dtype), [range(3, 34)], 33, normed=True, grouped=grouped, **options)
+def test_head_sizes_and_rotations(
+    device, dtype, grouped, size, rotary, interleaved, heads, kv_heads
+):
+    options = {
+        "size": size,
+        "rotary": rotary,
+        "interleaved": interleaved,
+        "heads": heads,
+        "kv_heads": kv_heads,
+    }
+    check_attention(
+        maker(device, dtype), [range(3, 34)], 33, normed=True, grouped=grouped, **options
+    )
 
 
 @wherever_kernels_run
@@ -296,11 +322,13 @@ def test_the_forms_that_the_interpreter_cannot_run_build_for_sm_90(tmp_path):
         triton.JITFunction.__getitem__ = build
         make = lambda *shape: torch.empty(shape, dtype=torch.bfloat16)
         weights, norm = [make(64, 512).t()] * 2, dict(norm="rms", norm_weight=make(512))
-        linear_kernel.skinny_linear(make(1, 512), weights, [], False, torch.bfloat16, block_n=2, **norm)
-        linear_kernel.skinny_linear(
-            make(4, 512), weights, [], True, torch.bfloat16, activation="silu", norm_apart=True, **norm
-        )
-        linear_kernel.skinny_linear(make(4, 512), weights, [], False, torch.bfloat16, slices=4)
+        for rows, gated, options in [
+            (1, False, dict(block_n=2, **norm)),
+            (4, True, dict(activation="silu", norm_apart=True, **norm)),
+            (4, False, dict(slices=4)),
+        ]:
+            x = make(rows, 512)
+            linear_kernel.skinny_linear(x, weights, [], gated, x.dtype, **options)
         for launch in {"grouped": False}, {"grouped": True, "splits": 4}:
             attention_kernel.write_and_attend(
                 make(1, 4, 64), make(1, 2, 512, 64), make(1, 2, 512, 64), 1.0, make(1, 2, 64),

@@ -102,7 +102,9 @@ def test_a_pattern_matches_at_other_sizes_and_ranks(device, shape):
 def test_a_pattern_matches_in_another_dtype_and_with_swapped_operands():
     swapped = lambda x, gate, up: F.linear(x, up) * F.softplus(F.linear(x, gate))
     with winning(one_matmul):
-        assert uses(swapped, *randn((3, 16), (24, 16), (24, 16), dtype=torch.bfloat16), tol=0.1) == 1
+        assert (
+            uses(swapped, *randn((3, 16), (24, 16), (24, 16), dtype=torch.bfloat16), tol=0.1) == 1
+        )
 
 
 def test_one_graph_serves_all_dynamic_sizes():
@@ -267,7 +269,7 @@ def test_of_two_overlapping_matches_the_one_that_gains_more_is_kept(order):
 
 
 def test_each_range_of_a_size_is_tuned_apart():
-    dispatch = dict(dispatch_on={"tensor_name": "x", "dim": 0}, split_points=[8])
+    dispatch = {"dispatch_on": {"tensor_name": "x", "dim": 0}, "split_points": [8]}
     compiled = torch.compile(stalled_sine, dynamic=True)
     with tuned(quick_sine, pattern=stalled_sine, examples=randn((3,)), **dispatch):
         with decisions.collect() as records:
@@ -280,7 +282,9 @@ def test_a_winners_settings_apply_while_it_is_lowered():
     pattern = lambda x: x.sin() * x
     candidate = CustomOpConfig(pattern, config_patches={"fallback_by_default": True})
     with winning(candidate, pattern=pattern, examples=randn((3,))):
-        got, codes = run_and_get_code(torch.compile(lambda x: pattern(x).cos()), x := torch.randn(8))
+        got, codes = run_and_get_code(
+            torch.compile(lambda x: pattern(x).cos()), x := torch.randn(8)
+        )
     torch.testing.assert_close(got, pattern(x).cos())
     assert "= torch.ops.aten.mul" in codes[-1] and "= torch.ops.aten.cos" not in codes[-1]
 
@@ -312,7 +316,9 @@ def test_a_parameter_named_supports_is_still_passed():
         return noted(supports(x), "candidate").cos()
 
     pattern = lambda x: x.sin().cos()
-    with winning(CustomOpConfig(candidate, supports=torch.sin), pattern=pattern, examples=randn((3,))):
+    with winning(
+        CustomOpConfig(candidate, supports=torch.sin), pattern=pattern, examples=randn((3,))
+    ):
         assert uses(pattern, torch.randn(8)) == 1
 
 

@@ -83,7 +83,9 @@ def test_each_call_returns_a_tensor_of_its_own_and_draws_its_own_numbers():
 
     fn = lambda angles: [*block(angles), *block(angles)]
     with torch.no_grad():
-        table, noise, same_table, other_noise = torch.compile(fn, options={"hoist_from_regions": True})(torch.randn(8))
+        table, noise, same_table, other_noise = torch.compile(
+            fn, options={"hoist_from_regions": True}
+        )(torch.randn(8))
     assert torch.equal(table, same_table) and table.data_ptr() != same_table.data_ptr()
     assert not torch.equal(noise, other_noise)
 

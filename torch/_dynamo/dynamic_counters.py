@@ -38,7 +38,8 @@ def noticing_counters(store_attr: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         output = effects.output_graph_weakref()
         if output is not None and backend_setting(output, "dynamic_counters") and item.source:
-            tx, before = output.root_tx, getattr(getattr(item, "value", None), "__dict__", {}).get(name)
+            tx = output.root_tx
+            before = getattr(getattr(item, "value", None), "__dict__", {}).get(name)
             if (
                 type(before) is int
                 and name not in _counter_names(tx)

@@ -155,7 +155,9 @@ def register_pattern_autotuning(
 
     candidates = _checked_configs(configs, config_generator)
     if any(candidate.decomposition is None for candidate in candidates):
-        raise ValueError("A pattern's configs each need a function. The matched code competes anyway.")
+        raise ValueError(
+            "A pattern's configs each need a function. The matched code competes anyway."
+        )
     if not include_fallback:
         raise ValueError("The code that a pattern matches always competes. Drop include_fallback.")
     if not isinstance(pattern, Pattern):

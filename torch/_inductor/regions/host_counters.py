@@ -19,7 +19,9 @@ from ..virtualized import V
 aten = torch.ops.aten
 
 _library = torch.library.Library("inductor", "FRAGMENT")
-_library.define("int_on_device(SymInt value, Device device) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
+_library.define(
+    "int_on_device(SymInt value, Device device) -> Tensor", tags=torch.Tag.cudagraph_unsafe
+)
 _library.impl(
     "int_on_device",
     lambda value, device: torch.full((), value, dtype=torch.int64, device=device),
@@ -100,7 +102,9 @@ def _can_load(user: Node, number: Node) -> bool:
         return False
     # A tensor without dimensions takes part in type promotion as a number does, beside any other.
     other = value_of(user.args[0])
-    promotes_alike = isinstance(other, torch.Tensor) and (other.ndim > 0 or other.dtype == torch.int64)
+    promotes_alike = isinstance(other, torch.Tensor) and (
+        other.ndim > 0 or other.dtype == torch.int64
+    )
     return user.args[1:] == (number,) and promotes_alike
 
 
@@ -112,7 +116,9 @@ def _load(user: Node, tensor: Node) -> None:
             result = _call(graph, aten.add.Tensor, steps, tensor)
         elif user.target in (aten.full.default, aten.scalar_tensor.default):
             cast = _call(graph, torch.ops.prims.convert_element_type.default, tensor, value.dtype)
-            result = _call(graph, aten.clone.default, _call(graph, aten.expand.default, cast, value.shape))
+            result = _call(
+                graph, aten.clone.default, _call(graph, aten.expand.default, cast, value.shape)
+            )
         else:
             result = _call(graph, user.target.overloadpacket.Tensor, user.args[0], tensor)
     result.meta["val"] = value

@@ -76,7 +76,9 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
         if is_shared and not storages(value_of(operand)) & written:
             in_caller[placeholder] = operand
     # What the body writes to or returns must be its own in each call.
-    own = _written_storages(body) | storages([*map(value_of, body.graph.output_node().all_input_nodes)])
+    own = _written_storages(body) | storages(
+        [*map(value_of, body.graph.output_node().all_input_nodes)]
+    )
     invariant, from_inputs = set(in_caller), set(in_caller)
     for node in body.graph.nodes:
         if _is_pure(node) and invariant.issuperset(node.all_input_nodes):
@@ -88,7 +90,9 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
     def readers(node: Node) -> list[Node]:
         """Return the nodes that stay in the body and read this one, or a view of it."""
         views = [user for user in node.users if user in invariant and user.target.is_view]
-        return [u for u in node.users if u not in invariant] + [r for v in views for r in readers(v)]
+        return [u for u in node.users if u not in invariant] + [
+            r for v in views for r in readers(v)
+        ]
 
     def copy_out(node: Node) -> Any:
         if node not in in_caller:
@@ -144,11 +148,17 @@ def _batch_increments(body: GraphModule, calls: Sequence[Node]) -> None:
             and not (total.kwargs or copy.users)
             and statically_known_true(value_of(counter).numel() == 1)
             and value_of(total).dtype == value_of(counter).dtype
-            and all(user <= copy and _is_plain_read(user, counter) for user in counter.users if user is not copy)
+            and all(
+                user <= copy and _is_plain_read(user, counter)
+                for user in counter.users
+                if user is not copy
+            )
         ):
             continue
         operands = [call.args[2 + placeholders.index(counter)] for call in calls]
-        if Counter(operands).most_common(1)[0][1] > 1 or not all(map(_is_last_use, operands, calls)):
+        if Counter(operands).most_common(1)[0][1] > 1 or not all(
+            map(_is_last_use, operands, calls)
+        ):
             continue
         with graph.inserting_before(graph.output_node()):
             batch = graph.call_function(aten._foreach_add_.Scalar, (operands, total.args[1]))
@@ -160,10 +170,14 @@ def _batch_increments(body: GraphModule, calls: Sequence[Node]) -> None:
 
 def _is_plain_read(user: Node, counter: Node) -> bool:
     """Return whether the user neither writes to the counter nor makes a view of it."""
-    if not isinstance(user.target, OpOverload) or storages(value_of(user)) & storages(value_of(counter)):
+    if not isinstance(user.target, OpOverload) or storages(value_of(user)) & storages(
+        value_of(counter)
+    ):
         return False
     arguments = bind(user.target, user.args, user.kwargs)
-    written = [arguments[a.name] for a in user.target._schema.arguments if a.alias_info and a.is_write]
+    written = [
+        arguments[a.name] for a in user.target._schema.arguments if a.alias_info and a.is_write
+    ]
     return not storages(torch.fx.node.map_arg(written, value_of)) & storages(value_of(counter))
 
 
@@ -206,7 +220,9 @@ def _make_input(node: Node, calls: Sequence[Node], operands: Sequence[Node]) -> 
 
 def _drop_unused_inputs(body: GraphModule, calls: Sequence[Node]) -> None:
     placeholders = body.graph.find_nodes(op="placeholder")
-    sizes = free_symbols([x for x in map(value_of, body.graph.nodes) if isinstance(x, torch.Tensor)])
+    sizes = free_symbols(
+        [x for x in map(value_of, body.graph.nodes) if isinstance(x, torch.Tensor)]
+    )
     unused = [
         node
         for node in placeholders
@@ -223,7 +239,9 @@ def _drop_unused_inputs(body: GraphModule, calls: Sequence[Node]) -> None:
 
 def _set_operands(call: Node, kept: Sequence[int], *added: Node) -> None:
     """Keep the operands at some positions, and add others. Their strides must stay as traced."""
-    examples, _ = call.meta.get("eager_input_vals", (torch.fx.node.map_arg(call.args, value_of), {}))
+    examples, _ = call.meta.get(
+        "eager_input_vals", (torch.fx.node.map_arg(call.args, value_of), {})
+    )
     call.args = (*call.args[:2], *(call.args[2 + i] for i in kept), *added)
     examples = (*examples[:2], *(examples[2 + i] for i in kept), *map(value_of, added))
     call.meta["eager_input_vals"] = examples, {}

@@ -32,10 +32,14 @@ def builtin_patterns() -> Iterator[None]:
     with contextlib.ExitStack() as registrations:
         if has_triton_package():
             from ..custom_op import register_pattern_autotuning
-            from . import attention, linear
+            from . import attention, attention_pattern, linear, linear_pattern
 
-            for pattern, configs in (linear.PATTERN, linear.configs), (attention.PATTERN, attention.configs):
-                registrations.enter_context(
-                    register_pattern_autotuning(pattern, config_generator=configs, name=pattern.name)
+            for pattern, configs in [
+                (linear_pattern.PATTERN, linear.configs),
+                (attention_pattern.PATTERN, attention.configs),
+            ]:
+                handle = register_pattern_autotuning(
+                    pattern, config_generator=configs, name=pattern.name
                 )
+                registrations.enter_context(handle)
         yield

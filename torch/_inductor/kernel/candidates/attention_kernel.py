@@ -23,7 +23,9 @@ _LONGEST_SCAN = 8192
 
 
 @triton.jit
-def _shown_range(mask, length, SCAN: tl.constexpr):
+def _shown_range(
+    mask: tl.tensor, length: tl.tensor, SCAN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return the first position that can get any weight, and the one after the last."""
     lows, highs = tl.full((SCAN,), length, tl.int32), tl.zeros((SCAN,), tl.int32)
     start = 0
@@ -41,7 +43,10 @@ def _shown_range(mask, length, SCAN: tl.constexpr):
 
 
 @triton.jit
-def _load_heads(heads, is_head, weight, d, partner, D: tl.constexpr, ROTATES: tl.constexpr):
+def _load_heads(
+    heads: tl.tensor, is_head: tl.tensor, weight: tl.tensor, d: tl.tensor, partner: tl.tensor,
+    D: tl.constexpr, ROTATES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Return each element, the one that it is rotated with, and the norm's weights for both."""
     own = tl.load(heads + d, is_head & (d < D), 0.0).to(tl.float32)
     other, own_weight, other_weight = own, own, own
@@ -55,9 +60,9 @@ def _load_heads(heads, is_head, weight, d, partner, D: tl.constexpr, ROTATES: tl
 
 @triton.jit
 def _norm_and_rotate(
-    loaded, cos, sin, eps,
+    loaded: tl.tuple, cos: tl.tensor, sin: tl.tensor, eps: tl.tensor,
     D: tl.constexpr, NORMS: tl.constexpr, NORM_OFFSET: tl.constexpr, ROTATES: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:  # fmt: skip
     own, other, own_weight, other_weight = loaded
     squares = own * own
     if NORMS:
@@ -70,7 +75,9 @@ def _norm_and_rotate(
 
 
 @triton.jit
-def _own_share(low, high, SPLITS: tl.constexpr):
+def _own_share(
+    low: tl.tensor, high: tl.tensor, SPLITS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if SPLITS > 1:
         share = tl.cdiv(high - low, SPLITS)
         low += tl.program_id(1) * share
@@ -79,7 +86,7 @@ def _own_share(low, high, SPLITS: tl.constexpr):
 
 
 @triton.jit
-def _scores(products, scale, CAP: tl.constexpr):
+def _scores(products: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
     scores = products * scale
     if CAP is not None:
         scores = CAP * (2 * tl.sigmoid(2 / CAP * scores) - 1)
@@ -87,28 +94,29 @@ def _scores(products, scale, CAP: tl.constexpr):
 
 
 @triton.jit
-def _finite(peak):
+def _finite(peak: tl.tensor) -> tl.tensor:
     return tl.where(peak == float("-inf"), 0.0, peak)
 
 
 @triton.jit
-def _divide(weighted, total, EMPTY_IS_ZERO: tl.constexpr):
+def _divide(weighted: tl.tensor, total: tl.tensor, EMPTY_IS_ZERO: tl.constexpr) -> tl.tensor:
     return weighted / (tl.where(total == 0, 1.0, total) if EMPTY_IS_ZERO else total)
 
 
 @triton.jit
 def _decode_attention(
-    query, key, value, keys, values, position, mask, cosines, sines, query_weight, key_weight,
-    out, partial, length, scale, eps,
-    query_strides, key_strides, value_strides, keys_strides, values_strides, mask_strides,
-    cos_stride, sin_stride,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    position: tl.tensor, mask: tl.tensor, cosines: tl.tensor, sines: tl.tensor,
+    query_weight: tl.tensor, key_weight: tl.tensor, out: tl.tensor, partial: tl.tensor,
+    length: tl.tensor, scale: tl.tensor, eps: tl.tensor, query_strides: tl.tuple,
+    key_strides: tl.tuple, value_strides: tl.tuple, keys_strides: tl.tuple,
+    values_strides: tl.tuple, mask_strides: tl.tuple, cos_stride: tl.tensor, sin_stride: tl.tensor,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NORM_OFFSET: tl.constexpr,
-    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr,
-    ROTATES_QUERY: tl.constexpr, ROTATES_KEY: tl.constexpr,
-    CAP: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, MASK_PER_HEAD: tl.constexpr,
-    SCAN: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, DEPENDENT: tl.constexpr,
-):  # fmt: skip
+    ROTARY: tl.constexpr, INTERLEAVED: tl.constexpr, ROTATES_QUERY: tl.constexpr,
+    ROTATES_KEY: tl.constexpr, CAP: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr,
+    MASK_PER_HEAD: tl.constexpr, SCAN: tl.constexpr, SPLITS: tl.constexpr, BLOCK_G: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     DTYPE: tl.constexpr = keys.dtype.element_ty
     # The scores of one head are a column, as the positions are in the cache. A group's are rows.
     AXIS: tl.constexpr = 0 if BLOCK_G == 1 else 1
@@ -231,9 +239,10 @@ def _decode_attention(
 
 @triton.jit
 def _merge_splits(
-    partial, out, D: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_D: tl.constexpr, DEPENDENT: tl.constexpr,
-):  # fmt: skip
+    partial: tl.tensor, out: tl.tensor,
+    D: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     if DEPENDENT:
         wait_for_inputs()
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)

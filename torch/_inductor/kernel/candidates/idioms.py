@@ -27,7 +27,14 @@ from ...op_tuning.patterns.skeleton import (
     same_size,
     shape_of,
 )
-from ...pattern_matcher import FailedMatch, KeywordArg, Match, MatchContext, MatchResult, PatternExpr
+from ...pattern_matcher import (
+    FailedMatch,
+    KeywordArg,
+    Match,
+    MatchContext,
+    MatchResult,
+    PatternExpr,
+)
 
 aten = torch.ops.aten
 Captured = Mapping[str, Any] | None
@@ -46,7 +53,9 @@ def is_plain(step: Step) -> bool:
 
 def elementwise(step: Step) -> Captured:
     """Accept an op whose operands are not broadcast."""
-    return when(is_plain(step) and all(same_size(numel(x), numel(step.node)) for x in step.operands))
+    return when(
+        is_plain(step) and all(same_size(numel(x), numel(step.node)) for x in step.operands)
+    )
 
 
 def is_per_column(operand: Node, result: Node) -> bool:
@@ -129,7 +138,10 @@ def norm(x: PatternExpr, prefix: str) -> PatternExpr:
     def centred(mean: PatternExpr) -> Op:
         return Op(aten.sub.Tensor, x, mean, check=of_rows)
 
-    moments, mean = Op(aten.var_mean.correction, x, check=over_rows), Op(aten.mean.dim, x, check=over_rows)
+    moments, mean = (
+        Op(aten.var_mean.correction, x, check=over_rows),
+        Op(aten.mean.dim, x, check=over_rows),
+    )
     deviation = centred(mean)
     normalized = AnyOf(
         scaled("layer", centred(item(moments, 1)), item(moments, 0)),
@@ -165,14 +177,16 @@ def columns(x: PatternExpr, name: str) -> PatternExpr:
         return {name: (range(width)[slice(*bounds)], width)}
 
     def piece(step: Step) -> Captured:
-        split, index = step.node.args
+        (split,), index = step.operands, step.arguments[1]
         width = last_dimension(split.args[0], split.args[2] if len(split.args) > 2 else 0)
         sizes = [part.shape[-1] for part in split.meta["val"]]
         if width is None or not all(isinstance(size, int) for size in sizes):
             return None
         return {name: (range(sum(sizes[:index]), sum(sizes[: index + 1])), width)}
 
-    return AnyOf(Op(aten.slice.Tensor, x, check=sliced), Op(operator.getitem, _split(x), check=piece))
+    return AnyOf(
+        Op(aten.slice.Tensor, x, check=sliced), Op(operator.getitem, _split(x), check=piece)
+    )
 
 
 @functools.cache

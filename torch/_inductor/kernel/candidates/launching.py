@@ -42,14 +42,14 @@ def dense_rows(tensor: torch.Tensor | None) -> Any:
 
 
 @triton.jit
-def wait_for_inputs():
+def wait_for_inputs() -> None:
     """Wait until all earlier kernels have finished, and then let the next one start."""
     tl.extra.cuda.gdc_wait()
     tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch(start, count):
+def prefetch(start: tl.tensor, count: tl.tensor) -> None:
     """Ask for ``count`` elements from ``start`` on to be brought into the L2 cache."""
     # The instruction takes whole 16-byte units, so the range shrinks to those that it covers.
     first = (start.to(tl.int64) + 15) & -16

@@ -26,7 +26,7 @@ _EARLY_PROGRAMS, _EARLY_BYTES = 1024, 8 << 20
 
 
 @triton.jit
-def _activate(y, ACTIVATION: tl.constexpr):
+def _activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y = y * tl.sigmoid(y)
     elif ACTIVATION == "gelu":
@@ -44,8 +44,9 @@ def _activate(y, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _row_statistics(
-    x, is_row, K: tl.constexpr, NORM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr
-):
+    x: tl.tensor, is_row: tl.tensor,
+    K: tl.constexpr, NORM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Return what the norm subtracts from each row, and the mean square of what is left."""
     k = tl.arange(0, BLOCK_K)[None, :]
     mean = tl.zeros((BLOCK_M, 1), tl.float32)
@@ -63,7 +64,10 @@ def _row_statistics(
 
 
 @triton.jit
-def _scale_and_shift(values, weight, bias, k, inside, OFFSET: tl.constexpr):
+def _scale_and_shift(
+    values: tl.tensor, weight: tl.tensor, bias: tl.tensor, k: tl.tensor, inside: tl.tensor,
+    OFFSET: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if weight is not None:
         values *= tl.load(weight + k, inside, 0.0).to(tl.float32) + OFFSET
     if bias is not None:
@@ -73,10 +77,11 @@ def _scale_and_shift(values, weight, bias, k, inside, OFFSET: tl.constexpr):
 
 @triton.jit
 def _normalize(
-    x, weight, bias, out, x_stride, eps,
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, x_stride: tl.tensor,
+    eps: tl.tensor,
     K: tl.constexpr, NORM: tl.constexpr, OFFSET: tl.constexpr, BLOCK_K: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Normalize one row, for a matmul whose programs would each have to do too many."""
     if DEPENDENT:
         if weight is not None:
@@ -92,7 +97,9 @@ def _normalize(
 
 
 @triton.jit
-def _accumulate(total, values, tile, DTYPE: tl.constexpr):
+def _accumulate(
+    total: tl.tensor, values: tl.tensor, tile: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Add ``values @ tile.T``. One row keeps a sum for each element of the tile until the end."""
     if values.shape[0] == 1:
         total += tile.to(tl.float32) * values
@@ -103,10 +110,10 @@ def _accumulate(total, values, tile, DTYPE: tl.constexpr):
 
 @triton.jit
 def _sliced_product(
-    x, weight, rows, columns, x_stride, K: tl.constexpr, STRIDE_K: tl.constexpr,
-    STRIDE_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    SLICES: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, weight: tl.tensor, rows: tl.tensor, columns: tl.tensor, x_stride: tl.tensor,
+    K: tl.constexpr, STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Return a tile of ``x @ weight``, working on several slices of K at once.
 
     A narrow tile is one long chain of dependent instructions. So the slices are stacked, as more
@@ -129,15 +136,16 @@ def _sliced_product(
 
 @triton.jit
 def _skinny_linear(
-    x, norm_weight, norm_bias, residual,
-    weight0, weight1, weight2, bias0, bias1, bias2, out0, out1, out2,
-    rows, x_stride, residual_stride, eps, multiplier,
-    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    STRIDE_K: tl.constexpr, STRIDE_N: tl.constexpr,
-    NORM: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SLICES: tl.constexpr,
-    EARLY_PROGRAMS: tl.constexpr, EARLY_COUNT: tl.constexpr, DEPENDENT: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor, norm_weight: tl.tensor, norm_bias: tl.tensor, residual: tl.tensor,
+    weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor, bias0: tl.tensor, bias1: tl.tensor,
+    bias2: tl.tensor, out0: tl.tensor, out1: tl.tensor, out2: tl.tensor, rows: tl.tensor,
+    x_stride: tl.tensor, residual_stride: tl.tensor, eps: tl.tensor, multiplier: tl.tensor,
+    K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, STRIDE_K: tl.constexpr,
+    STRIDE_N: tl.constexpr, NORM: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr, EARLY_PROGRAMS: tl.constexpr, EARLY_COUNT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:  # fmt: skip
     DTYPE: tl.constexpr = weight0.dtype.element_ty
     BLOCKS0: tl.constexpr = (N0 + BLOCK_N - 1) // BLOCK_N
     BLOCKS1: tl.constexpr = (N1 + BLOCK_N - 1) // BLOCK_N
@@ -186,7 +194,7 @@ def _skinny_linear(
     # An RMS norm scales whole rows, so it can be applied to the results, which saves a pass. Not
     # if the unscaled values have to pass through float16.
     SCALES_LAST: tl.constexpr = (
-        NORM == "rms" and norm_bias is None and (BLOCK_M == 1 or DTYPE != tl.float16)
+        NORM == "rms" and norm_bias is None and (BLOCK_M == 1 or tl.float16 != DTYPE)
     )
     if NORM is not None and not SCALES_LAST:
         mean, variance = _row_statistics(x, is_row, K, NORM, BLOCK_M, BLOCK_K)
@@ -253,8 +261,8 @@ def skinny_linear(
     first's activation. ``norm`` is "rms" or "layer", and scales by ``norm_weight + norm_offset``.
 
     The caller sees to it that ``x`` is [rows, K], that the weights are [K, N] with equal dtypes and
-    strides, and that all or none of them have a bias. If ``block_n * slices`` is 16 or more, a program
-    takes 16 rows on the tensor cores, and otherwise one. More rows are right, but slow.
+    strides, and that all or none of them have a bias. If ``block_n * slices`` is 16 or more, a
+    program takes 16 rows on the tensor cores, and otherwise one. More rows are right, but slow.
     With ``norm_apart`` or ``slices``, a kernel of its own normalizes. A gate is never sliced.
     """
     outputs = _outputs(x, weights, biases, gated, dtype)
@@ -271,7 +279,9 @@ def skinny_linear(
         x, norm, norm_weight, norm_bias = normed, None, None, None
     widths = [output.shape[1] for output in outputs]
     programs = sum(triton.cdiv(width, block_n) for width in widths)
-    early_count = _EARLY_BYTES // weights[0].itemsize // (1 + gated) // min(programs, _EARLY_PROGRAMS)
+    early_count = (
+        _EARLY_BYTES // weights[0].itemsize // (1 + gated) // min(programs, _EARLY_PROGRAMS)
+    )
     block_m = 1 if block_n * slices < 16 else MAX_ROWS
     launch(
         _skinny_linear, [programs, triton.cdiv(rows, block_m)], x, norm_weight, norm_bias, residual,

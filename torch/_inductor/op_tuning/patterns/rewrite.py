@@ -118,7 +118,15 @@ class Rewriter:
             call, replayed = site_call.call, splits.captures_graphs()
             sizes = [getattr(value, "shape", value) for value in call.inputs]
             code = site_call.matched_code.digest
-            key = name, handle.pattern, handle.options.configs, Point().describe(call), repr(sizes), code, replayed
+            key = (
+                name,
+                handle.pattern,
+                handle.options.configs,
+                Point().describe(call),
+                repr(sizes),
+                code,
+                replayed,
+            )
             if key not in self.choices:
                 self.choices[key] = self._tune(handle, site_call, replayed)
             if chosen := self.choices[key]:

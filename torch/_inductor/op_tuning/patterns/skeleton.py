@@ -69,8 +69,8 @@ def keeps_order(node: Node) -> bool:
     if node.target is _CAST:
         return {node.meta["val"].dtype, node.args[0].meta["val"].dtype} <= _FLOATS
     if node.target is aten.permute.default:
-        shape = shape_of(node.args[0])
-        moved = [dim % len(shape) for dim in node.args[1] if not same_size(shape[dim], 1)]
+        shape, dims = shape_of(node.args[0]), arguments_of(node)["dims"]
+        moved = [dim % len(shape) for dim in dims if not same_size(shape[dim], 1)]
         return moved == sorted(moved)
     if node.target in (aten.expand.default, aten.slice.Tensor):
         return same_size(numel(node), numel(node.args[0]))

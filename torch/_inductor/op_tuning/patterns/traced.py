@@ -128,7 +128,8 @@ class _Trace:
 class TracedPattern(Pattern):
     def __init__(self, fn: Callable[..., Any], example_inputs: Sequence[Any]) -> None:
         self.fn, self.name = fn, getattr(fn, "__name__", type(fn).__name__)
-        self.examples = dict(zip(_names(fn, example_inputs), map(_Layout.of, example_inputs)))
+        layouts = map(_Layout.of, example_inputs)
+        self.examples = dict(zip(_names(fn, example_inputs), layouts, strict=True))
         for name, value in self.examples.items():
             if not isinstance(value, (_Layout, *_CONSTANTS)):
                 raise TypeError(
@@ -161,7 +162,9 @@ class TracedPattern(Pattern):
             )
             for root in loose.graph.nodes:
                 if isinstance(match := expression.match(root), Match):
-                    roots = [n for n in loose.downstream(original(root)) if not skeleton.is_dropped(n)]
+                    roots = [
+                        n for n in loose.downstream(original(root)) if not skeleton.is_dropped(n)
+                    ]
                     for arguments in self._bindings(match, loose):
                         layouts = {k: _Layout.of(_value(v)) for k, v in arguments.items()}
                         trace = trace_on(layouts)
@@ -179,7 +182,9 @@ class TracedPattern(Pattern):
                 else _Layout(
                     value.shape,
                     value.strides,
-                    dtype if dtype.is_floating_point and value.dtype.is_floating_point else value.dtype,
+                    dtype
+                    if dtype.is_floating_point and value.dtype.is_floating_point
+                    else value.dtype,
                     device,
                 )
                 for name, value in self.examples.items()
@@ -210,9 +215,9 @@ class TracedPattern(Pattern):
         for (name, example), (key, value) in itertools.product(
             self.examples.items(), arguments_of(own).items()
         ):
-            theirs = step.arguments.get(key)
-            if type(example) in (int, float) and value == example and type(theirs) in (int, float):
-                captured[f"{name} {own.name} {key}"] = theirs
+            number = step.arguments.get(key)
+            if type(example) in (int, float) and value == example and type(number) in (int, float):
+                captured[f"{name} {own.name} {key}"] = number
         return captured
 
     def _bindings(self, match: Match, loose: Skeleton) -> Iterator[dict[str, Any]]:
@@ -276,7 +281,10 @@ def _names(fn: Callable[..., Any], example_inputs: Sequence[Any]) -> list[str]:
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
     names = [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
     # An op's schema is in ASCII.
-    return [names[i] if i < len(names) and names[i].isascii() else f"arg{i}" for i in range(len(example_inputs))]
+    return [
+        names[i] if i < len(names) and names[i].isascii() else f"arg{i}"
+        for i in range(len(example_inputs))
+    ]
 
 
 def _problem(trace: _Trace) -> str | None:

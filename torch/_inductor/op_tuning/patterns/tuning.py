@@ -178,7 +178,9 @@ class SiteTuner(Tuner):
         """Take turns among copies of the large inputs: in a model, they are not in the cache."""
         if self.call.device.type != "cuda":
             return super()._samplers(values, written)
-        large = [x for x in tensors_in(values) if x.untyped_storage().nbytes() >= _SMALLEST_COLD_BYTES]
+        large = [
+            x for x in tensors_in(values) if x.untyped_storage().nbytes() >= _SMALLEST_COLD_BYTES
+        ]
         cache_bytes = torch.cuda.get_device_properties(self.call.device).L2_cache_size
         total = sum(x.untyped_storage().nbytes() for x in large)
         count = min(math.ceil(3 * cache_bytes / total), _MAX_COPIES) if large else 1
