@@ -43,16 +43,21 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
         if (
             (config.auto_compile_regions or backend_setting(output, "auto_compile_regions"))
             and not (vars(output).get("in_repeated_block") or region_tracing.in_region())
-            and _is_forward_of_repeated_block(tx, fn, args)
+            and _is_forward_of_repeated_block(tx, _unbound(fn), args)
         ):
             vars(output)["in_repeated_block"] = True
             try:
-                return _call_as_region(tx, fn, args, kwargs)
+                return _call_as_region(tx, _unbound(fn), args, kwargs)
             finally:
                 vars(output)["in_repeated_block"] = False
         return inline(tx, fn, args, kwargs, *more, **named)
 
     return call
+
+
+def _unbound(fn: VariableTracker) -> VariableTracker:
+    # In newer releases a method holds its function. In older ones it is a kind of function.
+    return vars(fn).get("im_func", fn)
 
 
 def _is_forward_of_repeated_block(tx: Any, fn: Any, args: Sequence[Any]) -> bool:
