@@ -282,6 +282,25 @@ def test_a_sliding_cache_is_recorded_once():
     assert get_manager(0).new_graph_id().id == 1
 
 
+@wherever_kernels_run
+def test_every_process_looks_for_the_same_stored_results(device, dtype, tmp_path):
+    script = f"""
+        import runpy, torch
+        from torch._inductor.op_tuning.tuner import Tuner
+        test, choose = runpy.run_path({__file__!r}), Tuner.choose
+        Tuner.choose = lambda self, point: print(self._question(point)) or choose(self, point)
+        torch._inductor.config.test_configs.force_custom_op_decomposition = True
+        torch.set_grad_enabled(False)
+        model = test["make_model"]("qwen3", "{device}", {dtype}, **test["FAMILIES"]["qwen3"][0])
+        test["check_decoding"](model, batch=1, steps=1)
+    """
+    first, second = (
+        run_script(tmp_path, script, PYTHONHASHSEED=seed, TORCHINDUCTOR_FX_GRAPH_CACHE="0")
+        for seed in "12"
+    )
+    assert first == second and "decode_attention" in first and "skinny_linear" in first
+
+
 @gpu
 def test_a_second_process_loads_the_graph_and_a_third_tunes_nothing(tmp_path):
     script = """

@@ -24,7 +24,7 @@ def decode_attention(
     heads, tables, weights = [batch, -1, size], [-1, rotary], [size]
     shapes = {"key": heads, "value": heads, "cos": tables, "sin": tables}
     shapes |= {"query_weight": weights, "key_weight": weights}
-    for name in shapes.keys() & rest.keys():
+    for name in sorted(shapes.keys() & rest.keys()):  # the trace keys the stored result
         rest[name] = rest[name].reshape(shapes[name])
     if (mask := rest.get("mask")) is not None:
         mask = mask[(None,) * (4 - mask.ndim)].squeeze(2)

@@ -28,7 +28,7 @@ def skinny_linear(
         weights = list(weight0.chunk(2, 1))[::order]
         biases = [half for bias in biases for half in bias.chunk(2)][::order]
     shapes = {"norm_weight": [-1], "norm_bias": [-1], "residual": [-1, weights[0].shape[1]]}
-    for name in shapes.keys() & rest.keys():
+    for name in sorted(shapes.keys() & rest.keys()):  # the trace keys the stored result
         rest[name] = rest[name].reshape(shapes[name])
     x, gated = x.reshape(-1, len(weight0)), rest.pop("gated", False)
     return linear_kernel.skinny_linear(x, weights, biases, gated, dtype, **rest)
