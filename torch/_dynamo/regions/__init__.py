@@ -1,1 +1,1 @@
-"""The regions that Dynamo makes by itself."""
+"""Traces regions, and prepares them for the later stages. See Note [Life of a region]."""

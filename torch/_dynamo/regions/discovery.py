@@ -13,10 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
-from .. import config, region_tracing
+from .. import config
 from ..backend_settings import backend_setting
 from ..source import AttrSource, ChainedSource, DictGetItemSource, GetItemSource
+from .frame import frame_regions
+from .inlining import record_inlined
 
 if TYPE_CHECKING:
     from torch._guards import Source
@@ -39,17 +43,15 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
         *more: Any,
         **named: Any,
     ) -> VariableTracker:
-        output = tx.output
-        if (
-            (config.auto_compile_regions or backend_setting(output, "auto_compile_regions"))
-            and not (vars(output).get("in_repeated_block") or region_tracing.in_region())
-            and _is_forward_of_repeated_block(tx, _unbound(fn), args)
-        ):
-            vars(output)["in_repeated_block"] = True
-            try:
-                return _call_as_region(tx, _unbound(fn), args, kwargs)
-            finally:
-                vars(output)["in_repeated_block"] = False
+        if config.auto_compile_regions or backend_setting(tx.output, "auto_compile_regions"):
+            frame = frame_regions(tx)
+            is_outermost = not (frame.in_repeated_block or frame.enclosing)
+            if is_outermost and _is_forward_of_repeated_block(tx, _unbound(fn), args):
+                frame.in_repeated_block = True
+                try:
+                    return _call_as_region(tx, _unbound(fn), args, kwargs)
+                finally:
+                    frame.in_repeated_block = False
         return inline(tx, fn, args, kwargs, *more, **named)
 
     return call
@@ -60,7 +62,9 @@ def _unbound(fn: VariableTracker) -> VariableTracker:
     return vars(fn).get("im_func", fn)
 
 
-def _is_forward_of_repeated_block(tx: Any, fn: Any, args: Sequence[Any]) -> bool:
+def _is_forward_of_repeated_block(
+    tx: InstructionTranslatorBase, fn: VariableTracker, args: Sequence[VariableTracker]
+) -> bool:
     from ..variables import UnspecializedNNModuleVariable, UserFunctionVariable
 
     # A variable that is still lazy stays so: realizing it would add guards.
@@ -75,7 +79,7 @@ def _is_forward_of_repeated_block(tx: Any, fn: Any, args: Sequence[Any]) -> bool
     )
 
 
-def _siblings(tx: Any, source: Source | None) -> Sequence[object]:
+def _siblings(tx: InstructionTranslatorBase, source: Source | None) -> Sequence[object]:
     """Return the contents of the container that the compiled code took a module from."""
     while isinstance(source, ChainedSource) and source.name == source.base.name:
         source = source.base  # a mark that says what kind of module it is
@@ -94,7 +98,7 @@ def _siblings(tx: Any, source: Source | None) -> Sequence[object]:
     return container if isinstance(container, (list, tuple)) else ()
 
 
-def _resolve(tx: Any, source: Source) -> object:
+def _resolve(tx: InstructionTranslatorBase, source: Source) -> object:
     from ..guards import _get_closure_vars
 
     scope = {"L": tx.output.local_scope, "G": tx.output.global_scope}
@@ -104,6 +108,13 @@ def _resolve(tx: Any, source: Source) -> object:
         return None
 
 
+def _is_under_checkpoints_only(tx: InstructionTranslatorBase) -> bool:
+    tracer = tx.output.current_tracer
+    while tracer.parent is not None and tracer.source_target is tag_activation_checkpoint:
+        tracer = tracer.parent
+    return tracer.parent is None
+
+
 def _call_as_region(
     tx: Any, fn: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
 ) -> VariableTracker:
@@ -111,12 +122,10 @@ def _call_as_region(
     from ..variables.higher_order_ops import TorchHigherOrderOperatorVariable
 
     forward = UserFunctionVariable(fn.get_function(), source=getattr(fn, "source_fn", fn.source))
-    name = region_tracing.region_name(forward)
-    region_tracing.unmarked_regions(tx).add(name)
-    if tx.output.current_tracer is not tx.output.root_tracer:
-        # A checkpoint would save all that a region inside it saves.
-        cause = "it is called under a checkpoint or another higher-order operator"
-        region_tracing.record_inlined(tx, name, cause)
+    region = frame_regions(tx).region_for(forward)
+    region.is_discovered = True
+    if not _is_under_checkpoints_only(tx):
+        record_inlined(tx, region, CannotKeepRegion(Refusal.UNDER_OPERATOR))
         return forward.call_function(tx, list(args), kwargs)
     operator = TorchHigherOrderOperatorVariable.make(torch.ops.higher_order.invoke_subgraph)
     return operator.call_function(tx, [forward, *args], kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.region_graphs import storages, value_of
+from torch._higher_order_ops.regions.graphs import outputs_of, storages, value_of
 from torch.fx import GraphModule, Node
 
 
@@ -21,7 +21,7 @@ def save_copies_of_overwritten_inputs(
     # What backward updates too must stay the input itself.
     overwritten -= storages([value_of(write.args[0]) for write in _writes(backward)])
     readers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    outputs = list(forward.graph.output_node().args[0])
+    outputs = outputs_of(forward)
     for position, saved in enumerate(outputs[num_fwd_outputs:], num_fwd_outputs):
         if isinstance(saved, Node) and storages(value_of(saved)) & overwritten:
             # Views are made ahead of the writes, which end the graph.

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._higher_order_ops.region_graphs import splice
-from torch._higher_order_ops.region_options import inherit_meta
+from torch._higher_order_ops.regions.info import inherit_info
+from torch._higher_order_ops.regions.surgery import splice
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node  # type: ignore[attr-defined]
@@ -136,7 +136,7 @@ class _Piece:
         output = self.graph.output(tuple(self.copier.env[node] for node in self.results))
         output.meta["user_visible_output_idxs"] = list(range(len(self.results)))
         module = GraphModule(body, self.graph)
-        inherit_meta(module, body, same_signature=False)
+        inherit_info(module, body, same_signature=False)
         record_original_output_strides(module)
         return module
 

@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._higher_order_ops.regions.graphs import graphs_in
+from torch._higher_order_ops.regions.options import SAFEGUARDS
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..fingerprint import cache_key_part
@@ -125,3 +128,13 @@ def cache_key() -> list[tuple[str, str]]:
         (str(op), cache_key_part(f"the partition rule for {op}", rule))
         for op, rule in _custom_should_partition_fns.items()
     )
+
+
+def is_from_uncaptured_region(node: Node) -> bool:
+    return "triton.cudagraphs" in node.meta.get("custom", {}).get(SAFEGUARDS, {})
+
+
+def uncaptured_nodes(gm: GraphModule | None) -> list[str]:
+    """Return the nodes of inlined regions that stay out of CUDA graphs. Keys omit node meta."""
+    nodes = (node for graph in (graphs_in(gm) if gm else ()) for node in graph.graph.nodes)
+    return [f"{i}:{node.name}" for i, node in enumerate(nodes) if is_from_uncaptured_region(node)]

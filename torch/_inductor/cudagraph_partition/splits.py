@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.region_graphs import source_line
-from torch._higher_order_ops.region_options import NAME, OPTIONS, settings_of
+from torch._higher_order_ops.regions.graphs import source_line
+from torch._higher_order_ops.regions.info import own_settings, region_info
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils._ordered_set import OrderedSet
@@ -22,7 +22,7 @@ from ..utils import (
     is_cudagraph_unsafe_op,
 )
 from ..virtualized import V
-from .rules import ask_rule, has_rule
+from .rules import ask_rule, has_rule, is_from_uncaptured_region
 
 if TYPE_CHECKING:
     from ..graph import GraphLowering
@@ -37,7 +37,7 @@ def captures_graphs() -> bool:
 
 def region_wants_graphs(body: GraphModule) -> bool | None:
     """None if the region leaves that to its caller."""
-    return settings_of(body.meta.get(OPTIONS)).get("triton.cudagraphs")
+    return own_settings(body).get("triton.cudagraphs")
 
 
 def with_cudagraphs_for_regions(
@@ -173,7 +173,16 @@ def _requested(operation: Any) -> str | None:
     if _REQUESTED not in annotations:
         reasons = (reason_for_call(*call) for call in _calls(operation))
         annotations[_REQUESTED] = next(filter(None, reasons), None)
+        if any(map(is_from_uncaptured_region, _own_nodes(operation))):
+            annotations[_REQUESTED] = "its inlined region sets triton.cudagraphs to False"
     return annotations[_REQUESTED]
+
+
+def _own_nodes(operation: Any) -> Iterable[Node]:
+    """Return the nodes that the operation computes. A buffer's origins also hold its reader."""
+    if (node := getattr(operation, "fx_node", None)) is not None:
+        return [node]
+    return getattr(getattr(operation, "data", operation), "origins", ())
 
 
 def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
@@ -232,7 +241,7 @@ def _fx_nodes(operation: Any) -> list[Node]:
 
 def _label(operation: Any) -> str:
     if isinstance(operation, ir.InvokeSubgraph):
-        return f"region {operation.subgraph.graph_module.meta.get(NAME)}"
+        return f"region {region_info(operation.subgraph.graph_module).name}"
     targets = [str(node.target) for node in _fx_nodes(operation) if node.op == "call_function"]
     return str(getattr(operation, "op_overload", None) or next(iter(targets), "a copy"))
 

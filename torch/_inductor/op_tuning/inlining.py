@@ -16,7 +16,7 @@ from ..lowering import clone
 from ..op_arguments import bind
 from ..utils import is_pointwise_use
 from ..virtualized import V
-from .registry import SETTINGS, not_tuning
+from .marks import SETTINGS, not_tuning
 from .tracing import Implementation
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.region_graphs import may_overlap
+from torch._higher_order_ops.regions.graphs import may_overlap
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
@@ -24,9 +24,9 @@ from ..op_arguments import bind
 from ..virtualized import V
 from . import candidates, launch_configs, sizes
 from .call import Call, tensors_in
+from .marks import CHOSEN
 from .options import Registration
 from .probes import Neighbourhood
-from .registry import CHOSEN
 from .size_dispatch import lower_by_size
 from .sizes import Point
 from .tracing import Implementation

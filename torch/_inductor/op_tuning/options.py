@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._higher_order_ops.region_options import checked_configs
+from torch._higher_order_ops.regions.options import checked_configs
 from torch._ops import OpOverload
 
 from .checking import Accuracy

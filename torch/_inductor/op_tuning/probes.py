@@ -24,7 +24,7 @@ from ..virtualized import V
 from . import launch_configs
 from .call import Call
 from .inputs import Resolve, make_value
-from .registry import CHOSEN
+from .marks import CHOSEN
 from .timing import Run
 from .tracing import Implementation
 

@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..fingerprint import cache_key_part, describe
 from ..virtualized import V
+from .marks import CHOSEN, SETTINGS, being_inlined
 
 if TYPE_CHECKING:
-    from .call import Call
     from .options import Registration
-
-# In a node's meta: the implementation to lower it with, or None for the op's usual lowering.
-CHOSEN = "op_tuning_choice"
-# In a node's meta: the Inductor settings of the candidate that it came from.
-SETTINGS = "op_tuning_settings"
-
-_being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", default=())
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,7 @@ def register(registration: Registration) -> None:
 
 def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
     """Runs before the op's layout constraints, which would keep the winner from fusing."""
-    for call in _being_inlined.get():
+    for call in being_inlined.get():
         if call.op is target:
             from ..lowering import fallback_handler
 
@@ -69,16 +59,6 @@ def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
 
         return lower_call(entry.registration, args, kwargs)
     return NotImplemented
-
-
-@contextlib.contextmanager
-def not_tuning(call: Call) -> Iterator[None]:
-    """A candidate that calls its own op means the op itself."""
-    token = _being_inlined.set((*_being_inlined.get(), call))
-    try:
-        yield
-    finally:
-        _being_inlined.reset(token)
 
 
 def cache_key() -> list[object]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
-from torch._higher_order_ops.region_options import NAME
+from torch._higher_order_ops.regions.info import update_info
 
 from .. import ir
-from ..region_buffers import write_back
+from ..regions.lowering import write_back
 from ..virtualized import V
 from .inlining import inline
 from .probes import Neighbourhood
@@ -83,7 +83,7 @@ def _operand(value: Any, example: Any) -> ir.IRNode:
 
 def _lower_branch(alone: Neighbourhood, implementation: Implementation) -> ir.Subgraph:
     gm, name = alone.graph(implementation), f"by_size_{len(V.graph.seen_subgraphs)}"
-    gm.meta[NAME] = implementation.call.op.name()
+    update_info(gm, name=implementation.call.op.name())
     subgraph = V.graph.seen_subgraphs[name] = ir.Subgraph(name=name, graph_module=gm)
     subgraph.graph = V.graph.make_subgraph(gm, alone.examples, name)
     with V.set_graph_handler(subgraph.graph):

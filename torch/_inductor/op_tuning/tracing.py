@@ -14,8 +14,8 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
-from torch._higher_order_ops.region_functional import is_written, run_with_writes_last
-from torch._higher_order_ops.region_graphs import unbacked_symbols
+from torch._higher_order_ops.regions.functional import is_written, run_with_writes_last
+from torch._higher_order_ops.regions.graphs import unbacked_symbols
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._ops import OpOverload

@@ -1,1 +1,1 @@
-"""Passes over the regions of an Inductor graph."""
+"""Prepares regions for lowering, and lowers them. See Note [Life of a region]."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._higher_order_ops.region_graphs import value_of
+from torch._higher_order_ops.regions.graphs import value_of
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 

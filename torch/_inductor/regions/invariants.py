@@ -10,20 +10,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.region_graphs import (
-    calls_by_body,
-    move_aliases_out,
-    storages,
-    value_of,
-)
-from torch._higher_order_ops.region_options import body_of
+from torch._higher_order_ops.regions.aliases import move_aliases_out
+from torch._higher_order_ops.regions.graphs import body_of, calls_by_body, storages, value_of
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..cudagraph_partition.splits import may_split
 from ..op_arguments import bind
 from .host_counters import INT_ON_DEVICE, load_in_caller
+from .operands import drop_unused_inputs, make_input
 
 aten = torch.ops.aten
 
@@ -42,7 +38,7 @@ def hoist_from_regions(gm: GraphModule) -> None:
             if len(calls) > 1:
                 _hoist_invariants(body, calls, written)
                 _batch_increments(body, calls)
-            _drop_unused_inputs(body, calls)
+            drop_unused_inputs(body, calls)
             body.recompile()
     gm.recompile()
 
@@ -108,7 +104,7 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
     for node in moved:
         with calls[0].graph.inserting_before(min(calls)):
             operand = copy_out(node)
-        in_caller[_make_input(node, calls, [operand] * len(calls))] = operand
+        in_caller[make_input(node, calls, [operand] * len(calls))] = operand
     for node in reversed(body.graph.nodes):
         if node in invariant and node.op != "placeholder" and not node.users:
             body.graph.erase_node(node)
@@ -200,48 +196,8 @@ def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
     for load in body.graph.find_nodes(op="call_function", target=INT_ON_DEVICE):
         operands = [load_in_caller(load, call) for call in calls]
         if None not in operands:
-            _make_input(load, calls, operands)
+            make_input(load, calls, operands)
     for node in reversed(body.graph.nodes):
         is_integer = node.target is INT_ON_DEVICE or isinstance(value_of(node), torch.SymInt)
         if is_integer and node.op == "call_function" and not (node.users or node.is_impure()):
             body.graph.erase_node(node)
-
-
-def _make_input(node: Node, calls: Sequence[Node], operands: Sequence[Node]) -> Node:
-    """Replace the uses of a body's node by a new input, which each call gets an operand for."""
-    with node.graph.inserting_after(node.graph.find_nodes(op="placeholder")[-1]):
-        placeholder = node.graph.placeholder(f"shared_{node.name}")
-    placeholder.meta["val"] = value_of(node)
-    node.replace_all_uses_with(placeholder)
-    for call, operand in zip(calls, operands, strict=True):
-        _set_operands(call, [*range(len(call.args) - 2)], operand)
-    return placeholder
-
-
-def _drop_unused_inputs(body: GraphModule, calls: Sequence[Node]) -> None:
-    placeholders = body.graph.find_nodes(op="placeholder")
-    sizes = free_symbols(
-        [x for x in map(value_of, body.graph.nodes) if isinstance(x, torch.Tensor)]
-    )
-    unused = [
-        node
-        for node in placeholders
-        if isinstance(value_of(node), (torch.SymInt, torch.Tensor))
-        if not node.users and not free_symbols(value_of(node)) & sizes
-    ]
-    if not any(isinstance(value_of(n), torch.Tensor) for n in placeholders if n not in unused):
-        return  # a call finds its device among its operands
-    for call in calls if unused else ():
-        _set_operands(call, [i for i, node in enumerate(placeholders) if node not in unused])
-    for node in unused:
-        body.graph.erase_node(node)
-
-
-def _set_operands(call: Node, kept: Sequence[int], *added: Node) -> None:
-    """Keep the operands at some positions, and add others. Their strides must stay as traced."""
-    examples, _ = call.meta.get(
-        "eager_input_vals", (torch.fx.node.map_arg(call.args, value_of), {})
-    )
-    call.args = (*call.args[:2], *(call.args[2 + i] for i in kept), *added)
-    examples = (*examples[:2], *(examples[2 + i] for i in kept), *map(value_of, added))
-    call.meta["eager_input_vals"] = examples, {}

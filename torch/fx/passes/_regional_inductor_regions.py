@@ -8,12 +8,9 @@ from typing import Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.region_options import (
-    OPTIONS,
-    NestedCompileBackend,
-    body_of,
-    settings_of,
-)
+from torch._higher_order_ops.regions.graphs import body_of
+from torch._higher_order_ops.regions.info import region_info, settings_in_force
+from torch._higher_order_ops.regions.options import OPTIONS, NestedCompileBackend
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
@@ -34,7 +31,7 @@ def _compile_calls(gm: GraphModule, compiled: dict[object, Callable[..., Any]]) 
     for node in list(gm.graph.nodes):
         custom = node.meta.get("custom") or {}
         body = body_of(gm, node)
-        if body is not None and _is_for_inductor(body.meta.get(OPTIONS)):
+        if body is not None and _is_for_inductor(region_info(body).options):
             _replace_call(gm, node, body, compiled)
             found = True
         elif _is_for_inductor(custom.get(OPTIONS)):
@@ -58,7 +55,7 @@ def _replace_call(
     key = body, alone.code, repr([_layout(example) for example in examples])
     if key not in compiled:
         with (
-            torch._inductor.config.patch(settings_of(body.meta[OPTIONS])),
+            settings_in_force(body),
             # The whole graph has been partitioned, so its recomputation is settled.
             torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
         ):

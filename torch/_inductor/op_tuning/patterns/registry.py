@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._higher_order_ops.region_options import OPTIONS, settings_of
+from torch._higher_order_ops.regions.info import own_settings
 
 from ... import config
 from ...fingerprint import cache_key_part
@@ -51,7 +51,7 @@ def registered() -> list[PatternHandle]:
 
 def _wants_builtins(gm: GraphModule | None) -> bool:
     bodies = gm.modules() if isinstance(gm, torch.nn.Module) else ()
-    settings = (settings_of(getattr(body, "meta", {}).get(OPTIONS)) for body in bodies)
+    settings = map(own_settings, bodies)
     return config.builtin_candidates or any(own.get("builtin_candidates") for own in settings)
 
 

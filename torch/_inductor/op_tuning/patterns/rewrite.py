@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch._higher_order_ops.region_options import calls_in
+from torch._higher_order_ops.regions.graphs import calls_in
+from torch._higher_order_ops.regions.info import settings_in_force
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph_module import _get_attr
 
@@ -18,7 +19,6 @@ from ... import compat, config, decisions
 from ...cudagraph_partition import splits
 from ...graph import GraphLowering
 from ...pattern_matcher import stable_topological_sort
-from ...region_settings import in_force
 from ...virtualized import V
 from .. import launch_configs
 from ..candidates import THE_OP
@@ -68,7 +68,7 @@ class Rewriter:
 
     def _visit(self, gm: GraphModule, seen: set[GraphModule]) -> None:
         seen.add(gm)
-        with in_force(gm):
+        with settings_in_force(gm):
             for _, body in calls_in(gm):
                 if body not in seen:
                     self._visit(body, seen)

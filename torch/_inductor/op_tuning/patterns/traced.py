@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops.region_functional import run_with_writes_last
+from torch._higher_order_ops.regions.functional import run_with_writes_last
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx

@@ -1,0 +1,72 @@
+"""What Dynamo knows about the regions of the frame that it is compiling."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import types
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
+
+    from ..symbolic_convert import InstructionTranslatorBase
+    from ..variables.base import VariableTracker
+
+
+@dataclasses.dataclass
+class Region:
+    """One function with one set of options."""
+
+    identity: int
+    name: str
+    options: NestedCompileRegionOptions | None
+    function: object
+    # Whether Dynamo found it as a repeated block. Inlining such a one needs no warning.
+    is_discovered: bool = False
+    is_inlined: bool = False
+
+
+@dataclasses.dataclass
+class FrameRegions:
+    """Outlives a restart of the frame, and no more."""
+
+    regions: list[Region] = dataclasses.field(default_factory=list)
+    # Those that are being traced, from the outermost on.
+    enclosing: list[Region] = dataclasses.field(default_factory=list)
+    in_repeated_block: bool = False
+    recorded_causes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
+
+    def region_for(self, variable: VariableTracker) -> Region:
+        variable = variable.realize()
+        marked = vars(variable).get("fn")
+        options = getattr(marked, "__marked_compile_region_config__", None)
+        function: Any = marked or vars(variable).get("value")
+        if function is None:  # made by the compiled code, so each attempt has another object
+            made: Any = variable
+            is_function = hasattr(made, "get_code")
+            function = made.get_code() if is_function else made.python_type()
+            name = made.get_name() if is_function else made.python_type_name()
+        else:
+            name = name_of(function)
+            # The function that the user gave, without the one that holds the options.
+            function = getattr(function, "__wrapped__", function) if options else function
+            function = function if isinstance(function, types.FunctionType) else type(function)
+        for region in self.regions:
+            if region.function is function and region.options == options:
+                return region
+        self.regions.append(Region(len(self.regions), name, options, function))
+        return self.regions[-1]
+
+
+def frame_regions(tx: InstructionTranslatorBase) -> FrameRegions:
+    log = vars(tx.speculation_log)
+    if "regions" not in log:
+        log["regions"] = FrameRegions()
+    return log["regions"]
+
+
+def name_of(function: Any) -> str:
+    function = inspect.unwrap(function)
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return f"{name}:{function.__code__.co_firstlineno}" if name.endswith("<lambda>") else name

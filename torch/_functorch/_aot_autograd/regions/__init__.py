@@ -1,0 +1,1 @@
+"""Splits regions into forward and backward. See Note [Life of a region]."""

@@ -1,0 +1,121 @@
+"""Splits a region's joint graph into forward and backward, as its options say."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._higher_order_ops.regions.graphs import (
+    body_of,
+    calls_in,
+    direct_calls,
+    identifier_of,
+    inputs_of,
+    operands_of,
+    owner_of,
+)
+from torch._higher_order_ops.regions.info import (
+    RegionInfo,
+    region_info,
+    settings_in_force,
+    update_info,
+)
+from torch._higher_order_ops.regions.options import derive, for_backward
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch.fx import GraphModule, Node
+
+from ..random_ops import is_random
+from .saved_values import recompute_scalars, relabel_calls, saved_bytes
+
+Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
+
+
+class _RegionPartitioner(CustomPartitionerFn):
+    """The user's partitioner, in the form in which Inductor runs one after its joint passes."""
+
+    def __init__(self, partitioner: Partitioner | str) -> None:
+        from torch._functorch import partitioners
+
+        self.partitioner: Partitioner = (
+            getattr(partitioners, partitioner) if isinstance(partitioner, str) else partitioner
+        )
+
+    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        kwargs.pop("compiler", None)  # not in default_partition's signature
+        return self.partitioner(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> None:
+        return None  # the cache keys hold the region's options instead
+
+
+def note_static_inputs(joint: GraphModule, positions: Sequence[int]) -> None:
+    """Tell each body which of its inputs get a weight or a buffer in every call."""
+    static = {node for position, node in enumerate(inputs_of(joint)) if position in positions}
+    operands: dict[str, list[list[Node]]] = {}
+    for call in direct_calls(joint):
+        operands.setdefault(identifier_of(call), []).append(operands_of(call))
+    for call, body in calls_in(joint):
+        if rows := operands.get(str(call.args[1])):
+            columns = enumerate(zip(*rows, strict=True))
+            found = tuple(position for position, column in columns if static.issuperset(column))
+            update_info(body, static_inputs=found)
+
+
+def partitioner_for(
+    call: Node, outer: Partitioner, partition_inner_regions: Callable[[GraphModule], GraphModule]
+) -> tuple[bool, Partitioner]:
+    """Return whether the region that ``call`` runs has its own partitioner, and what to use."""
+    body = body_of(owner_of(call), call)
+    info = region_info(body)
+    own = getattr(info.options, "partitioner", None)
+    # A saved view would have to be made again outside the region, for every call.
+    overrides: dict[str, object] = {"recompute_views": True}
+    if (budget := getattr(info.options, "activation_memory_budget", None)) is not None:
+        overrides["activation_memory_budget"] = budget
+
+    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        from torch._inductor.compile_fx import partition_fn
+
+        chosen = outer
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(settings_in_force(body))
+            stack.enter_context(torch._functorch.config.patch(overrides))
+            static = kwargs["static_lifetime_input_indices"] = list(info.static_inputs)
+            note_static_inputs(joint, static)
+            relabel_calls(joint)
+            _avoid_recomputing_twice(joint, info)
+            joint = partition_inner_regions(joint)
+            if own is not None:
+                chosen = _RegionPartitioner(own)
+                is_inductor = getattr(outer, "func", outer) is partition_fn
+                if is_inductor or getattr(info.options, "fw_compiler", None):
+                    stack.enter_context(config.patch(custom_partitioner_fn=chosen))
+                    chosen = partition_fn
+            forward, backward = chosen(joint, *args, **kwargs)
+        recompute_scalars(forward, backward)
+        _label_halves(forward, backward, info)
+        update_info(forward, saved_bytes=saved_bytes(forward, kwargs["num_fwd_outputs"]))
+        return forward, backward
+
+    return own is not None, partition
+
+
+def _avoid_recomputing_twice(joint: GraphModule, info: RegionInfo) -> None:
+    """Drop the checkpoint inside a region whose whole forward the caller's backward runs again.
+
+    The caller cannot do that for a region with random ops.
+    """
+    if info.recomputed_by_caller and not any(map(is_random, joint.graph.nodes)):
+        for node in joint.graph.nodes:
+            node.meta.pop("recompute", None)
+
+
+def _label_halves(forward: GraphModule, backward: GraphModule, info: RegionInfo) -> None:
+    # The partitioner's work is done, and a lambda would keep these graphs out of the caches.
+    options = info.options and derive(info.options, partitioner=None)
+    for half, own in (forward, options), (backward, options and for_backward(options)):
+        update_info(half, identity=info.identity, name=info.name, options=own)
+    update_info(forward, recomputed_by_caller=info.recomputed_by_caller)

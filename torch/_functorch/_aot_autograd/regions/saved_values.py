@@ -1,0 +1,189 @@
+"""Shows the caller's partitioner what a partitioned region saves for backward."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.regions.aliases import move_aliases_out
+from torch._higher_order_ops.regions.graphs import (
+    calls_by_body,
+    direct_calls,
+    identifier_of,
+    index_of,
+    inputs_of,
+    operands_of,
+    outputs_of,
+    storages,
+    value_of,
+)
+from torch._higher_order_ops.regions.info import region_info
+from torch._higher_order_ops.regions.surgery import replace_node
+from torch._higher_order_ops.regions.verify import verify_partitioned
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import is_sym_node
+from torch.fx.node import map_arg
+
+from ..random_ops import is_random, never_recompute
+
+_BUILTIN = ("aten", "prims")
+
+
+def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node, Node]:
+    """Return the forward call of each backward call. One whose results get no gradient has none."""
+    unpaired, pairs = list(reversed(forwards)), {}
+    for backward in backwards:
+        name = "fw" + identifier_of(backward).removeprefix("bw").rpartition("_")[0]
+        matches = [
+            call
+            for call in unpaired
+            if call.args[1] == name and call.args[2:] == backward.args[2 : len(call.args)]
+        ]
+        # Calls with the same operands still differ if the region draws random numbers.
+        pairs[backward] = min(
+            matches, key=lambda call: call.meta.get("seq_nr") != backward.meta.get("seq_nr")
+        )
+        unpaired.remove(pairs[backward])
+    return pairs
+
+
+def relabel_calls(joint: GraphModule) -> None:
+    """Give each pair of inner calls an id of its own. They were traced under the outer call's."""
+    calls = direct_calls(joint)
+    if any("call_id" in call.meta.get("custom", {}) for call in calls):
+        forwards, backwards = (
+            [c for c in calls if identifier_of(c).startswith(p)] for p in ("fw", "bw")
+        )
+        pairs = pair_calls(forwards, backwards)
+        for call in calls:
+            label = calls.index(pairs.get(call, call))
+            call.meta["custom"] = {**call.meta.get("custom", {}), "call_id": label}
+
+
+def recompute_scalars(forward: GraphModule, backward: GraphModule) -> None:
+    """Save the sizes that symbolic floats and bools come from, since a call cannot take those."""
+    graph, output = backward.graph, forward.graph.output_node()
+    placeholders = graph.find_nodes(op="placeholder")
+    scalars = list(itertools.takewhile(is_sym_node, placeholders))
+    if not any(map(_is_float_or_bool, scalars)):
+        return
+    # Saved scalars are the last outputs of forward, and the first inputs of backward.
+    outputs: Any = output.args[0]
+    saved = list(zip(outputs[-len(scalars) :], scalars, strict=True))
+    sizes = [node for node, _ in saved if not _is_float_or_bool(node)]
+    known = {node: taken for node, taken in saved if node in sizes}
+    start = placeholders[-1].next
+
+    def in_backward(node: Node) -> Node:
+        if node not in known and _is_float_or_bool(node):
+            with graph.inserting_before(start):
+                known[node] = graph.node_copy(node, in_backward)
+        elif node not in known:
+            with graph.inserting_before(placeholders[len(scalars)]):
+                known[node] = graph.placeholder(f"saved_{node.name}")
+            known[node].meta = dict(node.meta)
+            sizes.append(node)
+        return known[node]
+
+    for node, taken in saved:
+        if _is_float_or_bool(node):
+            replace_node(taken, in_backward(node))
+    output.args = ((*outputs[: -len(scalars)], *sizes),)
+    forward.recompile()
+    backward.recompile()
+
+
+def _is_float_or_bool(node: Node) -> bool:
+    return isinstance(value_of(node), (torch.SymFloat, torch.SymBool))
+
+
+def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
+    """Return the size of the new buffers that it saves. Dynamic sizes count as in this compile."""
+    counted = storages([*map(value_of, inputs_of(forward))])
+    total = 0
+    for value in map(value_of, outputs_of(forward)[num_fwd_outputs:]):
+        if isinstance(value, torch.Tensor) and storages(value) - counted:
+            counted |= storages(value)
+            size = value.untyped_storage().nbytes()
+            total += size if isinstance(size, int) else size.node.hint or 0
+    return total
+
+
+def expose_saved_values(joint: GraphModule) -> None:
+    """Run the passes on each forward body that the graph calls. See Note [Life of a region]."""
+    passes = _move_saved_views_to_callers, _save_what_cannot_run_again, _save_equal_values_once
+    for body, calls in calls_by_body(joint).items():
+        calls = [c for c in calls if c.graph is joint.graph and "bw_" not in identifier_of(c)]
+        for run_pass in passes if calls else ():
+            run_pass(body, calls)
+    verify_partitioned(joint)
+
+
+def _is_partitioned(call: Node) -> bool:
+    """Return whether the call is one half of a region. One that needs no gradient is not split."""
+    return identifier_of(call).startswith("partitioned_")
+
+
+def _move_saved_views_to_callers(body: GraphModule, calls: Sequence[Node]) -> None:
+    """Make a saved input or view known as such. Backward may overwrite a new buffer."""
+    if _is_partitioned(calls[0]):
+        _refresh_views(move_aliases_out(body, calls))
+
+
+def _save_what_cannot_run_again(body: GraphModule, calls: Sequence[Node]) -> None:
+    """Keep a checkpoint around a call from undoing what the checkpoint inside has settled.
+
+    That one replays the random ops, and saves what a selective policy asks for.
+    """
+    info = region_info(body)
+    if is_random(calls[0]) or (info.saved_bytes and not info.recomputed_by_caller):
+        for call in calls:
+            if "recompute" in call.meta:
+                never_recompute(call)
+
+
+def _save_equal_values_once(body: GraphModule, calls: Sequence[Node]) -> None:
+    """Save one copy of what all calls compute alike, such as a mask. CSE would, without regions."""
+    if not _is_partitioned(calls[0]):
+        return
+    inputs: dict[Node, frozenset[int]] = {}  # that each pure value is computed from
+    for position, node in enumerate(inputs_of(body)):
+        inputs[node] = frozenset([position])
+    for node in body.graph.nodes:
+        is_builtin = isinstance(node.target, OpOverload) and node.target.namespace in _BUILTIN
+        if is_builtin and not is_random(node) and all(n in inputs for n in node.all_input_nodes):
+            inputs[node] = frozenset().union(*map(inputs.__getitem__, node.all_input_nodes))
+    outputs = outputs_of(body)
+    first: dict[object, Node] = {}
+    for call in sorted(call for call in calls if "recompute" not in call.meta):
+        for result in list(call.users):
+            if (output := outputs[index_of(result)]) in inputs:
+                key = output, *(operands_of(call)[position] for position in sorted(inputs[output]))
+                result.replace_all_uses_with(first.setdefault(key, result), _is_backward_call)
+
+
+def _is_backward_call(node: Node) -> bool:
+    is_call = node.target is torch.ops.higher_order.invoke_subgraph
+    return is_call and identifier_of(node).startswith("partitioned_bw")
+
+
+def _refresh_views(nodes: Sequence[Node]) -> None:
+    """Make the fake values of these views, and of views of them, alias their new bases."""
+    pending = set(nodes)
+    while pending:
+        node = min(pending)
+        pending.remove(node)
+        args, kwargs = map_arg((node.args, node.kwargs), value_of)
+        if fake_mode := detect_fake_mode(args):
+            with fake_mode, torch._dispatch.python.enable_python_dispatcher():
+                node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+        pending.update(
+            user
+            for user in node.users
+            if user.target is operator.getitem or getattr(user.target, "is_view", False)
+        )

@@ -1,0 +1,28 @@
+"""What happens around each call of ``invoke_subgraph``, before it is dispatched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._ops import HigherOrderOperator
+from torch.fx import Proxy
+
+from .info import settings_in_force
+
+
+def calling_region(dispatch: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate the operator's ``__call__``."""
+
+    @functools.wraps(dispatch)
+    def call(hop: HigherOrderOperator, subgraph: Any, identifier: Any, *operands: Any) -> Any:
+        for operand in operands:
+            if isinstance(operand, Proxy):  # a graph that is unpickled is traced symbolically
+                arguments = subgraph, identifier, *operands
+                return operand.tracer.create_proxy("call_function", hop, arguments, {})
+        # Decompositions and the tracer itself read Inductor's settings.
+        with settings_in_force(subgraph):
+            return dispatch(hop, subgraph, identifier, *operands)
+
+    return call

@@ -1,0 +1,161 @@
+"""Tensor subclasses at a region's boundary: below autograd, the tensors that they wrap cross it."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+
+from ..utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
+from .functional import run_with_writes_last, with_node_meta
+from .info import inherit_info
+
+Rebuild = Callable[[Iterator[Any]], list[Any]]
+
+# For a graph on plain tensors, how to wrap its outputs again.
+_rebuilders: weakref.WeakKeyDictionary[GraphModule, Rebuild] = weakref.WeakKeyDictionary()
+_plain_bodies: weakref.WeakKeyDictionary[Any, GraphModule] = weakref.WeakKeyDictionary()
+_metadata_seen: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+
+
+def example(value: Any) -> Any:
+    """Return a new fake like the value, outside functionalization."""
+    if not is_traceable_wrapper_subclass(value):
+        return _from_fun(value)
+    copy = transform_subclass(value, lambda _, inner: example(inner))
+    return copy.requires_grad_(value.requires_grad)
+
+
+def must_unwrap(operands: Sequence[Any]) -> bool:
+    if not any(map(is_traceable_wrapper_subclass, operands)):
+        return False
+    return (
+        not torch.is_grad_enabled()
+        or torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.AutogradOther)
+        or not any(getattr(operand, "requires_grad", False) for operand in operands)
+        or detect_fake_mode(operands) is None
+    )
+
+
+def call_unwrapped(
+    hop: HigherOrderOperator, body: Any, identifier: str, operands: Sequence[Any]
+) -> Any:
+    flat, _ = _flatten(operands)
+    if detect_fake_mode(flat) is None:
+        return body(*operands)
+    if body not in _rebuilders:
+        if body not in _plain_bodies:
+            with torch.no_grad():
+                plain = _trace(
+                    lambda fn, args: materialize_as_graph(fn, tuple(args)), body, operands
+                )
+            inherit_info(plain, body, same_signature=False)
+            _plain_bodies[body] = plain
+        body = _plain_bodies[body]
+    return tuple(_rebuilders[body](iter(hop(body, identifier, *flat))))
+
+
+def note_outputs(ctx: Any, outputs: Sequence[Any]) -> None:
+    """Keep the outputs for ``all_tangents``. Autograd would give an unused subclass plain zeros."""
+    if any(map(is_traceable_wrapper_subclass, outputs)):
+        ctx.set_materialize_grads(False)
+        ctx._outputs = [x.detach() if torch.is_tensor(x) else None for x in outputs]
+
+
+def all_tangents(ctx: Any, tangents: tuple[Any, ...]) -> tuple[Any, ...]:
+    filled = list(tangents)
+    for index, output in enumerate(getattr(ctx, "_outputs", ())):
+        if filled[index] is None and output is not None:
+            is_ignored = index in ctx._output_metadata.indexes_with_no_grad
+            filled[index] = output if is_ignored else torch.zeros_like(output)
+    return tuple(filled)
+
+
+def tangents_key(subgraph: object, tangents: Sequence[torch.Tensor]) -> int:
+    """Return a key that is equal for tangents that wrap alike, and so may share a backward graph.
+
+    It is a number, because what a subclass says about itself need not be hashable.
+    """
+    metadata, seen = [*map(_subclass_metadata, tangents)], _metadata_seen.setdefault(subgraph, [])
+    if metadata not in seen:
+        seen.append(metadata)
+    return seen.index(metadata)
+
+
+def _subclass_metadata(value: object) -> object:
+    if not is_traceable_wrapper_subclass(value):
+        return None
+    names, context = value.__tensor_flatten__()
+    inner = [x for x in (getattr(value, name) for name in names) if torch.is_tensor(x)]
+    layouts = [
+        (x.dtype, str((x.shape, x.stride(), x.storage_offset())), _subclass_metadata(x))
+        for x in inner
+    ]
+    return type(value), names, context, layouts
+
+
+def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., GraphModule]:
+    def trace(fn: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
+        return _maybe_reenter_make_fx(fn, **options)(*args)
+
+    def run(*args: Any) -> GraphModule:
+        has_subclasses = any(map(is_traceable_wrapper_subclass, args))
+        return _trace(trace, fn, args) if has_subclasses else trace(fn, args)
+
+    return run
+
+
+def _trace(trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]) -> GraphModule:
+    flat, rebuild_operands = _flatten(operands, track_grad=torch.is_grad_enabled())
+    rebuilders = []
+    functionalizes = getattr(fn, "func", None) is run_with_writes_last
+    if functionalizes:  # which must happen to the plain tensors, as it does outside a region
+        (fn,) = fn.args
+
+    def on_plain_tensors(*inner: Any) -> tuple[Any, ...]:
+        outputs, rebuild = _flatten(with_node_meta(fn)(*rebuild_operands(iter(inner))))
+        rebuilders.append(rebuild)
+        return tuple(outputs)
+
+    functional = functools.partial(run_with_writes_last, on_plain_tensors)
+    gm = trace(functional if functionalizes else on_plain_tensors, flat)
+    _rebuilders[gm] = rebuilders[0]
+    return gm
+
+
+def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any], Rebuild]:
+    flat: list[Any] = []
+    builders: list[Callable[[Iterator[Any]], Any]] = []
+    for value in values:
+        if is_traceable_wrapper_subclass(value):
+            inner, build = _unwrap(value, track_grad and value.requires_grad)
+            flat.extend(inner)
+            builders.append(build)
+        else:
+            flat.append(value)
+            builders.append(next)
+    return flat, lambda items: [build(items) for build in builders]
+
+
+def _unwrap(value: Any, needs_grad: bool) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+    """Return a subclass's plain tensors, and a function that wraps others like them."""
+    names, context = value.__tensor_flatten__()
+    others = {name: getattr(value, name) for name in names}
+    # Other parts, such as a DTensor's mesh, are the same for all calls of a body.
+    tensor_names = [name for name in names if torch.is_tensor(others[name])]
+    flat, rebuild = _flatten([others.pop(name) for name in tensor_names])
+    cls, size, stride = type(value), value.size(), value.stride()
+
+    def wrap(items: Iterator[Any]) -> torch.Tensor:
+        inner = dict(zip(tensor_names, rebuild(items), strict=True), **others)
+        return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(needs_grad)
+
+    return flat, wrap

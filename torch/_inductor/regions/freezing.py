@@ -1,0 +1,96 @@
+"""Lets freezing fold what a region computes from weights alone.
+
+A body serves layers with different weights, so it cannot hold the results. That work moves to each
+caller, where the weights are constants.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch._higher_order_ops.regions.graphs import (
+    attribute_of,
+    calls_by_body,
+    inputs_of,
+    operands_of,
+    storages,
+    value_of,
+)
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+from ..constant_folding import ConstantFolder
+from .operands import drop_unused_inputs, make_input
+
+
+def hoist_work_on_weights(gm: GraphModule) -> None:
+    attributes = gm.graph.find_nodes(op="get_attr")
+    frozen = {node for node in attributes if isinstance(attribute_of(node), torch.Tensor)}
+    _hoist_into(gm, frozen, calls_by_body(gm))
+
+
+def _hoist_into(gm: GraphModule, frozen: set[Node], callers: dict[GraphModule, list[Node]]) -> None:
+    constant = _computed_from(gm, frozen)
+    for body, calls in callers.items():
+        if all(call.graph is gm.graph for call in calls):
+            columns = zip(inputs_of(body), *map(operands_of, calls), strict=True)
+            weights = {node for node, *operands in columns if constant.issuperset(operands)}
+            if weights:
+                _hoist_into(body, weights, callers)
+                _hoist_out_of(body, calls, weights)
+    gm.recompile()
+
+
+def _computed_from(gm: GraphModule, sources: set[Node]) -> set[Node]:
+    """Return the sources, and the nodes that constant folding could compute from them."""
+    found, folder = set(sources), ConstantFolder(gm)
+    for node in gm.graph.nodes:
+        op = node.target
+        is_pure = op is operator.getitem or (
+            isinstance(op, OpOverload)
+            and not (node.is_impure() or folder.is_impure(node))
+            and torch.Tag.nondeterministic_seeded not in op.tags
+            and not node.meta.get("unbacked_bindings")
+        )
+        if is_pure and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _hoist_out_of(body: GraphModule, calls: Sequence[Node], weights: set[Node]) -> None:
+    constant, from_weights = _computed_from(body, weights), set(weights)
+    for node in body.graph.nodes:
+        if node in constant and from_weights.intersection(node.all_input_nodes):
+            from_weights.add(node)
+    # A view of a weight costs nothing, and a result must be new in each call.
+    staying = storages([*map(value_of, [*weights, *body.graph.output_node().all_input_nodes])])
+    moved = [
+        node
+        for node in body.graph.nodes
+        if node in from_weights and not constant.issuperset(node.users)
+        if isinstance(value_of(node), torch.Tensor) and not storages(value_of(node)) & staying
+    ]
+    copiers = [_copier(call, body) for call in calls]
+    for node, operands in [(node, [copy(node) for copy in copiers]) for node in moved]:
+        make_input(node, calls, operands)
+    for node in reversed(body.graph.nodes):
+        if node in constant and node.op != "placeholder" and not node.users:
+            body.graph.erase_node(node)
+    if moved:
+        drop_unused_inputs(body, calls)
+        body.recompile()
+
+
+def _copier(call: Node, body: GraphModule) -> Callable[[Node], Node]:
+    """Return a function that computes a node of the body in front of the call."""
+    copies = dict(zip(inputs_of(body), operands_of(call), strict=True))
+
+    def copy(node: Node) -> Node:
+        if node not in copies:
+            with call.graph.inserting_before(call):
+                copies[node] = call.graph.node_copy(node, copy)
+        return copies[node]
+
+    return copy

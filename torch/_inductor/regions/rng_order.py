@@ -1,0 +1,28 @@
+"""Keeps a region's random ops in their place among its caller's, as ``fallback_random`` needs."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from .. import config, ir
+from ..virtualized import V
+
+
+def preserve_rng_order() -> None:
+    """Chain the random ops. Otherwise a fusion can pull one across a region that has another."""
+    if not config.fallback_random:
+        return
+    rng_ops = list(filter(_uses_rng, V.graph.operations))
+    if any(isinstance(op, ir.InvokeSubgraph) for op in rng_ops):
+        for earlier, later in itertools.pairwise(rng_ops):
+            names = (buffer.get_name() for buffer in earlier.get_outputs())
+            V.graph.additional_buffer_deps[later.get_operation_name()].update(names)
+
+
+def _uses_rng(op: ir.Operation) -> bool:
+    if isinstance(op, ir.InvokeSubgraph):
+        return any(map(_uses_rng, op.subgraph.graph.operations))
+    tags = getattr(getattr(op, "op_overload", None), "tags", ())
+    return torch.Tag.nondeterministic_seeded in tags
