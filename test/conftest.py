@@ -20,6 +20,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     if not any(map(is_tree, sys.path)):
         raise pytest.UsageError("The tests need the patched torch: torch-tiller run -m pytest")
+    # In the processes that tests start, too. An internal error in a region then always raises.
+    os.environ["TORCHDYNAMO_VERIFY_COMPILE_REGIONS"] = "1"
     if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="inductor-", ignore_cleanup_errors=True)
         config.add_cleanup(cache.cleanup)

@@ -1,8 +1,11 @@
+import copy
 import dataclasses
+import functools
 import inspect
 
 import pytest
 import torch
+import torch._dynamo.testing
 import torch.fx.traceback
 from expecttest import assert_expected_inline
 from torch._dynamo.testing import EagerAndRecordGraphs
@@ -12,7 +15,7 @@ from torch._higher_order_ops.invoke_subgraph import (
     mark_compile_region,
 )
 from torch.compiler import nested_compile_region
-from torch.testing._internal.compile_controls import isolated, run_script  # noqa: F401
+from torch.testing._internal.compile_controls import isolated, run_script, strict_regions  # noqa: F401
 
 INDUCTOR, DEFAULT = NestedCompileBackend.INDUCTOR, NestedCompileBackend.DEFAULT
 
@@ -177,5 +180,36 @@ def test_a_default_region_is_not_marked_for_inductor():
 
 def test_importing_torch_loads_the_options_but_not_the_compiler(tmp_path):
     loaded = run_script(tmp_path, "import sys, torch; print(*sys.modules)").split()
-    assert "torch._higher_order_ops.region_options" in loaded
+    assert "torch._higher_order_ops.regions.options" in loaded
     assert not {"sympy", "torch._dynamo", "torch._inductor"}.intersection(loaded)
+
+
+class Scaled:
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __call__(self, x):
+        return self.layer.weight.sum() * x
+
+
+HOLDERS = {
+    "method": lambda model: model.inner.forward,
+    "module": lambda model: model.inner,
+    "partial": lambda model: functools.partial(torch.nn.Linear.forward, model.inner),
+    "object": lambda model: Scaled(model.inner),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("options", [None, NestedCompileRegionOptions()], ids=["bare", "options"])
+def test_a_deep_copy_runs_its_own_weights(holder, options):
+    model = torch.nn.ModuleDict({"inner": torch.nn.Linear(4, 4, bias=False)})
+    decorate = torch.compiler.nested_compile_region(backend_options=options)
+    model.forward = decorate(HOLDERS[holder](model))
+    average, x = copy.deepcopy(model), torch.ones(4)
+    torch.nn.init.zeros_(average.inner.weight)
+    backend = torch._dynamo.testing.EagerAndRecordGraphs()
+    both = lambda x: (model(model(x)), average(average(x)))
+    for original, copied in both(x), torch.compile(both, backend=backend, fullgraph=True)(x):
+        assert original.any() and not copied.any()
+    assert backend.graphs[0].code.count("higher_order.invoke_subgraph(") == 4

@@ -14,6 +14,7 @@ from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     isolated,  # noqa: F401
     on_each_device,
+    strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch._inductor import decisions
-from torch.testing._internal.compile_controls import isolated, on_each_device  # noqa: F401
+from torch.testing._internal.compile_controls import isolated, on_each_device, strict_regions  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
 TOLERANCE = {"rtol": 2e-4, "atol": 2e-4}

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._dynamo import region_tracing
+from torch._dynamo.region_tracing import RegionInlinedWarning
 from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region as region
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -14,19 +14,14 @@ from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
     graph_caches,
+    inlining_allowed,
     isolated,  # noqa: F401
     on_each_device,
+    strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
 
 training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
-
-
-@pytest.fixture(autouse=True)
-def strict():
-    region_tracing._warned.clear()
-    with torch._dynamo.config.patch(strict_compile_regions=True):
-        yield
 
 
 def rand(*shape, grad=True, device="cpu"):
@@ -384,15 +379,37 @@ def test_sizes_that_were_equal_when_traced_may_differ_later():
 
 @training
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-def test_a_data_dependent_size_made_inside(grad):
+@pytest.mark.parametrize("use", ["inside", "as a result", "in another region", "as a number"])
+def test_a_size_from_data_differs_between_calls(use, grad):
     total, positive = region(lambda x: x[x > 0].sin().sum()), region(lambda x: x[x > 0].sin())
-    if not grad:
-        assert_matches_eager(lambda x: total(x) + total(x - 1), rand(grad=False))
-    with (
-        torch._dynamo.config.patch(strict_compile_regions=False),
-        pytest.warns(region_tracing.RegionInlinedWarning, match="computes from data"),
-    ):
-        assert_matches_eager(lambda x: total(positive(x)) + positive(x - 1).sum(), rand(grad=grad))
+    count = region(lambda x: (x.sin(), (x > 0).sum().item()))
+    once = {
+        "inside": total,
+        "as a result": lambda x: positive(x) * 2,
+        "in another region": lambda x: total(positive(x)),
+        "as a number": lambda x: (lambda y, n: (y, torch.ones(n)))(*count(x)),
+    }[use]
+    fn = lambda x: (once(x), once(x - 1))
+    compiled = torch.compile(fn, fullgraph=True)
+    for _ in range(2):
+        assert_matches_eager(fn, rand(grad=grad), compiled=compiled)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_size_from_data_that_no_result_shows_is_inlined():
+    doubled = region(lambda x: x[x > 0].repeat(2))
+    with inlining_allowed(), pytest.warns(RegionInlinedWarning, match="computes from data"):
+        assert_matches_eager(lambda x: doubled(x) + 1, rand(), backend="aot_eager")
+
+
+def test_a_returned_size_shapes_a_tensor_of_the_caller():
+    block = region(lambda x: (x.tanh(), x.size(0) + 3))
+
+    def fn(x):
+        y, rows = block(block(x)[0])
+        return y, torch.full((rows, 2), 1.5)
+
+    assert_matches_eager(fn, rand(4, 8, grad=False), dynamic=True)
 
 
 @training
@@ -554,12 +571,22 @@ def test_an_exported_region_inside_cond_has_gradients():
 
 
 @pytest.mark.parametrize("cause", ["one graph failed", "uses vmap"])
-@torch._dynamo.config.patch(strict_compile_regions=False)
+@inlining_allowed()
 def test_non_strict_export_inlines_what_it_cannot_keep(cause):
     block = region((lambda x, y: torch.vmap(torch.mul)(x, y)) if "vmap" in cause else breaks)
-    with pytest.warns(region_tracing.RegionInlinedWarning, match=cause) as caught:
+    with pytest.warns(RegionInlinedWarning, match=cause) as caught:
         assert_exports(lambda x: block(block(x, x), x), rand(), strict=False)
-    assert sum(w.category is region_tracing.RegionInlinedWarning for w in caught) == 1
+    assert sum(w.category is RegionInlinedWarning for w in caught) == 1
+
+
+def test_nested_regions_start_warm():
+    inner = region(lambda x: x.tanh() * 5)
+    outer = region(lambda x: inner(inner(x + 1)).sin())
+    with graph_caches():
+        for _ in range(2):
+            torch.compiler.reset()
+            assert_matches_eager(lambda x: outer(outer(x)), rand())
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
 
 
 def test_a_warm_start_from_the_disk_cache():
@@ -708,14 +735,12 @@ def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
         torch.compile(fn)(rand(grad=False))
     torch.compiler.reset()
     with (
-        torch._dynamo.config.patch(strict_compile_regions=False),
+        inlining_allowed(),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
         assert_matches_eager(fn, rand(grad=False), fullgraph=body is not breaks)
-    (message,) = [
-        str(w.message) for w in caught if w.category is region_tracing.RegionInlinedWarning
-    ]
+    (message,) = [str(w.message) for w in caught if w.category is RegionInlinedWarning]
     assert cause in message and "options were not applied" in message
 
 
@@ -782,7 +807,7 @@ def uses_its_operand_again(block, x):
 def test_what_cannot_cross_a_border_is_inlined(body, call, cause):
     block = region(body)
     with (
-        torch._dynamo.config.patch(strict_compile_regions=False),
-        pytest.warns(region_tracing.RegionInlinedWarning, match=cause),
+        inlining_allowed(),
+        pytest.warns(RegionInlinedWarning, match=cause),
     ):
         assert_matches_eager(lambda x: call(block, x), rand(), backend="aot_eager")

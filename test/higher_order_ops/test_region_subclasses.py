@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     isolated,  # noqa: F401
+    strict_regions,  # noqa: F401
 )
 from torch.testing._internal.two_tensor import TwoTensor
 

@@ -31,6 +31,7 @@ from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     on_each_device,
     partitioned_on_cpu,
+    strict_regions,  # noqa: F401
 )
 
 THE_OP = "the op itself"

@@ -10,7 +10,7 @@ from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._inductor import config, cudagraph_trees
 from torch._inductor.scheduler import register_should_partition_rule
 from torch.compiler import nested_compile_region
-from torch.testing._internal.compile_controls import define_op, gpu, isolated  # noqa: F401
+from torch.testing._internal.compile_controls import define_op, gpu, isolated, strict_regions  # noqa: F401
 
 host = {"step": 0}
 

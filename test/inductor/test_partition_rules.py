@@ -18,6 +18,7 @@ from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     partitioned_on_cpu,
     run_script,
+    strict_regions,  # noqa: F401
 )
 
 registry = scheduler._custom_should_partition_fns

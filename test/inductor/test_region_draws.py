@@ -5,6 +5,7 @@ from torch.compiler import nested_compile_region as region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     isolated,  # noqa: F401
+    strict_regions,  # noqa: F401
 )
 
 

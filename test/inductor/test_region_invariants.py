@@ -13,6 +13,7 @@ from torch.testing._internal.compile_controls import (
     gpu,
     isolated,  # noqa: F401
     partitioned_on_cpu,
+    strict_regions,  # noqa: F401
 )
 
 

@@ -16,6 +16,7 @@ from torch.testing._internal.compile_controls import (
     graph_caches,
     isolated,  # noqa: F401
     on_each_device,
+    strict_regions,  # noqa: F401
 )
 
 

@@ -31,6 +31,7 @@ from torch._higher_order_ops.regions.verify import verify_boundaries
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ..backend_settings import backend_setting
 from .checkpoints import repeat_checkpoints_inside
 from .frame import frame_regions
 from .inlining import restart_inlined
@@ -52,6 +53,7 @@ class _Boundary:
     calls: list[Node]
     fake_mode: FakeTensorMode
     exporting: bool
+    is_for_cpp: bool
     grad_enabled: bool
     trains: bool = False
     mutated: tuple[int, ...] = ()
@@ -76,8 +78,8 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
         _refuse_unsupported_inputs,
         _find_writes_and_effects,
         _refuse_unsupported_writes,
-        _refuse_sizes_from_data,
         _move_views_to_callers,
+        _refuse_hidden_sizes,
         _refuse_unsupported_results,
         _move_writes_to_callers,
         _dissolve_if_empty,
@@ -85,9 +87,12 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
         _detach_unused_operands,
         _publish_mutations,
     )
+    if not calls_by_body(gm):
+        return
     fake_mode, strict_export = tx.fake_mode, tx.output.export
     assert fake_mode is not None
     exporting = strict_export or torch.compiler.is_exporting()
+    is_for_cpp = exporting or backend_setting(tx.output, "cpp_wrapper")
     shared = SharedBodies(fake_mode, exporting, strict_export)
     # Tracing cond or a loop runs the regions in it, which caches them with their old boundaries.
     tx.output.tracing_context.hop_dispatch_set_cache = torch._guards.HopDispatchSetCache()
@@ -97,7 +102,7 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
             continue  # made by graph deduplication, which keeps to the assumptions itself
         calls = calls_by_body(gm)[body]  # dissolving an earlier body may have added some
         owners = set(map(owner_of, calls))
-        boundary = _Boundary(body, calls, fake_mode, exporting, info.state.grad_enabled)
+        boundary = _Boundary(body, calls, fake_mode, exporting, is_for_cpp, info.state.grad_enabled)
         try:
             for run_pass in passes:
                 if boundary.calls:
@@ -178,10 +183,18 @@ def _refuse_unsupported_writes(boundary: _Boundary) -> None:
         raise CannotKeepRegion(Refusal.ORDERED_EFFECT)
 
 
-def _refuse_sizes_from_data(boundary: _Boundary) -> None:
-    # Under autograd, intermediates leave the region too, to be saved.
-    leaving = boundary.body.graph.nodes if boundary.trains else boundary.results
-    if unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(boundary.inputs):
+def _refuse_hidden_sizes(boundary: _Boundary) -> None:
+    """Refuse a size from data that the caller needs, and cannot read off a result."""
+    results = [*map(value_of, boundary.results)]
+    hidden = unbacked_symbols(results) - unbacked_symbols(boundary.inputs)
+    if boundary.is_for_cpp:
+        # Its calls pass only tensors, and under autograd any value may have to be saved.
+        saved = [*map(value_of, boundary.body.graph.nodes)] if boundary.trains else []
+        hidden |= unbacked_symbols(saved) - unbacked_symbols(boundary.inputs)
+    else:
+        sizes = [size for x in results for size in getattr(x, "shape", [x])]
+        hidden -= {size.node.expr for size in sizes if isinstance(size, torch.SymInt)}
+    if hidden:
         raise CannotKeepRegion(Refusal.SIZE_FROM_DATA)
 
 

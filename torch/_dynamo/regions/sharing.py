@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import graphs_in, identifier_of, inputs_of, value_of
+from torch._higher_order_ops.regions.graphs import (
+    graphs_in,
+    identifier_of,
+    inputs_of,
+    unbacked_symbols,
+    value_of,
+)
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import retarget
 from torch.fx import GraphModule, Node
@@ -26,11 +32,23 @@ def same_details(a: GraphModule, b: GraphModule) -> bool:
     """Compare what Dynamo's own comparison, which pairs the nodes' arguments, does not see."""
     return (
         _context(a) == _context(b)
+        and not _exposes_size_from_data(a)
         and len(a.graph.nodes) == len(b.graph.nodes)
         and all(
             _details(x) == _details(y) for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True)
         )
     )
+
+
+def _exposes_size_from_data(body: GraphModule) -> bool:
+    """Return whether such a size reaches the caller, where each call needs a symbol of its own."""
+    if (state := region_info(body).state) is None:
+        return False
+    inputs = [*map(value_of, inputs_of(body))]
+    # Under autograd, intermediates leave the region too, to be saved.
+    trains = state.grad_enabled and any(getattr(x, "requires_grad", False) for x in inputs)
+    leaving = body.graph.nodes if trains else body.graph.output_node().all_input_nodes
+    return bool(unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(inputs))
 
 
 def _context(body: GraphModule) -> object:

@@ -49,8 +49,8 @@ class Refusal(enum.Enum):
         "Move that op out.",
     )
     SIZE_FROM_DATA = (
-        "a size that it computes from data is needed outside it",
-        "Compute the size outside, or pad.",
+        "a size that it computes from data cannot be handed to its caller",
+        "Return a tensor of that very size. For export or cpp_wrapper, compute it outside.",
     )
     RETURNS_OPAQUE_ALIAS = "it returns an alias made by {}", "Return a clone."
     LAZY_SIGN = (

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from .. import ir
 from ..utils import GPU_ALIGN_BYTES
 from ..virtualized import V
+from .sizes import bind_sizes_from_data
 
 if TYPE_CHECKING:
     from ..graph import GraphLowering
@@ -63,7 +64,12 @@ def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
     results = ir.InvokeSubgraph.create(subgraph, *operands)
     call = next(op for op in reversed(V.graph.operations) if isinstance(op, ir.InvokeSubgraph))
     write_back(call, operands)
-    return _with_aliases(call, subgraph.graph, results)
+    results = _with_aliases(call, subgraph.graph, bind_sizes_from_data(call, node, results))
+    # Lowerings take a size as an expression.
+    return [
+        result.expr if isinstance(result, ir.ShapeAsConstantBuffer) else ir.TensorBox.create(result)
+        for result in results
+    ]
 
 
 def write_back(call: ir.InvokeSubgraph, operands: Sequence[Any]) -> None:
@@ -85,8 +91,6 @@ def _with_aliases(call: ir.InvokeSubgraph, body: GraphLowering, results: list[An
     for output, result in zip(body.graph_outputs, results, strict=True):
         if isinstance(result, ir.MultiOutput):
             result = _alias_or_own(output, result, owners)
-        elif isinstance(result, ir.ShapeAsConstantBuffer):
-            result = result.expr  # which is what the lowerings take as a size
         aliased.append(result)
     return aliased
 

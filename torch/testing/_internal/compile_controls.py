@@ -73,6 +73,23 @@ def isolated(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def strict_regions() -> Iterator[None]:
+    """A region that cannot be kept fails the test: equal numbers would then prove nothing."""
+    with torch._dynamo.config.patch(strict_compile_regions=True):
+        yield
+
+
+@contextlib.contextmanager
+def inlining_allowed() -> Iterator[None]:
+    """For the tests of inlining. Each warning is given anew."""
+    from torch._dynamo.regions import inlining
+
+    inlining._warned.clear()
+    with torch._dynamo.config.patch(strict_compile_regions=False):
+        yield
+
+
 @contextlib.contextmanager
 def graph_caches() -> Iterator[None]:
     """Turns the graph caches on, empty. Compiled kernels are still shared, for speed."""

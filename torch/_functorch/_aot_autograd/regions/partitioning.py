@@ -28,7 +28,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
 from ..random_ops import is_random
-from .saved_values import recompute_scalars, relabel_calls, saved_bytes
+from .saved_values import recompute_scalars, relabel_calls, saved_bytes, take_sizes_from_forward
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
@@ -87,6 +87,7 @@ def partitioner_for(
             note_static_inputs(joint, static)
             relabel_calls(joint)
             _avoid_recomputing_twice(joint, info)
+            take_sizes_from_forward(joint)
             joint = partition_inner_regions(joint)
             if own is not None:
                 chosen = _RegionPartitioner(own)

@@ -19,6 +19,7 @@ from torch._higher_order_ops.regions.graphs import (
     operands_of,
     outputs_of,
     storages,
+    unbacked_symbols,
     value_of,
 )
 from torch._higher_order_ops.regions.info import region_info
@@ -31,6 +32,7 @@ from torch.fx.node import map_arg
 
 from ..random_ops import is_random, never_recompute
 
+_ASSERT = torch.ops.aten._assert_scalar.default
 _BUILTIN = ("aten", "prims")
 
 
@@ -63,6 +65,26 @@ def relabel_calls(joint: GraphModule) -> None:
         for call in calls:
             label = calls.index(pairs.get(call, call))
             call.meta["custom"] = {**call.meta.get("custom", {}), "call_id": label}
+
+
+def take_sizes_from_forward(joint: GraphModule) -> None:
+    """Read a size that the region computes from data where forward makes it, not off a tangent.
+
+    The tangent has the caller's symbol, and autograd has asserted that the two are equal. The
+    partitioner would try to save a size that forward cannot see.
+    """
+    from_tangents = {node for node in inputs_of(joint) if node.name.startswith("tangents")}
+    for node in joint.graph.nodes:
+        if from_tangents.intersection(node.all_input_nodes):
+            from_tangents.add(node)
+    for size in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+        if size in from_tangents and unbacked_symbols(value_of(size)):
+            tests = [user for user in size.users if user.target is operator.eq]
+            asserted = [t for t in tests if any(u.target is _ASSERT for u in t.users)]
+            equals = [n for t in asserted for n in t.all_input_nodes if n not in from_tangents]
+            if equals and all(equals[0] < user for user in size.users):
+                replace_node(size, equals[0])
+    joint.recompile()
 
 
 def recompute_scalars(forward: GraphModule, backward: GraphModule) -> None:

@@ -1,0 +1,122 @@
+"""What is inlined, what it keeps, and how faults of the compiler's own are told apart."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch import Tensor
+from torch._dynamo.region_tracing import RegionInlinedWarning
+from torch._dynamo.regions import boundary, call
+from torch._dynamo.testing import EagerAndRecordGraphs
+from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
+from torch._higher_order_ops.regions.graphs import direct_calls
+from torch.compiler import nested_compile_region as region
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    define_op,
+    graph_caches,
+    inlining_allowed,
+    isolated,  # noqa: F401
+    partitioned_on_cpu,
+)
+
+
+@pytest.fixture(autouse=True)
+def may_inline():
+    with inlining_allowed():
+        yield
+
+
+def with_settings(fn, settings):
+    return region(fn, backend_options=NestedCompileRegionOptions(inductor_configs=settings))
+
+
+def test_a_namesake_of_an_inlined_region_is_kept():
+    def make(transposes):
+        def block(x):
+            return (x.t_() if transposes else x).sin()
+
+        return region(block)
+
+    inlined, kept = make(True), make(False)
+    backend = EagerAndRecordGraphs()
+    with pytest.warns(RegionInlinedWarning, match="changes the shape"):
+        assert_matches_eager(
+            lambda x: kept(kept(inlined(x * 2))), torch.randn(4, 4), backend=backend
+        )
+    assert len(direct_calls(backend.graphs[0])) == 2
+
+
+FAULTS = [(call, "snapshot_values"), (boundary, "writes_and_effects")]
+
+
+@pytest.mark.parametrize("where", FAULTS, ids=["tracing", "boundary"])
+def test_an_internal_error_asks_for_a_report_and_fails_a_test(where):
+    block, x = region(lambda x: x.sin()), torch.randn(4)
+    fn = lambda x: block(block(x))
+    with mock.patch.object(*where, side_effect=KeyError("planted")):
+        with pytest.raises(Exception, match=r"KeyError: 'planted'.*Please report it"):
+            with torch._dynamo.config.patch(verify_compile_regions=True):
+                torch.compile(fn, backend="eager")(x)
+        torch.compiler.reset()
+        with pytest.warns(RegionInlinedWarning, match=r"KeyError: 'planted'.*Please report it"):
+            with torch._dynamo.config.patch(verify_compile_regions=False):
+                assert_matches_eager(fn, x, backend="eager")
+
+
+@pytest.mark.parametrize(
+    ("skipped", "fault"),
+    [
+        ("_move_views_to_callers", "shares memory"),
+        ("_move_writes_to_callers", "writes to an input under autograd"),
+        ("_publish_mutations", "was left out"),
+    ],
+)
+@torch._dynamo.config.patch(verify_compile_regions=True)
+def test_the_verifier_notices_a_pass_that_did_nothing(skipped, fault):
+    block = region(lambda x, y: (x.sin(), x.t(), y.add_(1).cos()))
+    fn = torch.compile(lambda x: block(x, x * 2), backend="eager")
+    with mock.patch.object(boundary, skipped), pytest.raises(Exception, match=fault):
+        fn(torch.randn(4, 4, requires_grad=True))
+
+
+@pytest.mark.parametrize("cause", ["refusal", "graph break"])
+def test_an_inlined_region_stays_out_of_cuda_graphs(cause):
+    captured = {}
+
+    def probe(x: Tensor, where: str) -> Tensor:
+        captured[where] = partitions.running
+        return x.clone()
+
+    def count(total: Tensor) -> None:
+        captured["write"] = partitions.running
+        total.add_(1)
+
+    probe_op = define_op(probe, fake=lambda x, where: torch.empty_like(x))
+    count_op = define_op(count, mutates=["total"], fake=lambda total: None)
+
+    def block(x):
+        x = probe_op(x.t_(), "first")
+        if cause == "graph break":
+            torch._dynamo.graph_break()
+        count_op(x)
+        return probe_op(x, "second")
+
+    # The two give the same graph, which the caches must tell apart.
+    with partitioned_on_cpu() as partitions, graph_caches(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RegionInlinedWarning)
+        for settings in ({}, {"triton.cudagraphs": False}):
+            torch.compiler.reset()
+            inner = with_settings(block, settings)
+            fn = lambda x, inner=inner: probe_op(inner(probe_op(x, "before")), "after")
+            assert_matches_eager(fn, torch.randn(4, 4), fullgraph=False)
+            inside = dict.fromkeys(["first", "write", "second"], not settings)
+            assert captured == {"before": True, **inside, "after": True}
+
+
+def test_an_inlined_region_still_rounds_as_eager_does():
+    block = with_settings(lambda x, y: (x.t_() * y + x) * y - x, {"emulate_precision_casts": True})
+    x, y = torch.randn(2, 16, 16).bfloat16()
+    with pytest.warns(RegionInlinedWarning, match="keeps .*emulate_precision_casts"):
+        assert_matches_eager(lambda x, y: block(x.clone(), y), x, y, tol=0)
