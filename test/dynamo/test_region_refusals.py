@@ -76,7 +76,7 @@ def test_an_internal_error_asks_for_a_report_and_fails_a_test(where):
 @torch._dynamo.config.patch(verify_compile_regions=True)
 def test_the_verifier_notices_a_pass_that_did_nothing(skipped, fault):
     block = region(lambda x, y: (x.sin(), x.t(), y.add_(1).cos()))
-    fn = torch.compile(lambda x: block(x, x * 2), backend="eager")
+    fn = torch.compile(lambda x: block(x, torch.zeros(4)), backend="eager")
     with mock.patch.object(boundary, skipped), pytest.raises(Exception, match=fault):
         fn(torch.randn(4, 4, requires_grad=True))
 
@@ -115,8 +115,13 @@ def test_an_inlined_region_stays_out_of_cuda_graphs(cause):
             assert captured == {"before": True, **inside, "after": True}
 
 
-def test_an_inlined_region_still_rounds_as_eager_does():
-    block = with_settings(lambda x, y: (x.t_() * y + x) * y - x, {"emulate_precision_casts": True})
-    x, y = torch.randn(2, 16, 16).bfloat16()
-    with pytest.warns(RegionInlinedWarning, match="keeps .*emulate_precision_casts"):
-        assert_matches_eager(lambda x, y: block(x.clone(), y), x, y, tol=0)
+def test_an_inlined_region_keeps_a_setting_that_guards_its_numerics():
+    settings, seen = {"emulate_precision_casts": True, "max_fusion_size": 3}, []
+    block = with_settings(lambda x: x.t_() @ x, settings)
+    config = torch._inductor.config
+    with (
+        config.patch(post_grad_custom_pre_pass=lambda _: seen.append(config.get_config_copy())),
+        pytest.warns(RegionInlinedWarning, match="keeps .*emulate_precision_casts"),
+    ):
+        assert_matches_eager(lambda x: block(x @ x), torch.randn(4, 4))
+    assert [key for key in settings if seen[0][key] == settings[key]] == ["emulate_precision_casts"]

@@ -40,7 +40,7 @@ def test_work_on_weights_is_folded_for_each_layer(nested):
     model, x = Model().eval(), torch.randn(8, 4)
     compiled = torch.compile(model, fullgraph=True)
     with decisions.collect() as records:
-        assert_matches_eager(model, x, compiled=compiled)
+        assert_matches_eager(model, x, compiled=compiled.forward)
     assert {record["bodies"] for record in records if record["kind"] == "region"} == {1}
     runs.clear()
     compiled(x)

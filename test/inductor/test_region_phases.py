@@ -16,6 +16,8 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 
+training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+
 
 def region(fn, settings):
     options = NestedCompileRegionOptions(inductor_configs=settings)
@@ -27,11 +29,26 @@ def test_the_table_places_every_setting_of_this_release():
     assert phase_of("triton.a_setting_of_the_next_release") is None
 
 
-@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+@training
+def test_tracing_marks_where_to_round_in_the_region_alone(grad):
+    body, marks = lambda x, y: (x * y + x) * y - x, []
+    inner = region(body, {"emulate_precision_casts": True})
+
+    def count(graph):
+        marks.append(sum("low_precision_pointwise_barrier" in node.meta for node in graph.nodes))
+
+    x, y = (torch.randn(256).bfloat16().requires_grad_(grad) for _ in range(2))
+    with config.patch(post_grad_custom_pre_pass=count):
+        torch.compile(lambda x, y: body(inner(x, y), y))(x, y)
+    assert sorted(marks) == [0, 4]
+
+
+@gpu
+@training
 def test_only_the_region_rounds_as_eager_does(grad):
     body = lambda x, y: (x * y + x) * y - x
     inner = region(body, {"emulate_precision_casts": True})
-    x, y = (torch.randn(256).bfloat16().requires_grad_(grad) for _ in range(2))
+    x, y = (torch.randn(256).cuda().bfloat16().requires_grad_(grad) for _ in range(2))
     inside, outside = torch.compile(lambda x, y: (inner(x, y), body(x, y)))(x, y)
     assert torch.equal(inside, body(x, y)) and not torch.equal(outside, body(x, y))
 

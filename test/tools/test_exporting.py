@@ -32,5 +32,6 @@ def test_every_feature_has_tests_and_every_test_of_torch_has_a_feature(release):
     features = list(exporting.features(series.Series.load(release)))
     assert all(feature.tests for feature in features)
     found = (path.relative_to(series.SOURCE) for path in series.SOURCE.glob("test/*/test_*.py"))
-    expected = [str(path) for path in found if path.parent.name not in ("tools", "examples")]
+    ours_alone = "tools", "examples", "released"
+    expected = [str(path) for path in found if path.parent.name not in ours_alone]
     assert sorted(path for feature in features for path in feature.tests) == sorted(expected)

@@ -55,7 +55,8 @@ class _Rewriter:
         for call, body in calls:
             if any(body is made for made, _ in self._checkpointed.values()):
                 continue  # two checkpoints share this graph
-            recomputed = policy is None and _feeds_more_work(call)
+            is_returned = any(u.op == "output" for result in call.users for u in result.users)
+            recomputed = policy is None and _feeds_more_work(call) and not is_returned
             key = body, _policy_key(policy), recomputed
             if key not in self._checkpointed:
                 identifier = f"{identifier_of(call)}_checkpointed_{len(self._checkpointed)}"

@@ -78,6 +78,8 @@ _TABLE = {
         use_joint_graph_passes use_post_grad_passes use_pre_grad_passes var_std_reduction_dedup
     """,
     Phase.LOWERING: """
+        custom_op_tuning_stored_only cuda.cutlass_* cuda.enable_caching_codegen xpu.cutlass_*
+        xpu.enable_caching_codegen
         _realize_acc_reads_threshold_default _realize_opcount_threshold_default alignment_asserts
         always_keep_tensor_constants assert_indirect_indexing assume_32bit_indexing
         assume_aligned_inputs assume_unaligned_fallback_output autoheuristic_collect
@@ -198,6 +200,12 @@ _TABLE = {
         cpp.vec_isa_ok cpp_cache_precompile_headers test_configs.use_libtorch
     """,
     Phase.ELSEWHERE: """
+        TYPE_CHECKING _conv_default_backends _partitioned_scatter_default _profile_var
+        cuda.binary_remote_cache_force_write cuda.compile_opt_level cuda.enable_debug_info
+        cuda.generate_test_runner cuda.upload_to_binary_remote_cache cuda.use_binary_remote_cache
+        cuda.use_fast_math xpu.binary_remote_cache_force_write xpu.compile_opt_level
+        xpu.enable_debug_info xpu.generate_test_runner xpu.upload_to_binary_remote_cache
+        xpu.use_binary_remote_cache xpu.use_fast_math
         _cache_config_factory_keys _cache_config_ignore_prefix _cache_config_serializer
         _raise_error_for_testing _save_config_ignore always_complex_memory_overlap_TESTING_ONLY
         auto_compile_regions autotune_fallback_to_aten batch_fusion bw_outputs_user_visible

@@ -7,17 +7,19 @@ import json
 import warnings
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ..invoke_subgraph import NestedCompileRegionOptions
-from .graphs import calls_in, graphs_in
-from .info import update_info
+from .graphs import body_of, calls_in, graphs_in, owner_of
+from .info import region_info, update_info
 from .options import OPTIONS, annotations_for, finalized
 
 
-def encode_annotations(custom: dict[str, Any]) -> dict[str, Any]:
-    """Replace the options among a node's annotations by their fields."""
-    options = custom.get(OPTIONS)
+def encode_annotations(node: Node) -> dict[str, Any]:
+    """Return a node's annotations, with the fields of its region's options in their place."""
+    custom = node.meta.get("custom") or {}
+    # Non-strict export leaves the options only on the body.
+    options = custom.get(OPTIONS) or region_info(body_of(owner_of(node), node)).options
     if not isinstance(options, NestedCompileRegionOptions):
         return custom
     fields = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}

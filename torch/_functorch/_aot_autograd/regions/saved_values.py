@@ -158,12 +158,12 @@ def _move_saved_views_to_callers(body: GraphModule, calls: Sequence[Node]) -> No
 
 
 def _save_what_cannot_run_again(body: GraphModule, calls: Sequence[Node]) -> None:
-    """Keep a checkpoint around a call from undoing what the checkpoint inside has settled.
+    """Keep a checkpoint around a call from running it again, where the one inside has that job.
 
-    That one replays the random ops, and saves what a selective policy asks for.
+    The partitioner cannot save one result of a node that it recomputes. It would run every layer
+    again before the backward of the last.
     """
-    info = region_info(body)
-    if is_random(calls[0]) or (info.saved_bytes and not info.recomputed_by_caller):
+    if is_random(calls[0]) or not region_info(body).recomputed_by_caller:
         for call in calls:
             if "recompute" in call.meta:
                 never_recompute(call)
