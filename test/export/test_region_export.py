@@ -8,13 +8,18 @@ from torch import nn
 from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
 from torch._higher_order_ops.regions.graphs import calls_in
 from torch._higher_order_ops.regions.info import own_settings, region_info
-from torch.compiler import nested_compile_region as region
+from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     strict_regions,  # noqa: F401
 )
 
 each_way = pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
+
+
+def region(fn, backend_options=NestedCompileRegionOptions()):
+    """From 2.13 on, non-strict export inlines a region that has no options."""
+    return nested_compile_region(fn, backend_options=backend_options)
 
 
 class Twice(nn.Module):

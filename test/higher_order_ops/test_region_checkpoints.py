@@ -104,7 +104,9 @@ def test_only_the_checkpointed_calls_recompute():
         first, second = stack(block, checkpointed), stack(block)
         return lambda x, *weights: second(first(x, *weights[:LAYERS]), *weights[LAYERS:])
 
-    assert cost(half(region(mlp))) == cost(half(mlp))
+    # The result of the last checkpoint is saved, where stock runs a matmul to get it again.
+    (saved, matmuls), activation = cost(half(mlp)), inputs()[0].nbytes
+    assert cost(half(region(mlp))) == (saved + activation, matmuls - 1)
 
 
 def test_dropout_keeps_its_mask_when_later_ops_in_the_checkpoint_need_the_result():
