@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
+    inlining_allowed,
     isolated,  # noqa: F401
     strict_regions,  # noqa: F401
 )
@@ -220,7 +221,9 @@ def test_a_context_variable_set_between_calls_is_seen():
     layers, run = stack(
         lambda layer, y: y * variable.get(), lambda layer, i: variable.set(2.0 if i == 4 else 1.0)
     )
-    check(layers, run, torch.compile(run, backend="aot_eager"))
+    # Older releases break the graph at a context variable.
+    with inlining_allowed() if torch.__version__ < "2.16" else contextlib.nullcontext():
+        check(layers, run, torch.compile(run, backend="aot_eager"))
 
 
 def test_a_graph_break_between_reused_calls():

@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._higher_order_ops.regions.graphs import direct_calls, graphs_in
 from torch._inductor import decisions
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
@@ -167,7 +168,7 @@ def test_a_block_that_cannot_be_a_region_is_inlined_without_a_warning():
     assert "Breaks.forward is inlined, because" in decisions.describe(records[0])
 
 
-def test_a_checkpointed_block_is_inlined_so_that_it_is_recomputed():
+def test_a_block_is_kept_under_a_checkpoint_and_inlined_under_another_operator():
     model = nn.Sequential(*blocks())
 
     def fn(x):
@@ -176,8 +177,14 @@ def test_a_checkpointed_block_is_inlined_so_that_it_is_recomputed():
         return x
 
     with torch._dynamo.config.patch(auto_compile_regions=True):
-        (record,) = check(model, fn, backend="aot_eager")
-    assert "under a checkpoint" in record["cause"]
+        backend = AotEagerAndRecordGraphs()
+        assert not check(model, fn, backend=backend)
+        assert sum(len(direct_calls(gm)) for gm in graphs_in(backend.graphs[0])) == 3
+        branches = lambda x: torch.cond(
+            x.sum() > 0, lambda y: model[0](y), lambda y: model[1](y), (x,)
+        )
+        (record,) = check(model, lambda x: branches(x) + 1, backend="aot_eager")
+    assert "under a higher-order operator" in record["cause"]
 
 
 class Counts(Block):

@@ -4,27 +4,32 @@ TORCH_TILLER_EXAMPLES sets how many to try.
 """
 
 import contextlib
-import functools
 import os
+import re
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, assume, example, given, settings
 from hypothesis import strategies as st
 from torch import Tensor
+from torch._dynamo.regions import boundary
+from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
+from torch._higher_order_ops.regions.graphs import attribute_of, direct_calls
 from torch._inductor import config, scheduler
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
     gpu,
+    inlining_allowed,
     isolated,  # noqa: F401
     on_each_device,
     partitioned_on_cpu,
-    strict_regions,  # noqa: F401
 )
+from torch.utils.checkpoint import checkpoint
 
 examples = settings(
     max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 12)),
@@ -50,15 +55,15 @@ halve_op = define_op(halve, fake=lambda x: x.new_empty(x.shape))
 halve_op.register_autograd(lambda ctx, grad: halve_op(grad))
 add_half_op = define_op(add_half, mutates=["total"], fake=lambda total, x: None)
 
-# Every value is 4 x 4, so any step can take any two.
+# Every value is a square of one size, so any step can take any two.
 STEPS = {
     "tanh": lambda a, b: a.tanh(),
     "add": lambda a, b: a + b,
     "mul": lambda a, b: a * b,
     "matmul": lambda a, b: a @ b / 2,
     "transpose": lambda a, b: a.t(),
-    "view": lambda a, b: a.reshape(2, 8).view(4, 4),
-    "tail": lambda a, b: torch.cat([a, b * 2])[3:7],
+    "view": lambda a, b: a.reshape(-1).view(a.shape),
+    "tail": lambda a, b: torch.cat([a, b * 2])[a.shape[0] - 1 : -1],
     "same": lambda a, b: a,
     "detach": lambda a, b: a.detach(),
     "dropout": lambda a, b: F.dropout(a, 0.5),
@@ -76,33 +81,61 @@ class Program:
 
     blocks: tuple
     training: bool
+    checkpointed: tuple = ()  # the blocks that are called under a checkpoint
+    budget: tuple = (None, 1.0)  # each region's own, and the global one
+    way: str = "static"
 
     def build(self, mark):
         functions = []
         draws = any(step[0] == "dropout" for steps, _ in self.blocks for step in steps)
-        for steps, results in self.blocks:
+        for index, (steps, results) in enumerate(self.blocks):
             steps = tuple((STEPS.get(step) or functions[step], *at) for step, *at in steps)
             body = self.block(steps, results, draws)
-            functions.append(mark(body))
+            body.__qualname__ = f"block{index}"
+            functions.append(self.call_of(mark(body), index in self.checkpointed))
         return body
 
     @staticmethod
+    def call_of(block, is_checkpointed):
+        if is_checkpointed:
+            return lambda a, b, w: checkpoint(block, a, b, w, use_reentrant=False)
+        return lambda a, b, w: block(a, b, w)
+
+    @staticmethod
     def block(steps, results, draws):
+        steps = tuple((step, step.__code__.co_argcount == 3, i, j) for step, i, j in steps)
+
         def body(x, y, w):
             values = [x, y, w]
-            for step, i, j in steps:
+            for step, is_block, i, j in steps:
                 a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
-                values.extend(step(a, b, w) if hasattr(step, "__wrapped__") else [step(a, b)])
+                values.extend(step(a, b, w) if is_block else [step(a, b)])
             if draws:  # a draw that nothing uses may be skipped, which shifts the later masks
                 values.append(sum(values) / len(values))
             return tuple(values[-1 - i % len(values)] for i in results)
 
         return body
 
+    def function(self, mark):
+        run = self.build(mark)
+        # Results are computed from, so that which of them alias is not the program's business.
+        # Every input gets a gradient, because a region may give zeros where eager gives None.
+        return lambda x, state, w: [*(y * 1.5 for y in run(x * 1.5, state, w)), x + w]
+
+    def inputs(self, device, size=4):
+        trained = [self.training, False, self.training]
+        return [torch.randn(size, size, device=device, requires_grad=flag) for flag in trained]
+
+    def as_region(self, block):
+        if self.budget[0] is None and "export" not in self.way:
+            return nested_compile_region(block)
+        options = NestedCompileRegionOptions(activation_memory_budget=self.budget[0])
+        return nested_compile_region(block, backend_options=options)
+
 
 @st.composite
-def programs(draw, names):
-    blocks = []
+def programs(draw, names, ways=("static",)):
+    blocks, read_only = [], []
     for index in range(draw(st.integers(2, 3))):
         plain = st.tuples(st.sampled_from(names), positions, positions)
         steps = draw(st.lists(plain, min_size=1, max_size=4))
@@ -110,56 +143,128 @@ def programs(draw, names):
             call = draw(st.tuples(st.integers(0, index - 1), positions, positions))
             steps.insert(draw(st.integers(0, len(steps))), call)
         blocks.append((tuple(steps), (0, draw(positions))))
-    return Program(tuple(blocks), draw(st.booleans()))
+        if all(s in read_only or (s in STEPS and not s.endswith("_")) for s, _, _ in steps):
+            read_only.append(index)
+    way = draw(st.sampled_from(ways))
+    if "export" in way or not draw(st.booleans()):
+        return Program(tuple(blocks), "export" in way and draw(st.booleans()), way=way)
+    checkpointed = tuple(index for index in read_only if draw(st.booleans()))
+    budget = draw(st.sampled_from([(None, 1.0), (None, 0.0), (0.0, 1.0), (0.4, 0.0)]))
+    return Program(tuple(blocks), True, checkpointed, budget, way)
+
+
+def memory(tensors):
+    return {x.untyped_storage().data_ptr() for x in tensors}
+
+
+def expected_regions(program):
+    """Return, from an eager run, the calls that have work to compile and what may be inlined."""
+    calls, may_inline = [], set()
+    detaches = any(step[0] == "detach" for steps, _ in program.blocks for step in steps)
+
+    def observed(block):
+        def run(*inputs):
+            versions = [x._version for x in inputs]
+            results = block(*inputs)
+            writes = versions != [x._version for x in inputs]
+            if writes or not memory(results) <= memory(inputs):
+                calls.append(block.__qualname__)
+            has_history = detaches and any(x._version for x in results)
+            if (writes and len(memory(inputs)) < 3) or has_history:
+                may_inline.add(block.__qualname__)
+            return results
+
+        return run
+
+    program.function(observed)(*program.inputs("cpu"))
+    return calls, may_inline
+
+
+def count_calls(gm):
+    """Count each call once for each time that it runs."""
+    children = [attribute_of(n) for n in gm.graph.find_nodes(op="get_attr") for _ in n.users]
+    subgraphs = [child for child in children if isinstance(child, torch.fx.GraphModule)]
+    return len(direct_calls(gm)) + sum(map(count_calls, subgraphs))
 
 
 def check(program, device, context=contextlib.nullcontext, mode=None):
     try:
-        compare(program, nested_compile_region, device, context, mode)
+        with warnings.catch_warnings(record=True) as caught, inlining_allowed():
+            warnings.simplefilter("always")
+            kept = compare(program, program.as_region, device, context, mode)
     except AssertionError:
         try:
-            compare(program, lambda f: functools.wraps(f)(lambda *args: f(*args)), device)
+            compare(program, lambda block: block, device)
         except AssertionError:
             assume(False)  # plain torch.compile, with no region and no split, is wrong on it too
         raise
+    inlined = set(re.findall(r"The region (\w+) was inlined", str([w.message for w in caught])))
+    calls, may_inline = expected_regions(program)
+    assert inlined <= may_inline
+    assert kept == sum(name not in inlined for name in calls)
+
+
+class Exported(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x, state, w):
+        return self.fn(x, state, w)
 
 
 def compare(program, mark, device, context=contextlib.nullcontext, mode=None):
-    run = program.build(mark)
-    # Results are computed from, so that which of them alias is not the program's business.
-    # Every input gets a gradient, because a region may give zeros where eager gives None.
-    fn = lambda x, state, w: [*(y * 1.5 for y in run(x * 1.5, state, w)), x + w]
+    """Return how many region calls were kept."""
+    fn = program.function(mark)
     torch.manual_seed(0)
-    trained = [program.training, False, program.training]
-    args = [torch.randn(4, 4, device=device, requires_grad=flag) for flag in trained]
+    args = program.inputs(device)
     try:
         assert_matches_eager(fn, *args, compiled=fn)
     except RuntimeError:
         assume(False)  # eager refuses it too
     torch.compiler.reset()
+    if "export" in program.way:
+        examples, strict = tuple(program.inputs(device)), program.way == "strict export"
+        exported = torch.export.export(Exported(fn), examples, strict=strict)
+        assert_matches_eager(fn, *args, compiled=exported.module())
+        return count_calls(exported.graph_module)
     # Reordering two draws would change which mask each gets.
     exact_masks = config.patch(
         fallback_random=True, reorder_for_locality=False, reorder_for_peak_memory=False
     )
-    with exact_masks, warnings.catch_warnings(), context():
-        warnings.filterwarnings("ignore", "The region .* was inlined")
-        compiled = torch.compile(fn, fullgraph=True, mode=mode)
+    budget = torch._functorch.config.patch(activation_memory_budget=program.budget[1])
+    kept, verify = [0], boundary.verify_boundaries
+    counting = lambda gm: (verify(gm), kept.append(count_calls(gm)))
+    with exact_masks, budget, mock.patch.object(boundary, "verify_boundaries", counting), context():
+        compiled = torch.compile(fn, fullgraph=True, mode=mode, dynamic=program.way == "dynamic")
         for call in range(3 if mode else 1):  # CUDA graphs warm up, record and replay
             assert_matches_eager(fn, *(x + call for x in args), compiled=compiled)
+        if program.way == "dynamic":
+            with torch.compiler.set_stance("fail_on_recompile"):
+                larger = program.inputs(device, 6)
+                assert_matches_eager(fn, *(x + 0 for x in larger), compiled=compiled)
+    return kept[-1]
 
 
 MATMUL, MUL = ((((name, 2, 0), ("tanh", 0, 0)), (0, 0)) for name in ("matmul", "mul"))
 RECYCLES_A_SAVED_BUFFER = (("add", 2, 2), (0, 0, 0), ("mul", 5, 5), (0, 0, 0), ("add", 0, 3))
 DONATES_AN_INPUT = (("matmul", 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0))
+WITHOUT_SPLITS = [name for name in STEPS if "split" not in name]
 
 
 @on_each_device
 @examples
 @example(Program((MATMUL, (RECYCLES_A_SAVED_BUFFER, (0, 0))), True))
 @example(Program((MUL, (DONATES_AN_INPUT, (0, 0))), True))
-@given(programs([name for name in STEPS if "split" not in name]))
+@given(programs(WITHOUT_SPLITS, ["static", "dynamic"]))
 def test_regions_change_nothing(device, program):
     check(program, device)
+
+
+@examples
+@given(programs(WITHOUT_SPLITS, ["export", "strict export"]))
+def test_exported_regions_change_nothing(program):
+    check(program, "cpu")
 
 
 programs_with_splits = programs([n for n in STEPS if n != "dropout"] + ["split", "split_"] * 2)

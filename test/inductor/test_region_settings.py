@@ -152,6 +152,15 @@ def test_the_record_says_why_there_are_several_bodies_and_what_they_save():
     assert forward["saved_bytes"] == 2 * 4 * (4 * 8 * 8 + 2 * 4 * 8)
 
 
+def test_the_report_counts_what_each_inner_call_saves():
+    inner = nested_compile_region(lambda x, w: (x @ w).sin())
+    outer = nested_compile_region(lambda x, w: inner(x, w) + inner(x.t(), w).t() + inner(w, x))
+    with decisions.collect() as records:
+        assert_matches_eager(lambda x, w: outer(outer(x, w), w), leaf(), leaf() / 8)
+    # Two calls, each with three products of 8 x 8 floats.
+    assert max(record.get("saved_bytes") or 0 for record in records) == 2 * 3 * 8 * 8 * 4
+
+
 @gpu
 def test_kernel_tuning_settings_reach_only_the_regions_kernels():
     block = region(lambda x: x.sin(), {"coordinate_descent_tuning": True})

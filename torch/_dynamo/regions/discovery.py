@@ -88,7 +88,7 @@ def _siblings(tx: InstructionTranslatorBase, source: Source | None) -> Sequence[
     holder = source.base
     while isinstance(holder, ChainedSource) and holder.name == holder.base.name:
         holder = holder.base
-    if getattr(holder, "member", None) == "_modules":
+    if isinstance(holder, ChainedSource) and getattr(holder, "member", None) == "_modules":
         holder = holder.base
     container = _resolve(tx, holder)
     if isinstance(container, _CONTAINERS):

@@ -39,6 +39,8 @@ def _writes(gm: GraphModule) -> list[Node]:
 
 def _clone(node: Node) -> Node:
     copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
-    with detect_fake_mode([value_of(node)]), torch.no_grad():
+    fake_mode = detect_fake_mode([value_of(node)])
+    assert fake_mode is not None
+    with fake_mode, torch.no_grad():
         copy.meta["val"] = value_of(node).clone()
     return copy

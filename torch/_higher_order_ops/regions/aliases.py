@@ -22,8 +22,11 @@ def _aliased_source(node: Node) -> Node | None:
     return next((n for n in node.all_input_nodes if own & storages(value_of(n))), None)
 
 
-def _owner(node: Node) -> Node:
-    """Return the node that allocates ``node``'s memory, or the placeholder that brings it."""
+def allocation_of(node: Node) -> Node:
+    """Return the node that allocates ``node``'s memory, or the placeholder that brings it.
+
+    Storages alone would not tell: the calls of one body share the fake values of what it saves.
+    """
     while (source := _aliased_source(node)) is not None:
         if node.target is operator.getitem and isinstance(value_of(source), (list, tuple)):
             if _aliased_source(source) is None:
@@ -59,13 +62,13 @@ def move_aliases_out(
     """
     old = outputs_of(body)
     tensors = [n for n in old if isinstance(n, Node) and isinstance(value_of(n), torch.Tensor)]
-    sharers = Counter(map(_owner, tensors))
+    sharers = Counter(map(allocation_of, tensors))
     moved: dict[Node, Node | None] = {}  # to the node that it is the same tensor as, if any
     kept: dict[Any, None] = {}
 
     def require(node: Node) -> None:
         is_tensor = bool(storages(value_of(node)))
-        owner = _owner(node) if is_tensor else node
+        owner = allocation_of(node) if is_tensor else node
         if node.op == "placeholder" or node in moved:
             return
         if node is not owner and (owner.op == "placeholder" or sharers[owner] > 1):

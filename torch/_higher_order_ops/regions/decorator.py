@@ -46,7 +46,8 @@ def _function_and_state(fn: Function) -> tuple[types.FunctionType, object] | Non
         return fn.__func__, fn.__self__
     is_operator = isinstance(fn, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
     is_instance = isinstance(type(fn).__call__, types.FunctionType) and not is_operator
-    return (_caller_for(type(fn)), fn) if is_instance or isinstance(fn, functools.partial) else None
+    cls: type = type(fn)
+    return (_caller_for(cls), fn) if is_instance or isinstance(fn, functools.partial) else None
 
 
 @functools.cache

@@ -56,7 +56,8 @@ class RegionOptionsBase:
     partitioner: Callable[..., Any] | str | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        values = {field.name: field.default for field in dataclasses.fields(self)}  # type: ignore[arg-type]
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        values: dict[str, Any] = {field.name: field.default for field in fields}
         order = list(values)
         if args and isinstance(args[0], NestedCompileBackend):
             order = ["backend", "inductor_configs", "partitioner"]

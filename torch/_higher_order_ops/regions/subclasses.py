@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._C import DispatchKey
@@ -31,7 +31,7 @@ def example(value: Any) -> Any:
     if not is_traceable_wrapper_subclass(value):
         return _from_fun(value)
     copy = transform_subclass(value, lambda _, inner: example(inner))
-    return copy.requires_grad_(value.requires_grad)
+    return copy.requires_grad_(cast(torch.Tensor, value).requires_grad)
 
 
 def must_unwrap(operands: Sequence[Any]) -> bool:
@@ -136,7 +136,7 @@ def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any]
     builders: list[Callable[[Iterator[Any]], Any]] = []
     for value in values:
         if is_traceable_wrapper_subclass(value):
-            inner, build = _unwrap(value, track_grad and value.requires_grad)
+            inner, build = _unwrap(value, track_grad and cast(torch.Tensor, value).requires_grad)
             flat.extend(inner)
             builders.append(build)
         else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.fx import GraphModule, Node
 
+from .aliases import allocation_of
 from .graphs import (
     calls_by_body,
     identifier_of,
@@ -74,12 +75,12 @@ def _calls_fit(body: GraphModule, calls: list[Node]) -> Iterator[str]:
 
 
 def _shared_results(body: GraphModule) -> Iterator[str]:
-    taken = storages([*map(value_of, inputs_of(body))])
+    taken = set(inputs_of(body))
     for output in outputs_of(body):
-        memory = storages(value_of(output))
-        if memory & taken:
-            yield f"returns {output}, which shares memory with an input or another result"
-        taken |= memory
+        if storages(value_of(output)):
+            if allocation_of(output) in taken:
+                yield f"returns {output}, which shares memory with an input or another result"
+            taken.add(allocation_of(output))
 
 
 def _results_own_memory(body: GraphModule, calls: list[Node]) -> Iterator[str]:

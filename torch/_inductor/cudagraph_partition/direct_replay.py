@@ -50,7 +50,8 @@ def _borrow(tensor: torch.Tensor) -> torch.Tensor:
 
 class DirectReplay:
     def __init__(self, compiled: CompiledFxGraph) -> None:
-        self.runner, self.maps = compiled.compiled_fn_runner, compiled.partition_maps
+        self.runner: Any = compiled.compiled_fn_runner  # of a class in the generated code
+        self.maps = compiled.partition_maps or []
         self.static = set(compiled.fx_kwargs["static_input_idxs"] or ())
         self.mutated = set(compiled.mutated_input_idxs)
         self.device = torch.device("cuda", next(iter(compiled.device_idxs)))
@@ -129,7 +130,7 @@ class _Recording:
         recorders = list(map(recorder, owner.runner.partitions, sources))
         # cuBLAS then takes its workspace from the pool, where nobody else can free it.
         with clear_cublas_manager(), torch.cuda.device(owner.device):
-            results = list(type(owner.runner)(recorders).call(inputs))  # type: ignore[call-arg]
+            results = list(type(owner.runner)(recorders).call(inputs))
         groups: dict[int, list[int]] = {}
         for position, result in enumerate(results):
             if isinstance(result, torch.Tensor) and _address(result) in self.in_pool:

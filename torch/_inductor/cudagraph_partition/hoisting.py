@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._higher_order_ops.regions.info import inherit_info
@@ -53,7 +53,7 @@ def _may_split(owner: GraphModule, node: Node) -> bool:
         return False
     if node.target is not invoke_subgraph:
         return node.target.name() in _CONTROL_FLOW
-    body = _get_attr(owner, node.args[0].target)
+    body = _get_attr(owner, cast(str, node.all_input_nodes[0].target))
     return region_wants_graphs(body) is not None or any(
         _may_split(body, inner) for inner in body.graph.nodes
     )
@@ -72,7 +72,7 @@ def _is_divisible(body: GraphModule) -> bool:
 def _is_free(node: Node) -> bool:
     """Views, sizes and constants cost nothing, so whoever needs one makes it again."""
     if node.target is operator.getitem:
-        return _is_free(node.args[0])
+        return _is_free(node.all_input_nodes[0])
     if isinstance(node.target, OpOverload):
         if node.target.is_view or node.target is torch.ops.aten._unsafe_view.default:
             return not may_split(node.target)

@@ -23,8 +23,8 @@ def cat_buffers(
             buffer = nodes.get(name := pending.pop())
             if isinstance(buffer, ir.ConcatKernel):
                 touched.add(name)
-            if isinstance(getattr(buffer, "layout", None), ir.NonOwningLayout):
-                pending.append(buffer.layout.view.get_name())
+            if isinstance(layout := getattr(buffer, "layout", None), ir.NonOwningLayout):
+                pending.append(layout.view.get_name())
         result.append((touched - allocated, touched & allocated))
         allocated |= touched
     return result

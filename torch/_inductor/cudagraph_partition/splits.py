@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import sympy
 import torch
@@ -151,7 +151,7 @@ def _bodies(operation: Any) -> list[GraphLowering]:
 
 
 def _reason_inside(body: GraphLowering, device: torch.device, enabled: bool) -> str | None:
-    wanted = region_wants_graphs(body.module)
+    wanted = region_wants_graphs(cast(GraphModule, body.module))
     if wanted is False:
         return "its region sets triton.cudagraphs to False"
     for operation in body.operations:
@@ -240,7 +240,7 @@ def _fx_nodes(operation: Any) -> list[Node]:
 
 
 def _label(operation: Any) -> str:
-    if isinstance(operation, ir.InvokeSubgraph):
+    if isinstance(operation, ir.InvokeSubgraph) and operation.subgraph is not None:
         return f"region {region_info(operation.subgraph.graph_module).name}"
     targets = [str(node.target) for node in _fx_nodes(operation) if node.op == "call_function"]
     return str(getattr(operation, "op_overload", None) or next(iter(targets), "a copy"))

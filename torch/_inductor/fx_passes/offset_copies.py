@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -11,7 +13,8 @@ _WRITES = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapp
 
 
 def moves_a_written_tensor(copy: Node, source: Node) -> bool:
-    new, old = copy.meta.get("val"), source.meta.get("val")
+    new: Any = copy.meta.get("val")
+    old: Any = source.meta.get("val")
     if not all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (new, old)):
         return False
     if statically_known_true(new.storage_offset() == old.storage_offset()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch._inductor import compat
@@ -170,7 +170,7 @@ def register_pattern_autotuning(
             )
         pattern = TracedPattern(pattern, example_inputs)
     options = Registration(
-        None,
+        cast(OpOverload, None),  # each match of the pattern supplies its own
         f"{pattern.name}_autotuned" if name is None else name,
         candidates,
         config_generator,

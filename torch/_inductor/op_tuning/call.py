@@ -126,7 +126,7 @@ class Call:
     ) -> Any:
         """Calls a candidate, whose parameters may be named or ordered unlike the schema's."""
         while isinstance(fn, functools.partial) and not fn.args:
-            fn, params = fn.func, {**fn.keywords, **params}
+            params, fn = {**fn.keywords, **params}, fn.func
         values = self.with_inputs(inputs)
         knobs = {name: value for name, value in params.items() if not self.was_passed(name)}
         values.update((name, knobs.pop(name)) for name in values.keys() & knobs.keys())

@@ -98,10 +98,10 @@ def _show_pointwise_readers(gm: GraphModule) -> None:
 
 
 def _storage_is_read(node: Node) -> bool:
-    packets = [(user, getattr(user.target, "overloadpacket", None)) for user in node.users]
     return any(
-        packet in _READS_STORAGE or (packet and user.target.is_view and _storage_is_read(user))
-        for user, packet in packets
+        op.overloadpacket in _READS_STORAGE or (op.is_view and _storage_is_read(user))
+        for user in node.users
+        if isinstance(op := user.target, torch._ops.OpOverload)
     )
 
 

@@ -21,7 +21,7 @@ DEFAULT_RANGE_UPPER_BOUND = 65536
 
 def label(fn: Callable[..., Any] | None, params: Mapping[str, object]) -> str:
     while isinstance(fn, functools.partial):
-        fn, params = fn.func, {**fn.keywords, **params}
+        params, fn = {**fn.keywords, **params}, fn.func
     name = "default" if fn is None else getattr(fn, "__name__", type(fn).__name__)
     shown = (f"{key}={getattr(value, '__name__', value)}" for key, value in params.items())
     return ", ".join([name, *shown])

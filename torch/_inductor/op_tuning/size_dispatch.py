@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import sympy
 import torch
 from torch._higher_order_ops.regions.info import update_info
 
 from .. import ir
-from ..regions.lowering import write_back
+from ..regions.lowering import lowered, write_back
 from ..virtualized import V
 from .inlining import inline
 from .probes import Neighbourhood
@@ -40,12 +40,14 @@ class SizeDispatch(ir.InvokeSubgraph):
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
         for branch in self.branches:
             wrapper.codegen_subgraph_common(branch)
-        *bounded, last = [branch.graph.name for branch in self.branches]
+        *bounded, last = [lowered(branch).name for branch in self.branches]
         size = wrapper.codegen_sizevar(self.size_expr)
         tests = [
             f"{f} if {size} <= {end} else " for f, end in zip(bounded, self.ends, strict=False)
         ]
-        arguments = ", ".join(operand.codegen_reference() for operand in self.inputs)
+        arguments = ", ".join(
+            operand.codegen_reference() for operand in cast("list[ir.IRNode]", self.inputs)
+        )
         wrapper.writeline(f"{self.get_name()} = ({''.join(tests)}{last})([{arguments}])")
 
 

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -19,6 +19,7 @@ from torch._higher_order_ops.regions.graphs import unbacked_symbols
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -161,7 +162,7 @@ def _check_writes(call: Call, inputs: Sequence[Any]) -> None:
         if is_written(value) and position not in call.mutated:
             raise Rejected("wrong", f"it writes to {name}, which the op does not")
         if isinstance(value, torch.Tensor) and torch._functionalize_has_metadata_mutation(
-            value.elem
+            cast(FunctionalTensor, value).elem
         ):
             raise Rejected("wrong", f"it changes the shape or strides of {name}")
 

@@ -6,7 +6,8 @@ tensor's size, an op outside the graph puts it in a tensor instead, which the ke
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch._higher_order_ops.regions.graphs import value_of
@@ -85,7 +86,7 @@ def load_in_caller(load: Node, call: Node) -> Node | None:
         args = torch.fx.node.map_arg(node.args, copy)
         earlier = call.graph.find_nodes(op="call_function", target=node.target)
         equal = (other for other in earlier if other.args == args and other < call)
-        return next(equal, None) or _call(call.graph, node.target, *args)
+        return next(equal, None) or _call(call.graph, cast(Any, node.target), *args)
 
     with call.graph.inserting_before(call):
         return copy(load)
@@ -115,12 +116,13 @@ def _load(user: Node, tensor: Node) -> None:
             steps = _call(graph, user.target, *user.args, **{**user.kwargs, "start": 0})
             result = _call(graph, aten.add.Tensor, steps, tensor)
         elif user.target in (aten.full.default, aten.scalar_tensor.default):
-            cast = _call(graph, torch.ops.prims.convert_element_type.default, tensor, value.dtype)
+            typed = _call(graph, torch.ops.prims.convert_element_type.default, tensor, value.dtype)
             result = _call(
-                graph, aten.clone.default, _call(graph, aten.expand.default, cast, value.shape)
+                graph, aten.clone.default, _call(graph, aten.expand.default, typed, value.shape)
             )
         else:
-            result = _call(graph, user.target.overloadpacket.Tensor, user.args[0], tensor)
+            packet = cast(torch._ops.OpOverload, user.target).overloadpacket
+            result = _call(graph, packet.Tensor, user.args[0], tensor)
     result.meta["val"] = value
     user.replace_all_uses_with(result, propagate_meta=False)
     graph.erase_node(user)
@@ -150,7 +152,7 @@ def _is_integer_or_input(node: Node) -> bool:
     return node.op == "placeholder" or isinstance(value_of(node), torch.SymInt)
 
 
-def _call(graph: torch.fx.Graph, target: object, *args: object, **kwargs: object) -> Node:
+def _call(graph: torch.fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
     with V.fake_mode:

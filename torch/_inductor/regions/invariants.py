@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._higher_order_ops.regions.aliases import move_aliases_out
@@ -85,7 +85,7 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
 
     def readers(node: Node) -> list[Node]:
         """Return the nodes that stay in the body and read this one, or a view of it."""
-        views = [user for user in node.users if user in invariant and user.target.is_view]
+        views = [u for u in node.users if u in invariant and getattr(u.target, "is_view", False)]
         return [u for u in node.users if u not in invariant] + [
             r for v in views for r in readers(v)
         ]
@@ -196,7 +196,7 @@ def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
     for load in body.graph.find_nodes(op="call_function", target=INT_ON_DEVICE):
         operands = [load_in_caller(load, call) for call in calls]
         if None not in operands:
-            make_input(load, calls, operands)
+            make_input(load, calls, cast("list[Node]", operands))
     for node in reversed(body.graph.nodes):
         is_integer = node.target is INT_ON_DEVICE or isinstance(value_of(node), torch.SymInt)
         if is_integer and node.op == "call_function" and not (node.users or node.is_impure()):

@@ -7,7 +7,7 @@ writes none of its inputs and that each output is a buffer of its own.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -21,15 +21,21 @@ if TYPE_CHECKING:
     from ..graph import GraphLowering
 
 
+def lowered(subgraph: ir.Subgraph | None) -> GraphLowering:
+    """Return the graph of a body whose call has been lowered."""
+    assert subgraph is not None and subgraph.graph is not None
+    return subgraph.graph
+
+
 def _mutated_positions(call: ir.InvokeSubgraph) -> list[int]:
-    body = call.subgraph.graph
+    body = lowered(call.subgraph)
     return [i for i, name in enumerate(body.graph_input_names) if name in body.mutated_buffers]
 
 
 def declare_mutations(call: ir.InvokeSubgraph) -> None:
     """Declare the call's writes. Before ``register_operation``, pending reads come first."""
     for position in _mutated_positions(call):
-        operand = call.inputs[position]
+        operand = cast(ir.IRNode, call.inputs[position])
         layout = ir.NoneLayout(device=operand.get_device())
         call.mutation_outputs.append(ir.MutationOutput(layout, operand, call))
 
@@ -64,7 +70,7 @@ def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
     results = ir.InvokeSubgraph.create(subgraph, *operands)
     call = next(op for op in reversed(V.graph.operations) if isinstance(op, ir.InvokeSubgraph))
     write_back(call, operands)
-    results = _with_aliases(call, subgraph.graph, bind_sizes_from_data(call, node, results))
+    results = _with_aliases(call, lowered(subgraph), bind_sizes_from_data(call, node, results))
     # Lowerings take a size as an expression.
     return [
         result.expr if isinstance(result, ir.ShapeAsConstantBuffer) else ir.TensorBox.create(result)
@@ -75,7 +81,7 @@ def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
 def write_back(call: ir.InvokeSubgraph, operands: Sequence[Any]) -> None:
     """Copy back each mutated operand that the call got a copy of, because of its strides."""
     for position in _mutated_positions(call):
-        passed = call.inputs[position]
+        passed = cast(ir.IRNode, call.inputs[position])
         if passed.get_name() != operands[position].maybe_get_name():
             copy = ir.TensorBox.create(passed)
             V.graph.call_function(torch.ops.aten.copy_.default, (operands[position], copy), {})
@@ -97,7 +103,7 @@ def _with_aliases(call: ir.InvokeSubgraph, body: GraphLowering, results: list[An
 
 def _alias_or_own(output: ir.IRNode, result: ir.MultiOutput, owners: dict[str, Any]) -> ir.IRNode:
     name, start = _allocation(output)
-    layout = result.layout
+    layout = cast(ir.Layout, result.layout)
     # The tensor that the body returns already points at its first element.
     result.layout = ir.FixedLayout(
         layout.device, layout.dtype, layout.size, layout.stride, is_pinned=layout.is_pinned

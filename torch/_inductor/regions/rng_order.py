@@ -8,6 +8,7 @@ import torch
 
 from .. import config, ir
 from ..virtualized import V
+from .lowering import lowered
 
 
 def preserve_rng_order() -> None:
@@ -23,6 +24,6 @@ def preserve_rng_order() -> None:
 
 def _uses_rng(op: ir.Operation) -> bool:
     if isinstance(op, ir.InvokeSubgraph):
-        return any(map(_uses_rng, op.subgraph.graph.operations))
+        return any(map(_uses_rng, lowered(op.subgraph).operations))
     tags = getattr(getattr(op, "op_overload", None), "tags", ())
     return torch.Tag.nondeterministic_seeded in tags

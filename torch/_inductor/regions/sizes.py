@@ -7,7 +7,7 @@ results, as it does after ``nonzero`` itself.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import sympy
 import torch
@@ -53,7 +53,7 @@ def _sizes(value: Any, result: Any) -> list[tuple[tuple[Any, ...], sympy.Expr, s
         return []
     return [
         ((CallMethodKey("size"), pytree.SequenceKey(dim)), size.node.expr, result.get_size()[dim])
-        for dim, size in enumerate(value.shape)
+        for dim, size in enumerate(cast("Sequence[int | torch.SymInt]", value.shape))
         if isinstance(size, torch.SymInt)
     ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.utils._pytree as pytree
@@ -77,15 +77,15 @@ def _call_alone(gm: GraphModule, call: Node) -> tuple[GraphModule, list[Node]]:
     graph, modules, env = Graph(), {}, {}
     operands: list[Any] = []
     for source in call.all_input_nodes:
-        if source.op == "get_attr" and isinstance(getattr(gm, source.target), GraphModule):
-            modules[source.target] = getattr(gm, source.target)
+        if source.op == "get_attr" and isinstance(getattr(gm, str(source.target)), GraphModule):
+            modules[str(source.target)] = getattr(gm, str(source.target))
         else:
             env[source] = graph.placeholder(f"operand{len(operands)}")
             operands.append(source)
     args, kwargs = map_arg(
-        (call.args, call.kwargs), lambda n: env[n] if n in env else graph.get_attr(n.target)
+        (call.args, call.kwargs), lambda n: env[n] if n in env else graph.get_attr(str(n.target))
     )
-    results = graph.call_function(call.target, args, kwargs)
+    results = graph.call_function(cast("Callable[..., Any]", call.target), args, kwargs)
     outputs = range(len(call.meta["val"]))
     graph.output(tuple(graph.call_function(operator.getitem, (results, i)) for i in outputs))
     return GraphModule(modules, graph), operands

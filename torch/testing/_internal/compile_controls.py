@@ -95,7 +95,7 @@ def graph_caches() -> Iterator[None]:
     """Turns the graph caches on, empty. Compiled kernels are still shared, for speed."""
     with (
         config.patch(fx_graph_cache=True),
-        torch.compiler.config.patch(cache_key_tag=os.urandom(8).hex()),
+        torch.compiler.config.patch(cache_key_tag=os.urandom(8).hex()),  # type: ignore[attr-defined]
     ):
         yield
 

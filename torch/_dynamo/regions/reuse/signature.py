@@ -18,7 +18,7 @@ from ...variables.base import AttributeMutationExisting, ValueMutationExisting
 from ...variables.tensor import SymNodeVariable
 
 if TYPE_CHECKING:
-    from ...symbolic_convert import InstructionTranslator
+    from ...symbolic_convert import InstructionTranslator, InstructionTranslatorBase
     from ...variables.base import VariableTracker
 
 
@@ -137,7 +137,7 @@ class CallSignature:
                 raise MustTrace(f"the compiled function changes a {type(variable).__name__}")
         return (
             items and [self._describe(item) for item in items],
-            attributes and {name: self._describe(value) for name, value in attributes.items()},
+            {name: self._describe(value) for name, value in (attributes or {}).items()},
         )
 
 
@@ -150,7 +150,8 @@ _PLAIN_CONTAINERS = (
 
 
 def _modes(tx: InstructionTranslator) -> object:
-    contexts, frame = [], tx
+    contexts: list[object] = []
+    frame: InstructionTranslatorBase | None = tx
     while frame is not None:
         contexts += [block.with_context for block in frame.block_stack if block.with_context]
         frame = frame.parent

@@ -10,8 +10,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch._guards import Guard, Source
@@ -23,6 +23,7 @@ from .signature import MustTrace, contents, is_lazy, tensor_metadata
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslator
     from ...variables.base import VariableTracker
+    from ...variables.lazy import LazyVariableTracker
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 # Guards on an object's type, keys or attribute names, in which like objects agree.
@@ -70,14 +71,14 @@ def objects_behind(variables: Iterable[VariableTracker]) -> dict[int, object]:
             continue
         seen.add(id(variable))
         if is_lazy(variable):
-            value = variable.peek_value() if variable.source else None
+            value = cast("LazyVariableTracker", variable).peek_value() if variable.source else None
         else:
             variable = variable.realize()
             if vars(variable).get("is_constant"):
                 raise MustTrace("it calls a function under assume_constant_result")
             pending += contents(variable) or ()
             value = vars(variable).get("value")
-            if variable.is_tensor() and (argument := variable.proxy.node.meta.get("grapharg")):
+            if variable.is_tensor() and (argument := variable.as_proxy().node.meta.get("grapharg")):
                 value = argument.example
         found[id(value)] = value
     return found
@@ -90,7 +91,7 @@ class Reads:
     roots: Roots
     guards: list[Guard]
     ordered: list[Source]  # dicts whose order of keys is guarded
-    tensors: dict[Source, object]
+    tensors: Mapping[Source, object]
     touched: dict[int, object]  # all that it could have compared them with by identity
 
     @staticmethod
@@ -107,7 +108,7 @@ class Reads:
             if guard.create_fn_name() != "TENSOR_MATCH":
                 guards.append(guard)
             elif variable := output.input_source_to_var.get(source):
-                tensors[source] = tensor_metadata(variable.proxy.node.meta["example_value"])
+                tensors[source] = tensor_metadata(variable.as_proxy().node.meta["example_value"])
             else:
                 raise MustTrace(f"{source.name} is not an input of the graph")
         ordered = [source for source in output.guard_on_key_order if roots.locate(source)]
@@ -121,7 +122,7 @@ class StructuralMatch:
         self, tx: InstructionTranslator, first: Reads, second: Reads, roots: Roots
     ) -> None:
         self.tx, self.first, self.second, self.roots = tx, first, second, roots
-        self._values: dict[Source, Any] = {}
+        self._values: Any = {}  # the cache of Source.get_value, whose type differs by release
         self._moved: dict[Source, Source] = {}
         self._pairs: dict[tuple[str, int], int] = {}
 

@@ -183,6 +183,7 @@ def _emit(tx: InstructionTranslator, trace: _Trace, signature: CallSignature) ->
     operands = []
     for operand in trace.operands:
         if isinstance(operand.place, tuple):
+            assert operand.source is not None
             operands.append(match.tensor(operand.source).node)
         elif isinstance(operand.place, int):
             operands.append(signature.tensors[operand.place])
@@ -225,6 +226,7 @@ def _build_result(tx: InstructionTranslator, shape: Any, call: Proxy, values: li
 
 
 def _fresh(tx: InstructionTranslator, like: torch.Tensor) -> torch.Tensor:
+    assert tx.fake_mode is not None
     with tx.fake_mode, torch._C.DisableTorchFunction():
         fresh = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
         # A leaf that needs a gradient could not be updated in place.

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._higher_order_ops.regions.aliases import move_aliases_out
+from torch._higher_order_ops.regions.aliases import allocation_of, move_aliases_out
 from torch._higher_order_ops.regions.graphs import (
     calls_by_body,
     direct_calls,
@@ -18,7 +19,6 @@ from torch._higher_order_ops.regions.graphs import (
     inputs_of,
     operands_of,
     outputs_of,
-    storages,
     unbacked_symbols,
     value_of,
 )
@@ -126,11 +126,10 @@ def _is_float_or_bool(node: Node) -> bool:
 
 def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
     """Return the size of the new buffers that it saves. Dynamic sizes count as in this compile."""
-    counted = storages([*map(value_of, inputs_of(forward))])
-    total = 0
-    for value in map(value_of, outputs_of(forward)[num_fwd_outputs:]):
-        if isinstance(value, torch.Tensor) and storages(value) - counted:
-            counted |= storages(value)
+    counted, total = set(inputs_of(forward)), 0
+    for node in outputs_of(forward)[num_fwd_outputs:]:
+        if isinstance(value := value_of(node), torch.Tensor) and allocation_of(node) not in counted:
+            counted.add(allocation_of(node))
             size = value.untyped_storage().nbytes()
             total += size if isinstance(size, int) else size.node.hint or 0
     return total
@@ -202,7 +201,7 @@ def _refresh_views(nodes: Sequence[Node]) -> None:
         pending.remove(node)
         args, kwargs = map_arg((node.args, node.kwargs), value_of)
         if fake_mode := detect_fake_mode(args):
-            with fake_mode, torch._dispatch.python.enable_python_dispatcher():
+            with fake_mode, enable_python_dispatcher():
                 node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
         pending.update(
             user

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from ...op_tuning.patterns.expressions import AnyOf, Op, Step, maybe
@@ -173,9 +174,8 @@ def _spelled_out(query: PatternExpr, keys: PatternExpr, values: PatternExpr) -> 
     def over_positions(step: Step) -> Captured:
         shape = shape_of(step.operands[0])
         is_last = list(step.arguments["dim"] or ()) in ([-1], [len(shape) - 1])
-        return when(
-            is_last and step.arguments["keepdim"], **{step.node.target.__name__: step.operands[0]}
-        )
+        name = cast(OpOverload, step.node.target).__name__
+        return when(is_last and step.arguments["keepdim"], **{name: step.operands[0]})
 
     def by_row(step: Step) -> Captured:
         return when(idioms.by_row(step))
@@ -310,7 +310,9 @@ def _has_shapes_of_attention(
     return fits and same_size(shape_of(keys)[0], batch)
 
 
-def _norm_arguments(match: Match, name: str, size: int, known: dict[str, Any]) -> dict[str, Any]:
+def _norm_arguments(
+    match: Match, name: str, size: int | torch.SymInt, known: dict[str, Any]
+) -> dict[str, Any]:
     """Return the arguments for the norm of the query or key, which share their numbers."""
     found = match.kwargs
     if f"{name}_norm" not in found:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from torch.fx import Node
 from ...op_tuning.patterns.expressions import STAYS, AnyOf, Op, Step, attempt, maybe
 from ...op_tuning.patterns.skeleton import (
     Skeleton,
+    arguments_of,
     holds_tensors,
     numel,
     operands_of,
@@ -87,8 +88,9 @@ def with_number(target: Any, x: PatternExpr, name: str) -> Op:
 
     def check(step: Step) -> Captured:
         number = step.node.args[1]
-        is_number = is_plain(step) and isinstance(number, (int, float))
-        return {name: float(number)} if is_number else None
+        if is_plain(step) and isinstance(number, (int, float)):
+            return {name: float(number)}
+        return None
 
     return Op(target, x, check=check)
 
@@ -178,7 +180,7 @@ def columns(x: PatternExpr, name: str) -> PatternExpr:
 
     def piece(step: Step) -> Captured:
         (split,), index = step.operands, step.arguments[1]
-        width = last_dimension(split.args[0], split.args[2] if len(split.args) > 2 else 0)
+        width = last_dimension(operands_of(split)[0], arguments_of(split)["dim"])
         sizes = [part.shape[-1] for part in split.meta["val"]]
         if width is None or not all(isinstance(size, int) for size in sizes):
             return None
@@ -210,12 +212,14 @@ class FunctionOf(PatternExpr):
         self.x, self.recognize = x, recognize
 
     def _match(self, node: Node, ctx: MatchContext) -> MatchResult:
-        frontier, inside, cuts = {node}, [], []  # type: ignore[var-annotated]
+        frontier = {node}
+        inside: list[Node] = []
+        cuts: list[tuple[Node, list[Node]]] = []
         while frontier and len(inside) < _MAX_OPS and _is_arithmetic(latest := max(frontier)):
             inside.insert(0, latest)
             frontier = frontier - {latest} | set(latest.all_input_nodes)
             if len(frontier) == 1:
-                cuts.append((*frontier, inside.copy()))
+                cuts.append((min(frontier), inside.copy()))
         for source, nodes in reversed(cuts):
             if match := attempt(ctx, functools.partial(self._match_from, source, nodes, ctx)):
                 return match
@@ -249,7 +253,11 @@ def _evaluate(source: Node, nodes: Sequence[Node], x: torch.Tensor) -> torch.Ten
     values = {source: x}
     for node in nodes:
         real = original(node)
-        given = dict(zip(operands_of(real), map(values.get, node.args), strict=True))
+        given = dict(
+            zip(
+                operands_of(real), map(values.get, cast("tuple[Node, ...]", node.args)), strict=True
+            )
+        )
         args, kwargs = torch.fx.node.map_arg((real.args, real.kwargs), given.__getitem__)
         values[node] = real.target(*args, **kwargs)  # type: ignore[operator]
     return values[nodes[-1]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -59,7 +59,7 @@ class _SharedInput(PatternExpr):
     def _match(self, node: Node, ctx: MatchContext) -> MatchResult:
         if node.target not in (aten.mm.default, aten.addmm.default):
             return FailedMatch("not a matmul")
-        x = node.args[-2]
+        x = cast(Node, node.args[-2])
         readers = sorted(n for n in x.users if n.target is node.target and n.args[-2] is x)
         alike = [n for n in readers if _kind(original(n)) == _kind(original(node))]
         group = alike[alike.index(node) :][:MAX_WEIGHTS]

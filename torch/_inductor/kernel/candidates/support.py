@@ -26,4 +26,4 @@ def card_limits(device: torch.device) -> tuple[int, int]:
     if device.type != "cuda" or torch.version.hip:
         return 4, 1 << 20  # the interpreter has neither
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch._higher_order_ops.regions.graphs import calls_in
+from torch._higher_order_ops.regions.graphs import calls_in, outputs_of
 from torch._higher_order_ops.regions.info import settings_in_force
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph_module import _get_attr
@@ -194,7 +194,7 @@ def splice(
                     copy.meta[SETTINGS] = settings
     input_for = dict(zip(site_call.inputs, inputs, strict=True))
     written = [input_for[site.arguments[name]] for name in site.writes]
-    results = [env[node] for node in winner.graph.output_node().args[0]]
+    results = [env[node] for node in outputs_of(winner)]
     results += [updates.get(node, node) for node in written]
     for old, new in zip(site.results, results, strict=True):
         old.replace_all_uses_with(new)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.utils._pytree as pytree
@@ -64,16 +64,21 @@ def operands_of(node: Node) -> list[Node]:
     return list(filter(holds_tensors, pytree.tree_leaves(list(arguments_of(node).values()))))
 
 
+def _source(node: Node) -> Node:
+    """Return what a reshape or a cast is applied to."""
+    return cast(Node, node.args[0])
+
+
 def keeps_order(node: Node) -> bool:
     """Return whether the node holds its input's elements, in the same row-major order."""
     if node.target is _CAST:
-        return {node.meta["val"].dtype, node.args[0].meta["val"].dtype} <= _FLOATS
+        return {node.meta["val"].dtype, _source(node).meta["val"].dtype} <= _FLOATS
     if node.target is aten.permute.default:
-        shape, dims = shape_of(node.args[0]), arguments_of(node)["dims"]
+        shape, dims = shape_of(_source(node)), arguments_of(node)["dims"]
         moved = [dim % len(shape) for dim in dims if not same_size(shape[dim], 1)]
         return moved == sorted(moved)
     if node.target in (aten.expand.default, aten.slice.Tensor):
-        return same_size(numel(node), numel(node.args[0]))
+        return same_size(numel(node), numel(_source(node)))
     return node.target in _RESHAPES
 
 
@@ -107,7 +112,7 @@ class Skeleton:
         """Yield the node, and what it is a reshape or cast of, as far back as that goes."""
         yield node
         if self.is_dropped(node):
-            yield from self.upstream(node.args[0])
+            yield from self.upstream(_source(node))
 
     def downstream(self, node: Node) -> Iterator[Node]:
         """Yield the node, and all of its reshapes and casts."""

@@ -11,16 +11,18 @@ from __future__ import annotations
 import inspect
 import itertools
 import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions.functional import run_with_writes_last
+from torch._higher_order_ops.regions.graphs import outputs_of
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -92,7 +94,7 @@ class _Trace:
 
     @property
     def outputs(self) -> list[Node]:
-        return list(self.gm.graph.output_node().args[0])
+        return outputs_of(self.gm)
 
     @property
     def writes(self) -> dict[str, Node]:
@@ -121,7 +123,8 @@ class _Trace:
             if own.op == "placeholder":
                 made[node] = KeywordArg(self.name_of[own])
             else:
-                made[node] = Op(node.target, *map(made.get, node.args), check=partial(check, own))
+                operands = [made[operand] for operand in cast("tuple[Node, ...]", node.args)]
+                made[node] = Op(node.target, *operands, check=partial(check, own))
         return [made[skeleton.node_for[result]] for result in self.results]
 
 
@@ -206,7 +209,7 @@ class TracedPattern(Pattern):
 
     def _capture(self, sketch: _Trace, own: Node, step: Step) -> Mapping[str, Any] | None:
         """Note the graph's operand for each tensor argument, and its constant for each number."""
-        if own.target.__name__ == "getitem" and own.args[1] != step.node.args[1]:
+        if own.target is operator.getitem and own.args[1] != step.node.args[1]:
             return None
         captured: dict[str, Any] = {}
         for mine, theirs in zip(operands_of(own), step.operands, strict=True):
@@ -255,7 +258,12 @@ class TracedPattern(Pattern):
             if not isinstance(match, Match):
                 continue
             results: list[Any] = [
-                _counterpart(own, trace.exact, original(match.ctx.pattern_to_node[made]), skeleton)
+                _counterpart(
+                    own,
+                    trace.exact,
+                    original(cast(Node, match.ctx.pattern_to_node[made])),
+                    skeleton,
+                )
                 for own, made in zip(trace.results, expressions, strict=True)
             ]
             if None in results:

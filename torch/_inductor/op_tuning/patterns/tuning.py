@@ -11,9 +11,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions.graphs import storages
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
@@ -124,7 +125,7 @@ class SiteCall:
 
         configs = candidates.configs_for(registration, whole)
         return [
-            dataclasses.replace(entrant, run=functools.partial(adapt, entrant.run))
+            dataclasses.replace(entrant, run=functools.partial(adapt, cast(Any, entrant.run)))
             for entrant in candidates.from_configs(registration.name, whole, configs, False)
         ]
 
@@ -134,7 +135,7 @@ def copy_node(node: Node, graph: Graph, lookup: Callable[[Node], Any]) -> Node:
     copy = graph.node_copy(node, lookup)
     if holds_tensors(node):
         args, kwargs = map_arg((copy.args, copy.kwargs), lambda source: source.meta["val"])
-        with V.fake_mode, torch.no_grad(), torch._dispatch.python.enable_python_dispatcher():
+        with V.fake_mode, torch.no_grad(), enable_python_dispatcher():
             copy.meta["val"] = copy.target(*args, **kwargs)  # type: ignore[operator]
     return copy
 
