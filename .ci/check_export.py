@@ -19,11 +19,13 @@ from torch_tiller.git import Repository
 from torch_tiller.series import Series
 from torch_tiller.tree import Tree
 
+IMPORT = ["-c", "import torch._inductor.compile_fx"]
+
 
 def check(commit: Path, checkout: Path, with_tests: bool) -> bool:
     tests = re.findall(r"(?m)^pytest (\S+)$", commit.read_text())
     pytest = ["-m", "pytest", "-q", "--tb=short", "--import-mode=importlib", "-p", "no:logging"]
-    command = [*pytest, *tests] if with_tests else ["-c", "import torch._inductor.compile_fx"]
+    command = [*pytest, *tests] if with_tests else IMPORT
     path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, *command],
@@ -45,6 +47,8 @@ with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) 
     root, checks = Path(scratch), []
     repository = Repository(root / "checkout")
     shutil.copytree(Tree(base, Series(base.release, {}, {})).ensure(), repository.path, True)
+    # Leaves bytecode, which every commit's state then shares.
+    subprocess.run([sys.executable, *IMPORT], cwd=repository.path, check=True)
     repository.run("init", "--quiet")
     repository.run("add", "--", "*.py")
     repository.run("commit", "--quiet", "--message=stock")

@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+import zlib
 
 import hypothesis
 import pytest
@@ -15,6 +16,18 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=[0, 1], help="run one of two halves of the tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    # By name, so that the halves are the same on every base.
+    if (half := config.getoption("half")) is not None:
+        other = {item for item in items if zlib.crc32(item.nodeid.encode()) % 2 != half}
+        config.hook.pytest_deselected(items=list(other))
+        items[:] = [item for item in items if item not in other]
 
 
 def pytest_configure(config):
