@@ -13,6 +13,7 @@ def output_of(*args):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_matches_eager_and_reports_its_decisions():
     output = output_of("-m", "torch_tiller", "demo", "--layers", 2, "--tokens", 6)
     assert "region LlamaDecoderLayer.forward (inference): calls 2, bodies compiled 1" in output
@@ -23,6 +24,7 @@ def test_the_demo_matches_eager_and_reports_its_decisions():
         assert "CUDA graphs are off" in output and "not torch.float32" in output
 
 
+@pytest.mark.slow
 def test_the_three_controls_match_eager_and_report_their_decisions():
     output = output_of(SOURCE / "examples/llama/demo.py", "--layers", 2, "--tokens", 6)
     assert "region LlamaDecoderLayer.forward (inference): calls 2, bodies compiled 1" in output

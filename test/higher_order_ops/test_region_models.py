@@ -48,6 +48,7 @@ def regions(records):
     return [(record["calls"], record["bodies"]) for record in records if record["kind"] == "region"]
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
@@ -67,6 +68,7 @@ def test_one_body_each_way_and_eagers_results(name, training, device):
     assert regions(records) == [(3, 1)] * (1 + training)
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @torch.no_grad()

@@ -252,6 +252,7 @@ DONATES_AN_INPUT = (("matmul", 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0))
 WITHOUT_SPLITS = [name for name in STEPS if "split" not in name]
 
 
+@pytest.mark.slow
 @on_each_device
 @examples
 @example(Program((MATMUL, (RECYCLES_A_SAVED_BUFFER, (0, 0))), True))
@@ -271,6 +272,7 @@ programs_with_splits = programs([n for n in STEPS if n != "dropout"] + ["split",
 WRITES_UNSEEN = (("tanh", 3, 0), ("split_", 7, 4), ("tail", 6, 3)), (0, 5)
 
 
+@pytest.mark.slow
 @examples
 @example(
     Program((WRITES_UNSEEN, (((0, 5, 5), (0, 6, 0), ("add_", 5, 2), (0, 4, 7)), (0, 7))), True)

@@ -38,6 +38,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 def test_under_the_interpreter():
     run_under_interpreter(__file__)
 

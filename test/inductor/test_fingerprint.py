@@ -55,6 +55,7 @@ def test_it_covers_what_is_read_from_a_module_or_the_environment(monkeypatch):
     assert len({first, second, fingerprint(rule(settings))}) == 3
 
 
+@pytest.mark.slow
 def test_it_is_the_same_in_every_process(tmp_path):
     source = """
         from torch._inductor.fingerprint import fingerprint

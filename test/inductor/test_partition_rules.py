@@ -222,6 +222,7 @@ def test_without_cuda_graphs_no_rule_is_asked_and_the_code_is_the_same():
     assert codes[0] == codes[1]
 
 
+@pytest.mark.slow
 def test_rules_are_in_the_cache_keys_in_every_process(tmp_path):
     source = """
         import sys, torch

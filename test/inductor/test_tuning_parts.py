@@ -231,6 +231,7 @@ def test_an_unusable_file_is_refused_by_name_and_nothing_is_imported(
             results.load(tmp_path / "bad.json")
 
 
+@pytest.mark.slow
 def test_tune_once_and_deploy_in_another_process(tmp_path, tuning, monkeypatch):
     source = """
         import torch
@@ -255,6 +256,7 @@ def test_tune_once_and_deploy_in_another_process(tmp_path, tuning, monkeypatch):
     assert run_script(tmp_path, source, **deployed) == "stored"
 
 
+@pytest.mark.slow
 def test_two_ranks_choose_alike_and_a_failure_on_one_hangs_nobody(tmp_path):
     source = """
         import datetime, os, sys, time, torch

@@ -41,6 +41,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = ["explain", "--json", "out.json", "--html", "out.html", "program.py", NAME]
