@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -26,6 +27,8 @@ class Setup:
     max_autotune: bool = False
     budget: float | None = None  # for "regions", of the first ``count`` layers; otherwise global
     count: int = 0  # of layers with a budget or a checkpoint
+    gradient_checkpointing: bool = False  # transformers' own, around every layer
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # more of LlamaConfig
 
 
 def measure(setups: Mapping[str, Setup], threads: int) -> dict[str, dict[str, Any]]:
@@ -66,6 +69,8 @@ def compile_as(setup: Setup, model: Any) -> Any:
         for layer in layers[: setup.count]:
             layer.__class__ = special
 
+    if setup.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
     if setup.how == "each layer":
         for layer in layers:
             layer.compile()
@@ -98,6 +103,7 @@ def serve(setup: Setup) -> None:
         num_hidden_layers=setup.layers,
         use_cache=False,
     )
+    sizes.update(dict(setup.sizes))
     torch.manual_seed(0)
     with torch.device("cuda" if on_gpu else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(sizes, dtype=torch.bfloat16)
@@ -133,7 +139,13 @@ def serve(setup: Setup) -> None:
         torch.cuda.empty_cache()  # for the other processes
         return seconds
 
-    common.serve(about, {"step": sample})
+    def kernel_seconds() -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            common.wall_seconds(step, 1)
+        torch.cuda.empty_cache()
+        return sum(event.device_time_total for event in profile.key_averages()) / 1e6
+
+    common.serve(about, {"step": sample, "device": kernel_seconds if on_gpu else lambda: math.nan})
 
 
 def main(report: Any) -> None:

@@ -10,6 +10,7 @@ import warnings
 from dataclasses import dataclass
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, assume, example, given, settings

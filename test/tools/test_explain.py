@@ -4,6 +4,8 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import pytest
+
 NAME = "<script>alert('x')</script>\x1b[2J"
 
 PROGRAM = """
