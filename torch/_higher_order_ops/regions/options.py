@@ -152,6 +152,14 @@ def pick_options(
 class _Overrides(dict[Any, Any]):
     """Decompositions that go on top of the caller's. Those given as ``options=`` replace them."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Operators cannot be pickled.
+        return _overrides_by_name, ({op.name(): function for op, function in self.items()},)
+
+
+def _overrides_by_name(table: dict[str, Callable[..., Any]]) -> _Overrides:
+    return _Overrides({torch._library.utils.lookup_op(name): fn for name, fn in table.items()})
+
 
 def decomposition_table(options: NestedCompileRegionOptions) -> dict[Any, Any] | None:
     from torch.fx.experimental import proxy_tensor
