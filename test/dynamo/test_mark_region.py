@@ -70,7 +70,8 @@ def test_decompositions_are_pickled_with_the_mark():
 
 
 def test_gradients_and_hooks_are_eagers():
-    model, x = blocks(), torch.randn(3, 8)
+    # If it needed no gradient, the first call would have a body of its own, which 2.13 inlines.
+    model, x = blocks(), torch.randn(3, 8, requires_grad=True)
     model[1].register_forward_hook(lambda module, args, out: out + 1)
     want = torch.autograd.grad(model(x).sum(), [*model.parameters()])
     for block in model:

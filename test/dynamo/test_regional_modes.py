@@ -183,8 +183,10 @@ def test_a_block_is_kept_under_a_checkpoint_and_inlined_under_another_operator()
         branches = lambda x: torch.cond(
             x.sum() > 0, lambda y: model[0](y), lambda y: model[1](y), (x,)
         )
-        (record,) = check(model, lambda x: branches(x) + 1, backend="aot_eager")
-    assert "under a higher-order operator" in record["cause"]
+        records = check(model, lambda x: branches(x) + 1, backend="aot_eager")
+    # Eager's cond compiles its branches too, and may add a record of its own.
+    (cause,) = {record["cause"] for record in records}
+    assert "under a higher-order operator" in cause
 
 
 class Counts(Block):

@@ -21,8 +21,8 @@ def graphs_of(fn, *args):
     """Compares with eager, and returns the ops of the outer graph and of its bodies."""
     found = []
 
-    def note(gm, is_inference, prepare=torch._inductor.compile_fx.prepare_regions):
-        prepare(gm, is_inference)
+    def note(gm, *rest, prepare=torch._inductor.compile_fx.prepare_regions):
+        prepare(gm, *rest)
         found.extend([str(n.target) for n in module.graph.nodes] for module in gm.modules())
 
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
