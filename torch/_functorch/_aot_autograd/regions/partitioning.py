@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.regions.graphs import (
+    attribute_of,
     body_of,
-    calls_in,
     direct_calls,
     identifier_of,
     inputs_of,
@@ -57,11 +57,10 @@ def note_static_inputs(joint: GraphModule, positions: Sequence[int]) -> None:
     operands: dict[str, list[list[Node]]] = {}
     for call in direct_calls(joint):
         operands.setdefault(identifier_of(call), []).append(operands_of(call))
-    for call, body in calls_in(joint):
-        if rows := operands.get(str(call.args[1])):
-            columns = enumerate(zip(*rows, strict=True))
-            found = tuple(position for position, column in columns if static.issuperset(column))
-            update_info(body, static_inputs=found)
+    for call in direct_calls(joint):
+        columns = enumerate(zip(*operands[identifier_of(call)], strict=True))
+        found = tuple(position for position, column in columns if static.issuperset(column))
+        update_info(attribute_of(call.all_input_nodes[0]), static_inputs=found)
 
 
 def partitioner_for(
