@@ -82,9 +82,9 @@ def counting(layer, y):
     return y + layer.count.add_(1)
 
 
-def test_layers_after_the_second_are_not_traced():
+def test_layers_after_the_first_are_not_traced():
     check(*stack(flagged))
-    assert reused() == DEPTH - 2
+    assert reused() == DEPTH - 1
 
 
 def test_a_function_of_intermediates_is_traced_once():
@@ -110,7 +110,7 @@ def test_weights_passed_as_arguments_are_not_mixed_up():
 
     weights = [torch.randn(4, 4, requires_grad=True) for _ in range(DEPTH)]
     assert_matches_eager(run, torch.randn(3, 4, requires_grad=True), weights, backend="aot_eager")
-    assert reused() == DEPTH - 2
+    assert reused() == DEPTH - 1
 
 
 def test_dynamic_sizes_are_reused_without_recompiling():
@@ -237,7 +237,7 @@ def test_a_graph_break_between_reused_calls():
         return run(x)
 
     check(layers, twice, torch.compile(twice, backend="aot_eager"))
-    assert reused() >= 2 * (DEPTH - 2)
+    assert reused() >= 2 * (DEPTH - 1)
 
 
 def test_every_call_has_its_side_effects():
@@ -258,7 +258,19 @@ def test_a_buffer_that_a_reused_call_updates_is_read_again():
 
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         check(layers, run)
-    assert reused() == DEPTH - 2
+    assert reused() == DEPTH - 1
+
+
+def test_one_call_updates_its_buffer_without_gradients_among_others_that_train():
+    layers, _ = stack(counting)
+
+    def run(x):
+        x = layers[0](x * 0.5)
+        with torch.no_grad():
+            y = layers[1](x * 0.5)
+        return layers[2](x + y)
+
+    check(layers, run)
 
 
 MODES = {

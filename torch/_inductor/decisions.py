@@ -27,6 +27,7 @@ Record = dict[str, Any]
 _logs = {
     "region": getArtifactLogger(__name__, "compile_regions"),
     "inlined": getArtifactLogger(__name__, "compile_regions"),
+    "traces": getArtifactLogger(__name__, "compile_regions"),
     "partitions": getArtifactLogger(__name__, "cudagraph_partitions"),
     "tuning": getArtifactLogger(__name__, "custom_op_tuning"),
 }
@@ -96,12 +97,28 @@ def publish(records: Sequence[Record]) -> None:
 
 
 def describe(entry: Record) -> str:
-    lines = {"region": _region, "inlined": _inlined, "partitions": _partitions, "tuning": _tuning}
+    lines = {
+        "region": _region,
+        "inlined": _inlined,
+        "traces": _traces,
+        "partitions": _partitions,
+        "tuning": _tuning,
+    }
     return "\n  ".join(lines[entry["kind"]](entry))
 
 
 def _inlined(entry: Record) -> Iterator[str]:
     yield f"block {entry['name']} is inlined, because {entry['cause']}"
+
+
+def _traces(entry: Record) -> Iterator[str]:
+    yield f"region {entry['name']}: calls {entry['calls']}, traced {entry['traced']}"
+    first: dict[tuple[str, str], Record] = {}
+    for cause in entry["causes"]:
+        first.setdefault((cause["source"], cause["advice"]), cause)
+    for cause in first.values():
+        source = f" at {cause['source']}" if cause["source"] else ""
+        yield f"traced again, because {cause['cause']}{source}. {cause['advice']}"
 
 
 def _region(entry: Record) -> Iterator[str]:

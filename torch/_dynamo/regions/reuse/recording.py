@@ -1,4 +1,4 @@
-"""Records the variables that the interpreter handles while it traces a region."""
+"""Holds the observer of the region that is being traced."""
 
 from __future__ import annotations
 
@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ...variables.base import VariableTracker
+    from .observer import Observer
 
-# While a trace is being recorded, all that the interpreter has put on its stack. A global, since
-# every push reads it.
-touched: list[VariableTracker] | None = None
+# A global, since the interpreter reads it for every instruction.
+observer: Observer | None = None
 
 
 @contextlib.contextmanager
-def recording_variables() -> Iterator[list[VariableTracker]]:
-    global touched
-    outer, touched = touched, []
+def observed_by(inner: Observer | None) -> Iterator[None]:
+    global observer
+    outer, observer = observer, inner
     try:
-        yield touched
+        yield
     finally:
-        touched = outer
+        observer = outer

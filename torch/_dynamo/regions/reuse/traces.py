@@ -1,34 +1,26 @@
-"""Learns from each traced call of a region, and emits later calls from what it learned."""
+"""Decides for each call of a region whether to trace it. See Note [Reusing a trace]."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._guards import Source
-from torch._higher_order_ops.regions.graphs import (
-    identifier_of,
-    index_of,
-    operands_of,
-    storages,
-    unbacked_symbols,
-    value_of,
-)
-from torch._higher_order_ops.regions.options import OPTIONS, annotate_call
+from torch._guards import Guard
 from torch.fx import Node, Proxy
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ... import variables
+from ... import config, exc
 from ...utils import counters
-from ...variables.builder import wrap_fx_proxy
-from ..frame import frame_regions
-from .recording import recording_variables
-from .signature import CallSignature, MustTrace, tensor_metadata
-from .structural_match import Reads, Roots, StructuralMatch
+from ..frame import Region, frame_regions
+from . import recording
+from .causes import Cause, MustTrace
+from .emission import TracedCall
+from .guards import TracedGuards
+from .matching import Match
+from .observer import Observer
+from .outcome import Outcome
+from .surroundings import surroundings, tallies
 
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslator
@@ -36,25 +28,62 @@ if TYPE_CHECKING:
 
 log = torch._logging.getArtifactLogger(__name__, "hierarchical_compile")
 
+# A region's trace is fit for reuse only if the regions inside it were traced too. With more of
+# them than this, reusing those saves more.
+_MOST_INNER_CALLS = 8
 
-@dataclasses.dataclass(frozen=True)
-class _Operand:
-    """A position among the call's tensors, a path from one of its roots, or a node of the graph."""
 
-    place: int | tuple[int, str] | Node
-    is_written: bool
-    source: Source | None = dataclasses.field(compare=False)
+class _Call:
+    def __init__(self, tx: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.arguments = [*args, *kwargs.values()]
+        code = getattr(vars(args[0].realize()).get("fn"), "__code__", None)
+        names = code.co_varnames[: code.co_argcount] if code else ()
+        positional = [*names, *(f"argument {i}" for i in range(len(names), len(args)))]
+        self.names = ["the function", *positional[: len(args) - 1], *kwargs]
+        self.surroundings = surroundings(tx) | {"the set of arguments": (len(args), list(kwargs))}
+
+
+class _Trace:
+    def __init__(self, tx: Any, call: _Call, observer: Observer, result: Any, earlier: set[Guard]):
+        self.call, self.seen, output = call, observer.seen, tx.output
+        node = _last_call(tx)
+        self.outcome = Outcome(self.seen, call.arguments, result, node)
+        if self.outcome.stores and output.current_tracer is not output.root_tracer:
+            raise MustTrace(Cause.RESULT, "it changes an object under a checkpoint or a region")
+        self.traced = TracedCall(self.seen, node)
+        for guard in output.guards:
+            source = guard.originating_source
+            if guard not in earlier and source in output.input_source_to_var:
+                self.seen.use(output.input_source_to_var[source])
+        self.guards = TracedGuards(output, earlier)
 
 
 @dataclasses.dataclass
-class _Trace:
-    signature: object
-    body: str
-    operands: list[_Operand]
-    result: object  # nested like the region's result, with the numbers of the call's outputs
-    call: Node = dataclasses.field(compare=False)
-    reads: Reads = dataclasses.field(compare=False)
-    earlier_reads: Reads = dataclasses.field(compare=False)  # of an equal trace, or its own
+class _Plan:
+    trace: _Trace
+    match: Match
+    guards: list[Guard]
+    operands: list[Proxy]
+
+
+@dataclasses.dataclass
+class _History:
+    """The calls of one region in one graph."""
+
+    region: Region
+    traces: list[_Trace] = dataclasses.field(default_factory=list)
+    refusal: MustTrace | None = None  # why the last trace was not kept
+    calls: int = 0
+    causes: list[MustTrace | None] = dataclasses.field(default_factory=list)  # of each trace
+
+
+def _histories(tx: Any) -> dict[int, _History]:
+    return vars(tx.output).setdefault("region_histories", {})
+
+
+def _last_call(tx: Any) -> Node:
+    graph = tx.output.current_tracer.graph
+    return graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)[-1]
 
 
 def reuse_or_trace(
@@ -63,172 +92,126 @@ def reuse_or_trace(
     args: Sequence[VariableTracker],
     kwargs: dict[str, VariableTracker],
 ) -> VariableTracker:
-    output, function = tx.output, vars(args[0].realize()).get("fn")
-    if (
-        output.export
-        or output.current_tracer is not output.root_tracer
-        or getattr(function, "__marked_compile_region_reuse_hash_fn__", None)
-    ):
+    function, outer = vars(args[0].realize()).get("fn"), recording.observer
+    is_keyed = getattr(function, "__marked_compile_region_reuse_hash_fn__", None)
+    if outer is not None:
+        outer.inner_calls += 1
+        if is_keyed or outer.inner_calls > _MOST_INNER_CALLS:
+            outer.refusal = outer.refusal or MustTrace(Cause.PLACE, "it holds reused regions")
+    if tx.output.export or is_keyed:
         return trace_region()
-    region, signature = frame_regions(tx).enclosing[-1], None
-    name = region.name
-    traces = vars(output).setdefault("region_traces", {}).setdefault(region.identity, [])
-    with _explained(name):
-        signature = CallSignature(tx, args, kwargs)
-    if signature is None:
-        return trace_region()
-
-    for trace in reversed(traces):
-        if trace.signature == signature.key:
-            with _explained(name):
-                return _emit(tx, trace, signature)
-
-    versions = _versions(output.graph)
-    with recording_variables() as touched:
-        result = trace_region()
-    with _explained(name):
-        if CallSignature(tx, args, kwargs).key != signature.key:
-            raise MustTrace("it changes something other than the values in its tensors")
-        traces.append(_learn(tx, signature, result, versions, touched, traces))
-        if len(traces) > getattr(function, "__marked_compile_region_max_reuse_entries__", 8):
-            del traces[0]
-    return result
-
-
-@contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+    region = frame_regions(tx).enclosing[-1]
+    history = _histories(tx).setdefault(region.identity, _History(region))
+    history.calls += 1
+    call = plan = cause = None
     try:
-        yield
-    except MustTrace as cause:
-        log.debug("A trace of %s is not reused, because %s", name, cause)
-
-
-def _versions(graph: torch.fx.Graph) -> dict[Node, int]:
-    values = ((node, value_of(node)) for node in graph.nodes)
-    return {n: x._version for n, x in values if torch.is_tensor(x) and not x.is_inference()}
-
-
-def _learn(
-    tx: InstructionTranslator,
-    signature: CallSignature,
-    result: Any,
-    versions: dict[Node, int],
-    touched: Sequence[VariableTracker],
-    earlier: Sequence[_Trace],
-) -> _Trace:
-    calls = tx.output.graph.find_nodes(
-        op="call_function", target=torch.ops.higher_order.invoke_subgraph
-    )
-    call, roots = calls[-1], Roots(signature.roots)
-    operands = [_operand(node, signature, roots, versions) for node in operands_of(call)]
-    values = [value_of(node) for node in operands_of(call)]
-    shape = _result_shape(tx, result, call, storages(values), unbacked_symbols(values))
-    reads = Reads.of_trace(tx, roots, touched)
-    trace = _Trace(signature.key, identifier_of(call), operands, shape, call, reads, reads)
-    trace.earlier_reads = next((t.reads for t in reversed(earlier) if t == trace), reads)
-    return trace
-
-
-def _operand(
-    node: Node, signature: CallSignature, roots: Roots, versions: dict[Node, int]
-) -> _Operand:
-    value = value_of(node)
-    source = getattr(node.meta.get("grapharg"), "source", None)
-    if not torch.is_tensor(value):
-        if not isinstance(value, torch.SymInt):
-            raise MustTrace(f"its graph takes a {type(value).__name__}")
-        return _Operand(node, False, None)
-    is_written = not value.is_inference() and value._version != versions.get(node, 0)
-    if is_written and value.requires_grad:
-        raise MustTrace("it writes to a tensor that needs a gradient")
-    if node in signature.tensors:
-        return _Operand(signature.tensors.index(node), is_written, None)
-    if source is None and not signature.mentions(node):
-        raise MustTrace("it reaches a tensor of the compiled function in an unknown way")
-    return _Operand(roots.locate(source) or node, is_written, source)
-
-
-def _result_shape(
-    tx: InstructionTranslator, result: Any, call: Node, taken: set[Any], known_sizes: set[Any]
-) -> object:
-    kind = type(result)
-    if issubclass(kind, variables.ConstantVariable) and result.value is None:
-        return None
-    if kind in (variables.TupleVariable, variables.ListVariable) and not result.source:
-        return kind, [_result_shape(tx, item, call, taken, known_sizes) for item in result.items]
-    node = result.proxy.node if kind is variables.TensorVariable else None
-    if node is None or node.target is not operator.getitem or node.args[0] is not call:
-        raise MustTrace("it returns something other than new tensors")
-    value = value_of(node)
-    tensor_metadata(value)
-    if (
-        storages(value) & taken
-        or unbacked_symbols(value) - known_sizes
-        or not statically_known_true(value.storage_offset() == 0)
-        or any(statically_known_true(stride == 0) for stride in value.stride())
-        or value.is_conj()
-        or value.is_neg()
-        or result.class_type is not torch.Tensor
-        or result in tx.output.side_effects.store_attr_mutations
-    ):
-        raise MustTrace("it returns a view, a tensor with attributes, or a size computed from data")
-    taken |= storages(value)
-    return index_of(node)
-
-
-def _emit(tx: InstructionTranslator, trace: _Trace, signature: CallSignature) -> VariableTracker:
-    output = tx.output
-    match = StructuralMatch(tx, trace.earlier_reads, trace.reads, Roots(signature.roots))
-    match.adopt()
-    operands = []
-    for operand in trace.operands:
-        if isinstance(operand.place, tuple):
-            assert operand.source is not None
-            operands.append(match.tensor(operand.source).node)
-        elif isinstance(operand.place, int):
-            operands.append(signature.tensors[operand.place])
-        else:
-            operands.append(operand.place)
-    if _sharing(operands) != _sharing(operands_of(trace.call)):
-        raise MustTrace("its tensors share memory in another way")
-
-    for operand, node in zip(trace.operands, operands, strict=True):
-        if operand.is_written:  # which makes Dynamo forget what item() returned for it
-            torch.autograd.graph.increment_version(value_of(node))
-    body = output.create_proxy("get_attr", trace.body, (), {})
-    arguments = body, trace.body, *(Proxy(node, output.root_tracer) for node in operands)
-    call = output.create_proxy("call_function", trace.call.target, arguments, {})
-    if (options := trace.call.meta.get("custom", {}).get(OPTIONS)) is not None:
-        annotate_call(call.node, options)
-    values = list(value_of(trace.call))
-    result = _build_result(tx, trace.result, call, values)
-    call.node.meta["example_value"] = tuple(values)
-    counters["compile_regions"]["reused_traces"] += 1
+        if outer is not None and outer.refusal is None:
+            raise MustTrace(Cause.PLACE, "the region around it is being traced")
+        call = _Call(tx, args, kwargs)
+        plan = _plan(tx, call, history)
+    except MustTrace as difference:
+        cause = difference
+    if plan and not config.verify_region_reuse:
+        return _emit(tx, plan)
+    if plan:
+        return _verify(tx, plan, region, call, trace_region)
+    if history.causes and cause:
+        log.debug("A trace of %s is not reused, because %s", region.name, cause)
+    history.causes.append(cause if history.causes else None)
+    if call is None:
+        return trace_region()
+    result, trace = _observe(tx, call, trace_region)
+    history.refusal = trace if isinstance(trace, MustTrace) else None
+    if isinstance(trace, _Trace):
+        history.traces.append(trace)
+        del history.traces[: -getattr(function, "__marked_compile_region_max_reuse_entries__", 8)]
     return result
 
 
-def _sharing(operands: Sequence[Node]) -> list[int]:
-    first: dict[object, int] = {}
-    keys = (next(iter(storages(value_of(node))), node) for node in operands)
-    return [first.setdefault(key, position) for position, key in enumerate(keys)]
+def _plan(tx: InstructionTranslator, call: _Call, history: _History) -> _Plan | None:
+    """Find a trace that fits. Otherwise raise the difference from the one that came closest."""
+    differences = []
+    for trace in reversed(history.traces):
+        match = Match(tx, trace.seen)
+        try:
+            for name, value in call.surroundings.items():
+                if trace.call.surroundings[name] != value:
+                    raise MustTrace(Cause.MODE, f"{name} differs")
+            match.run(trace.call.arguments, call.arguments, call.names)
+            guards = trace.guards.moved(match.heap, match.roots, match.free_sources())
+            trace.outcome.prepare(match)
+            return _Plan(trace, match, guards, trace.traced.operands(match))
+        except MustTrace as difference:
+            differences.append((match.progress, difference))
+    if cause := history.refusal or max(differences, key=lambda x: x[0], default=(0, None))[1]:
+        raise cause
+    return None
 
 
-def _build_result(tx: InstructionTranslator, shape: Any, call: Proxy, values: list[Any]) -> Any:
-    if shape is None:
-        return variables.ConstantVariable.create(None)
-    if isinstance(shape, tuple):
-        kind, items = shape
-        items = [_build_result(tx, item, call, values) for item in items]
-        return kind(items, mutation_type=variables.base.ValueMutationNew())
-    values[shape] = _fresh(tx, values[shape])
-    proxy = tx.output.create_proxy("call_function", operator.getitem, (call, shape), {})
-    return wrap_fx_proxy(tx, proxy, example_value=values[shape])
+def _observe(
+    tx: InstructionTranslator, call: _Call, trace_region: Callable[[], VariableTracker]
+) -> tuple[VariableTracker, _Trace | MustTrace]:
+    guards, counts = set(tx.output.guards), tallies(tx)
+    try:
+        observer = Observer(tx, call.arguments)
+    except MustTrace as refusal:
+        return trace_region(), refusal
+    with recording.observed_by(observer):
+        result = trace_region()
+    try:
+        if observer.refusal:
+            raise observer.refusal
+        if tallies(tx) != counts or not surroundings(tx).items() <= call.surroundings.items():
+            raise MustTrace(Cause.OPERATION, "it changes the state of the compiler")
+        return result, _Trace(tx, call, observer, result, guards)
+    except MustTrace as refusal:
+        return result, refusal
 
 
-def _fresh(tx: InstructionTranslator, like: torch.Tensor) -> torch.Tensor:
-    assert tx.fake_mode is not None
-    with tx.fake_mode, torch._C.DisableTorchFunction():
-        fresh = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-        # A leaf that needs a gradient could not be updated in place.
-        with torch.enable_grad():
-            return fresh.copy_(like) if like.requires_grad else fresh
+def _emit(tx: InstructionTranslator, plan: _Plan) -> VariableTracker:
+    trace = plan.trace
+    trace.guards.install(tx.output, plan.match.roots, plan.guards)
+    counters["compile_regions"]["reused_traces"] += 1
+    return trace.outcome.repeat(plan.match, trace.traced.emit(tx, plan.operands))
+
+
+def _verify(
+    tx: Any, plan: _Plan, region: Region, call: Any, trace_region: Callable[[], VariableTracker]
+) -> VariableTracker:
+    """Trace a call that could be reused, and raise unless that gives what reuse would have."""
+    old = plan.trace
+    expected = {
+        "graph": old.traced.identifier,
+        "operands": [operand.node for operand in plan.operands],
+        "results or stores": old.outcome.describe(plan.match),
+    }
+    result, new = _observe(tx, call, trace_region)
+    if isinstance(new, MustTrace):
+        difference = f"it cannot be reused: {new}"
+    else:
+        found = new.traced.identifier, new.traced.nodes, new.outcome.describe()
+        parts = [name for name, x in zip(expected, found, strict=True) if expected[name] != x]
+        difference = parts and f"it differs in its {parts[0]}"  # type: ignore[assignment]
+    if difference:
+        raise exc.TorchDynamoException(
+            f"A call of the region {region.name} would have reused a trace, but when it is traced "
+            f"{difference}. This is a bug in the compiler. Please report it."
+        )
+    counters["compile_regions"]["verified_traces"] += 1
+    return result
+
+
+def report_traces(tx: Any) -> None:
+    """Put the traces of the graph's regions in the record of decisions."""
+    from torch._inductor import decisions
+
+    records = []
+    for history in _histories(tx).values():
+        causes = [
+            {"cause": str(cause), "source": cause.line, "advice": cause.cause.value}
+            for cause in history.causes
+            if cause is not None
+        ]
+        counts = {"calls": history.calls, "traced": len(history.causes)}
+        records.append({"kind": "traces", "name": history.region.name, **counts, "causes": causes})
+    decisions.publish(records)

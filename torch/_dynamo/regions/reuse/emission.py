@@ -1,0 +1,138 @@
+"""Adds a call of a traced body to the graph."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.regions.graphs import (
+    graphs_in,
+    identifier_of,
+    operands_of,
+    storages,
+    unbacked_symbols,
+    value_of,
+)
+from torch._higher_order_ops.regions.options import OPTIONS, annotate_call
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ...variables.builder import wrap_fx_proxy
+from .causes import Cause, MustTrace
+from .matching import Match
+from .observations import Observations, Use
+
+if TYPE_CHECKING:
+    from ...output_graph import OutputGraph
+
+
+def outermost(output: OutputGraph, node: Node) -> Proxy | Node:
+    """Return the proxy that an input of the graph being traced was lifted from, if any."""
+    found: Any = node
+    tracer = output.current_tracer
+    while tracer.parent is not None:
+        for outer, inner in tracer.lifted_freevars.items():
+            if inner.node is _node(found):
+                found = outer
+                break
+        tracer = tracer.parent
+    return found
+
+
+def _node(x: Proxy | Node) -> Node:
+    return x.node if isinstance(x, Proxy) else x
+
+
+class TracedCall:
+    def __init__(self, seen: Observations, call: Node) -> None:
+        output = seen.heap.output
+        self.call, self.identifier = call, identifier_of(call)
+        self._body = output.nn_modules[self.identifier]
+        origins = [outermost(output, node) for node in operands_of(call)]
+        self.nodes = list(map(_node, origins))
+        self._operands = [self._operand(seen, origin) for origin in origins]
+        given, self._results = list(map(value_of, self.nodes)), list(value_of(call))
+        self._written = [
+            position
+            for position, use in enumerate(self._operands)
+            if isinstance(use, Use) and seen.was_written(use)
+        ]
+        if any(given[position].requires_grad for position in self._written):
+            raise MustTrace(Cause.OPERATION, "it writes to a tensor that needs a gradient")
+        self._has_plain_results = _are_plain(self._results, storages(given))
+        nodes = [node for graph in graphs_in(self._body) for node in graph.graph.nodes]
+        values = self._results if self._has_plain_results else list(map(value_of, nodes))
+        if unbacked_symbols(values) - unbacked_symbols(given):
+            raise MustTrace(Cause.OPERATION, "it computes a size from data")
+
+    @staticmethod
+    def _operand(seen: Observations, origin: Proxy | Node) -> Use | Proxy:
+        node, output = _node(origin), seen.heap.output
+        value = value_of(node)
+        if isinstance(value, torch.SymInt) and node.graph is output.root_tracer.graph:
+            return origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
+        source = getattr(node.meta.get("grapharg"), "source", None)
+        if source in output.input_source_to_var and isinstance(value, torch.Tensor):
+            seen.use(output.input_source_to_var[source], node)
+        if use := next((use for use in seen.uses.values() if use.node is node), None):
+            return use
+        raise MustTrace(Cause.SHARING, f"it reaches a {type(value).__name__} in an unknown way")
+
+    def operands(self, match: Match) -> list[Proxy]:
+        return [match.variable(x).proxy if isinstance(x, Use) else x for x in self._operands]
+
+    def emit(self, tx: Any, operands: list[Proxy]) -> Callable[[int], Any]:
+        """Add the call. Return a function that gives the variable of a result."""
+        given = [value_of(operand.node) for operand in operands]
+        with tx.fake_mode, enable_python_dispatcher(), torch._C.DisableTorchFunction():
+            if self._has_plain_results:
+                values = list(map(_fresh, self._results))
+                for position in self._written:  # so Dynamo forgets what item() gave for it
+                    torch.autograd.graph.increment_version(given[position])
+            else:
+                values = list(self._body(*given))
+        body = tx.output.create_proxy("get_attr", self.identifier, (), {})
+        arguments = body, self.identifier, *operands
+        call = tx.output.create_proxy("call_function", self.call.target, arguments, {})
+        call.node.meta["example_value"] = tuple(values)
+        if (options := self.call.meta.get("custom", {}).get(OPTIONS)) is not None:
+            annotate_call(call.node, options)
+
+        @functools.cache
+        def result_at(index: int) -> Any:
+            proxy = tx.output.create_proxy("call_function", operator.getitem, (call, index), {})
+            return wrap_fx_proxy(tx, proxy, example_value=values[index])
+
+        return result_at
+
+
+def _are_plain(results: list[Any], taken: set[Any]) -> bool:
+    """Return whether each tensor has memory of its own, so that an empty one can stand for it."""
+    for value in filter(torch.is_tensor, results):
+        if (
+            type(value) is not FakeTensor
+            or value.layout != torch.strided
+            or value.constant is not None
+            or storages(value) & taken
+            or not statically_known_true(value.storage_offset() == 0)
+            or any(statically_known_true(stride == 0) for stride in value.stride())
+            or value.is_conj()
+            or value.is_neg()
+        ):
+            return False
+        taken |= storages(value)
+    return True
+
+
+def _fresh(like: Any) -> Any:
+    if not torch.is_tensor(like):
+        return like
+    fresh = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    # A leaf that needs a gradient could not be updated in place.
+    with torch.enable_grad():
+        return fresh.copy_(like) if like.requires_grad else fresh

@@ -1,0 +1,121 @@
+"""Gives a reused call the guards that tracing it would have added."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._guards import Guard, Source
+
+from ...guards import GuardBuilder, install_guard
+from .causes import Cause, MustTrace
+from .heap import MISSING, Heap, is_constant, same_constant
+
+if TYPE_CHECKING:
+    from ...output_graph import OutputGraph
+
+# Guards that hold for any object of one type, since they are built from the object as it is.
+_REBUILT = {
+    *("TYPE_MATCH", "NOT_NONE_MATCH", "ID_MATCH", "CLOSURE_MATCH", "FUNCTION_MATCH", "NN_MODULE"),
+    *("DICT_KEYS_MATCH", "SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT", "EQUALS_MATCH"),
+    *("CONSTANT_MATCH", "TENSOR_SUBCLASS_METADATA_MATCH"),
+}
+
+
+class Roots:
+    """The sources through which two calls reach different objects."""
+
+    def __init__(self) -> None:
+        self.targets: dict[str, Source] = {}
+        self._moved: dict[Source, Source] = {}
+
+    def add(self, old: Source | None, new: Source | None) -> None:
+        if old and new and old.name != new.name:
+            self.targets.setdefault(old.name, new)
+            self._moved.clear()
+
+    def covers(self, source: Source | None) -> bool:
+        while source is not None and source.name not in self.targets:
+            source = getattr(source, "base", None)
+        return source is not None
+
+    def move(self, source: Source) -> Source:
+        if source not in self._moved:
+            moved = self.targets.get(source.name, source)
+            if moved is source and self.covers(source):
+                values = {f.name: getattr(source, f.name) for f in dataclasses.fields(source)}
+                parts = {k: self.move(v) for k, v in values.items() if isinstance(v, Source)}
+                moved = dataclasses.replace(source, **parts)
+            self._moved[source] = moved
+        return self._moved[source]
+
+
+class TracedGuards:
+    """The frame's guards at the end of a trace."""
+
+    def __init__(self, output: OutputGraph, earlier: set[Guard]) -> None:
+        self._all, self._earlier = list(output.guards), earlier
+        self._ordered = list(output.guard_on_key_order)
+        fakes = output.tracked_fakes
+        self._dynamic = [
+            x.source for x in fakes if isinstance(x.fake, (torch.SymInt, torch.SymFloat))
+        ]
+        self._under: dict[frozenset[str], list[Guard]] = {}
+
+    def moved(self, heap: Heap, roots: Roots, free: Iterable[Source]) -> list[Guard]:
+        """Return the guards for another call. ``free`` are the numbers that differ in it."""
+        for source in filter(roots.covers, self._dynamic):
+            if not isinstance(heap.value(getattr(source, "base", source)), torch.Tensor):
+                raise MustTrace(Cause.NUMBER, f"{source.name} is dynamic")
+        key = frozenset(roots.targets)
+        if key not in self._under:
+            self._under[key] = [g for g in self._all if roots.covers(g.originating_source)]
+        guards = [roots.move(source).make_guard(GuardBuilder.EQUALS_MATCH) for source in free]
+        names = {source.name for source in free}
+        for guard in self._under[key]:
+            source = guard.originating_source
+            if guard.create_fn_name() == "TENSOR_MATCH" or source.name in names:
+                continue  # a tensor gets its guard with its variable
+            if moved := _moved(guard, heap, roots):
+                guards.append(moved)
+            elif guard not in self._earlier:  # or else it is about something that the caller read
+                raise MustTrace(Cause.DIFFERS, f"{roots.move(source).name} differs")
+        return guards
+
+    def install(self, output: OutputGraph, roots: Roots, guards: list[Guard]) -> None:
+        install_guard(*guards)
+        output.guard_on_key_order.update(map(roots.move, filter(roots.covers, self._ordered)))
+
+
+def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:
+    """Return the same guard on the other call's object, unless it would fail there."""
+    source, create, kind = guard.originating_source, guard.create_fn, guard.create_fn_name()
+    moved = roots.move(source)
+    old, new = heap.value(source), heap.value(moved)
+    keywords = getattr(create, "keywords", {})
+    if kind == "DUPLICATE_INPUT":
+        other = roots.move(keywords["source_b"])
+        holds, create = heap.value(other) is new, functools.partial(create, source_b=other)
+    elif kind == "HASATTR":
+        holds = (old is MISSING) == (new is MISSING)
+    elif old is MISSING:
+        holds = False
+    elif is_constant(old):
+        holds = same_constant(old, new) or _is_hook_number(source, new)
+    elif old is new or type(old) is not type(new):
+        holds = old is new
+    elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
+        holds = keywords["attr"] not in vars(new)
+    elif kind.endswith("_CONTAINS"):
+        holds = (keywords["key"] in old) == (keywords["key"] in new)
+    else:
+        holds = kind in _REBUILT
+    return Guard(moved, create, stack=guard.stack, user_stack=guard.user_stack) if holds else None
+
+
+def _is_hook_number(source: Any, value: object) -> bool:
+    table = getattr(source, "base", source).name
+    return type(value) is int and table.endswith("_hooks") and source.name.startswith("list(")

@@ -1,0 +1,388 @@
+"""Pairs a call's objects with those that a trace used. See Note [Reusing a trace]."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._guards import Source
+from torch._higher_order_ops.regions.graphs import storages, value_of
+
+from ... import variables
+from ...variables.builder import VariableBuilder
+from .causes import Cause, MustTrace
+from .guards import Roots
+from .heap import (
+    CONTAINERS,
+    MISSING,
+    Heap,
+    State,
+    is_constant,
+    is_symbolic,
+    is_tensor,
+    is_variable,
+    items_of,
+    same_constant,
+    tensor_metadata,
+    type_of,
+)
+from .observations import Number, Observations, Use
+
+if TYPE_CHECKING:
+    from ...symbolic_convert import InstructionTranslator
+
+_MEMBERS = "_parameters", "_buffers", "_modules"
+_HOOKS = [name for name in vars(torch.nn.Module()) if name.startswith(("_forward_", "_backward_"))]
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
+class Match:
+    """Its methods raise ``MustTrace`` at the first difference."""
+
+    def __init__(self, tx: InstructionTranslator, seen: Observations) -> None:
+        self.tx, self.seen, self.heap, self.roots = tx, seen, Heap(tx), Roots()
+        self.numbers: dict[Number, Any] = {}  # the later call's value of each
+        self._partners: dict[int, Any] = {}
+        self._variables: dict[int, Any] = {}  # of the partners
+        self._pairs: dict[tuple[str, object], object] = {}
+        self._picks: list[tuple[Use, Any, str]] = []
+        self._picked_from: set[int] = set()
+
+    @property
+    def progress(self) -> int:
+        return len(self._partners)
+
+    def run(self, old: Sequence[Any], new: Sequence[Any], names: Sequence[str]) -> None:
+        for pair in zip(old, new, names, strict=True):
+            self._pair(*pair, None)
+        self._pair_picks()
+        if list(map(id, self.heap.changed_scopes())) != list(map(id, self.seen.scopes)):
+            raise MustTrace(Cause.DIFFERS, "the caller has set a global, or an item of a dict")
+        # What the arguments do not lead to is the same object in both calls.
+        scopes = set(map(id, self.seen.scopes))
+        for key, use in self.seen.uses.items():
+            if key not in self._partners and (key in scopes or not is_variable(use.thing)):
+                source = use.variable and use.variable.source
+                name = source.name if source else f"a {type_of(use.thing).__name__}"
+                self._pair(use.thing, use.thing, name, use.line)
+                self._pair_picks()
+        self._repeat_tests()
+        for use in self.seen.uses.values():
+            self._check_source(use)
+            if id(use.thing) not in self._picked_from:
+                self._require_same(use.keys, use.line)
+            if use.node is not None and id(use.thing) in self._partners:
+                self._compare_tensors(use)
+
+    def variable(self, use: Use) -> Any:
+        """Return the later call's variable for an object that the trace used."""
+        key = id(use.thing)
+        if key not in self._variables:
+            partner = self._partners.get(key, MISSING)
+            if partner is use.thing and use.variable is not None:
+                return use.variable
+            source = use.variable and use.variable.source
+            if partner is MISSING or not source:
+                kind = type_of(use.thing).__name__
+                raise MustTrace(Cause.SHARING, f"it reaches a {kind} in an unknown way", use.line)
+            self._variables[key] = VariableBuilder(self.tx, self.roots.move(source))(partner)
+        return self._variables[key].realize()
+
+    def value(self, key: Any) -> Any:
+        """Return what a number or a constant is in the later call."""
+        return self.numbers.setdefault(key, key.value) if isinstance(key, Number) else key
+
+    def _pair(self, old: Any, new: Any, path: str, line: str | None) -> None:
+        if is_variable(old) and is_variable(new) and old.is_realized():
+            old, new = old.realize(), new.realize()
+        a, b = self.heap.thing(old), self.heap.thing(new)
+        if is_constant(a) or a is MISSING:
+            if not same_constant(a, b):
+                raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line)
+            return
+        if is_symbolic(a):
+            if not is_symbolic(b) or str(a.sym_num) != str(b.sym_num):
+                raise MustTrace(Cause.DIFFERS, f"{path} is another dynamic number", line)
+            return
+        use = self.seen.uses.get(id(a))
+        if use is None and is_variable(old) and type_of(a) not in (tuple, types.MethodType):
+            return
+        line = line or (use and use.line)
+        if type_of(a) is not type_of(b) or (is_variable(a) != is_variable(b) and not is_tensor(a)):
+            raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line)
+        if is_variable(old) and is_variable(new):
+            self._variables.setdefault(id(a), new)
+            self.roots.add(old.source, new.source)
+        if use is not None and use.keys and type_of(a) is tuple and a is b:
+            self._compare_items(use, b, State(), path, line)
+        elif use is None or isinstance(a, (tuple, types.MethodType)):  # these have no identity
+            self._pair_parts(a, b, path, line)
+        elif self._bind("object", id(a), id(b), path, line):
+            self._partners[id(a)] = b
+            self._compare(use, b, path, line)
+        self._partners.setdefault(id(a), b)
+
+    def _bind(self, kind: str, old: object, new: object, path: str, line: str | None) -> bool:
+        """Return whether the two are new to the match. Both calls must share things alike."""
+        is_new = (kind, old) not in self._pairs
+        forward = self._pairs.setdefault((kind, old), new)
+        if forward != new or self._pairs.setdefault((f"{kind} from", new), old) != old:
+            raise MustTrace(Cause.SHARING, f"{path} is shared in another way", line)
+        return is_new
+
+    def _pair_parts(self, a: Any, b: Any, path: str, line: str | None) -> None:
+        """Pair what Dynamo looks into without an instruction of the user's."""
+        if type_of(a) is tuple:
+            self._pair_items(items_of(a) or a, items_of(b) or b, path, line)
+        elif isinstance(a, (types.FunctionType, types.MethodType, functools.partial)):
+            if a is b and id(a) not in self.seen.uses and isinstance(a, types.FunctionType):
+                return
+            if isinstance(a, types.FunctionType):
+                if a.__code__ != b.__code__ or a.__globals__ is not b.__globals__:
+                    raise MustTrace(Cause.DIFFERS, f"{path} is another function", line)
+                if id(a) not in self.seen.uses:
+                    return  # it did not run
+            self._pair_items(_parts(a), _parts(b), path, line)
+
+    def _compare(self, use: Use, new: Any, path: str, line: str | None) -> None:
+        old, state, kind = use.thing, self.heap.state(new), type_of(new)
+        if use.state.is_opaque or state.is_opaque:
+            text = f"the compiled function makes or changes {path}, a {kind.__name__}"
+            raise MustTrace(Cause.OPERATION, text, line)
+        if old is not new and (use.is_irreplaceable or not _is_transparent(old)):
+            raise MustTrace(Cause.DIFFERS, f"{path} is another {kind.__name__}", line)
+        if kind in CONTAINERS or use.state.items is not None:
+            self._compare_items(use, new, state, path, line)
+        elif kind in (set, frozenset):
+            if old is not new and not (all(map(is_constant, old)) and repr(old) == repr(new)):
+                raise MustTrace(Cause.DIFFERS, f"{path} has other contents", line)
+        else:
+            self._pair_parts(old, new, path, line)
+            self._compare_attributes(use, new, state, path, line)
+
+    def _compare_items(self, use: Use, new: Any, state: State, path: str, line: str | None) -> None:
+        old, before = use.thing, use.state.items
+        if not (use.is_measured or use.is_read_whole or type_of(old) is not list):
+            return  # at most, it was appended to
+        numbers = [key for key in use.keys if isinstance(key, Number)]
+        if old is new and before is not None:
+            after = (
+                items_of(use.variable or self.heap.tracked(old)) or state.items or type(before)()
+            )
+        elif is_variable(old) or id(old) in self.seen.before or state.items is not None:
+            before, after = (old if before is None else before), state.items
+            if after is None or not is_variable(old):
+                raise MustTrace(Cause.DIFFERS, f"the compiled function changes {path}", line)
+        else:
+            before, after = old, new
+        if numbers and not use.is_read_whole and (old is new or is_variable(old)):
+            _same_keys(before, after, path, line)
+            self._picks.append((use, after, path))
+            self._picked_from.add(id(old))
+            return
+        self._pair_items(before, after, path, line)
+
+    def _pair_items(self, old: Any, new: Any, path: str, line: str | None) -> None:
+        if not isinstance(old, dict):
+            _same_keys(old, new, path, line)
+            old, new = dict(enumerate(old)), dict(enumerate(new))
+        elif len(old) != len(new):
+            _same_keys(old, new, path, line)
+        for (key, a), (other, b) in zip(old.items(), new.items(), strict=True):
+            self._pair(key, other, f"a key of {path}", line)
+            self._pair(a, b, f"{path}[{key!r}]" if is_constant(key) else f"an item of {path}", line)
+
+    def _pair_picks(self) -> None:
+        """Pair the items that numbers have picked, now that the arguments have given those."""
+        while self._picks:
+            use, after, path = self._picks.pop(0)
+            before = use.state.items
+            for key in use.keys:
+                old = _position(before, key.value if isinstance(key, Number) else key)
+                new = _position(after, self.value(key))
+                where = f"{path}[{new!r}]"
+                self._bind(f"key of {id(use)}", old, new, where, use.line)
+                self._pair(_item(before, old), _item(after, new), where, use.line)
+                if _item(before, old) is MISSING:  # the call itself may have added it
+                    self._require_same([key], use.line)
+
+    def _require_same(self, keys: Sequence[Any], line: str) -> None:
+        for key in keys:
+            if isinstance(key, Number) and self.value(key) != key.value:
+                text = f"it indexes with a number that is {self.value(key)!r}, not {key.value!r}"
+                raise MustTrace(Cause.DIFFERS, text, line)
+
+    def _compare_attributes(
+        self, use: Use, new: Any, state: State, path: str, line: str | None
+    ) -> None:
+        old, before, after = use.thing, use.state.attributes, state.attributes
+        own = [*before, *after]
+        if old is not new:
+            own += [name for x in (old, new) if not is_variable(x) for name in _vars(x)]
+        # Dynamo looks for an instance's own forward, and the like, by itself.
+        kind = type_of(old)
+        names = {n: line for n in own if use.is_read_whole or callable(getattr(kind, n, None))}
+        if isinstance(old, torch.nn.Module):
+            self._compare_tables(old, new, before, after, path, line)
+            names = {n: at for n, at in names.items() if n not in _HOOKS}
+            names |= {n: line for n in own if n == "_compiled_call_impl"}
+        for name, at in (names | use.names).items():
+            a = before[name] if name in before else _attribute(old, name)
+            b = after[name] if name in after else _attribute(new, name)
+            number, where = self.seen.numbers.get((id(old), name)), f"{path}.{name}"
+            if (name in before) != (name in after):
+                raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", at)
+            if number and type(a) is type(b) is type(number.value) and not use.is_read_whole:
+                if self.numbers.setdefault(number, b) != b or (number.pinned_at and a != b):
+                    text = f"it uses the value of {where}, which is {b!r}, not {a!r}"
+                    raise MustTrace(Cause.NUMBER, text, number.pinned_at or at)
+            else:
+                self._pair(a, b, where, at)
+
+    def _compare_tables(
+        self, old: Any, new: Any, before: Any, after: Any, path: str, line: str | None
+    ) -> None:
+        """Compare a module's members and hooks."""
+        for name in (*_MEMBERS, *_HOOKS):
+            a, b = vars(old).get(name, {}), vars(new).get(name, {})
+            where = f"{path}.{name}"
+            if name in before or name in after:
+                raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", line)
+            if a is not b and (id(a) in self.seen.before or self.heap.state(b).items is not None):
+                raise MustTrace(Cause.DIFFERS, f"the compiled function changes {where}", line)
+            if name in _MEMBERS:
+                _same_keys(a, b, where, line)
+                for key in a:
+                    self._pair(a[key], b[key], f"{path}.{key}", self._line_of(old, key) or line)
+            else:  # by position, since each hook has a number of its own
+                _same_keys(list(a), list(b), where, line)
+                for (key, x), (other, y) in zip(a.items(), b.items(), strict=True):
+                    self._bind("hook", key, other, where, line)
+                    self._pair(x, y, where, line)
+            if id(a) in self.seen.uses:
+                self._partners.setdefault(id(a), b)
+
+    def _line_of(self, owner: object, name: str) -> str | None:
+        return self.seen.uses[id(owner)].names.get(name)
+
+    def _repeat_tests(self) -> None:
+        for test in self.seen.tests:
+            old = [x.value if isinstance(x, Number) else x for x in test.operands]
+            new = list(map(self.value, test.operands))
+            if not same_constant(_answer(test.function, old), _answer(test.function, new)):
+                name = next(x.source.name for x in test.operands if isinstance(x, Number))
+                text = f"a test of {name.rpartition('.')[2]} has another answer"
+                raise MustTrace(Cause.DIFFERS, text, test.line)
+
+    def _check_source(self, use: Use) -> None:
+        """Check that the guards on an object, once moved, are on its partner."""
+        source = use.variable and use.variable.source
+        if source and not is_variable(use.thing) and id(use.thing) not in self._variables:
+            partner, moved = self._partners[id(use.thing)], self.roots.move(source)
+            value = use.thing if moved is source else self.heap.value(moved)
+            if value is not partner and not (inspect.isroutine(value) or type(value) is tuple):
+                text = f"it also reaches {source.name} in another way"
+                raise MustTrace(Cause.SHARING, text, use.line)
+
+    def _compare_tensors(self, use: Use) -> None:
+        assert use.node is not None
+        variable = self.variable(use)
+        name = variable.source.name if variable.source else "a tensor"
+        if type(variable) is not type(use.variable):
+            raise MustTrace(Cause.TENSOR, f"{name} is of another kind", use.line)
+        old, new = value_of(use.node), value_of(variable.proxy.node)
+        if (metadata := tensor_metadata(new)) != use.metadata:
+            parts = "type", "dtype", "device", "layout", "requires_grad", "mode", "contents"
+            pairs = zip(parts, metadata, use.metadata, strict=True)  # type: ignore[call-overload]
+            part = next(part for part, a, b in pairs if a != b)
+            part = "shape" if part == "layout" and str(old.shape) != str(new.shape) else part
+            raise MustTrace(Cause.TENSOR, f"{name} differs in its {part}", use.line)
+        self._bind("tensor", id(old), id(new), name, use.line)
+        self._bind("memory", frozenset(storages(old)), frozenset(storages(new)), name, use.line)
+
+    def free_sources(self) -> list[Source]:
+        return [number.source for number, new in self.numbers.items() if new != number.value]
+
+
+def _show(thing: Any) -> str:
+    if thing is MISSING:
+        return "missing"
+    return repr(thing)[:60] if is_constant(thing) else f"a {type_of(thing).__name__}"
+
+
+def _answer(function: Any, operands: Sequence[Any]) -> Any:
+    try:
+        return function(*operands)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        return type(error)
+
+
+def _same_keys(old: Any, new: Any, path: str, line: str | None) -> None:
+    if len(old) != len(new):
+        raise MustTrace(Cause.DIFFERS, f"{path} has {len(new)} items, not {len(old)}", line)
+    if isinstance(old, dict) and not all(
+        is_constant(a) and same_constant(a, b) for a, b in zip(old, new, strict=True)
+    ):
+        raise MustTrace(Cause.DIFFERS, f"{path} has other keys", line)
+
+
+def _position(items: Any, key: Any) -> Any:
+    return key + len(items) if isinstance(items, list) and type(key) is int and key < 0 else key
+
+
+def _item(items: Any, key: Any) -> Any:
+    if isinstance(items, dict):
+        return items.get(key, MISSING)
+    return items[key] if type(key) is int and 0 <= key < len(items) else MISSING
+
+
+def _vars(thing: Any) -> Any:
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _attribute(thing: Any, name: str) -> Any:
+    """Look an attribute up without running any code of the user's."""
+    if is_variable(thing):
+        return inspect.getattr_static(type_of(thing), name, MISSING)
+    own = _vars(thing)
+    if name in own:
+        return own[name]
+    for table in _MEMBERS if isinstance(thing, torch.nn.Module) else ():
+        if name in own.get(table, ()):
+            return own[table][name]
+    value = inspect.getattr_static(thing, name, MISSING)
+    if isinstance(value, types.MemberDescriptorType) and not isinstance(thing, type):
+        return getattr(thing, name, MISSING)
+    return value
+
+
+def _parts(function: Any) -> list[Any]:
+    if isinstance(function, types.MethodType):
+        return [function.__func__, function.__self__]
+    if isinstance(function, functools.partial):
+        return [function.func, function.args, tuple(function.keywords.items())]
+    cells = [
+        getattr(cell, "cell_contents", None) if cell != types.CellType() else MISSING
+        for cell in function.__closure__ or ()
+    ]
+    return [function.__defaults__, tuple((function.__kwdefaults__ or {}).items()), *cells]
+
+
+def _is_transparent(thing: Any) -> bool:
+    """Return whether all of an object's state is in what a match compares."""
+    kind = type_of(thing)
+    if is_tensor(thing) or kind in (*CONTAINERS, set, frozenset, torch.Size):
+        return True
+    if is_variable(thing):
+        return type(thing) in (variables.UserDefinedObjectVariable, variables.UserMethodVariable)
+    if kind in (types.FunctionType, types.SimpleNamespace, functools.partial):
+        return True
+    is_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
+    return is_python and kind.__new__ is object.__new__

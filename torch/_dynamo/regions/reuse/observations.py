@@ -1,0 +1,149 @@
+"""What one trace used, and how."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch._guards import Source
+from torch._higher_order_ops.regions.graphs import value_of
+from torch.fx import Node
+
+from .heap import (
+    CONTAINERS,
+    Heap,
+    State,
+    is_constant,
+    is_tensor,
+    is_variable,
+    items_of,
+    tensor_metadata,
+    values_in,
+)
+
+if TYPE_CHECKING:
+    from ...symbolic_convert import InstructionTranslatorBase
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+@dataclasses.dataclass(eq=False)
+class Number:
+    """An int or a string that was read from an attribute, and may differ in another call."""
+
+    value: int | str
+    source: Source
+    pinned_at: str | None = None  # the line that made use of its very value
+
+
+class Test(NamedTuple):
+    function: Callable[..., Any]
+    operands: list[Any]  # numbers and constants
+    line: str
+
+
+@dataclasses.dataclass
+class Use:
+    """What the trace did with one object."""
+
+    thing: Any
+    state: State  # before the call
+    line: str
+    variable: Any = None
+    # Each attribute that was read, with the line.
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    stored_names: set[str] = dataclasses.field(default_factory=set)
+    # The keys of the items that were read, and of those that were stored: numbers and constants.
+    keys: list[Any] = dataclasses.field(default_factory=list)
+    stored_keys: list[Any] = dataclasses.field(default_factory=list)
+    is_appended_to: bool = False
+    is_measured: bool = False  # its length or its keys were read
+    is_read_whole: bool = False
+    is_irreplaceable: bool = False  # no other object can stand in for it
+    # For a tensor, as they were before the call.
+    node: Node | None = None
+    metadata: object = None
+
+
+class Observations:
+    def __init__(self, tx: InstructionTranslatorBase) -> None:
+        self.heap, self.frame = Heap(tx), tx
+        self.uses: dict[int, Use] = {}
+        self.tests: list[Test] = []
+        self.numbers: dict[tuple[int, str], Number] = {}  # by the owner's id and the name
+        self.numbers_by_source: dict[str, Number] = {}
+        changed = map(self.heap.thing, self.heap.changed())
+        self.before = {id(thing): self.heap.state(thing) for thing in changed}
+        tracer, self._versions = tx.output.current_tracer, {}
+        while tracer is not None:
+            values = filter(torch.is_tensor, map(value_of, tracer.graph.nodes))
+            self._versions |= {id(x): x._version for x in values if not x.is_inference()}
+            tracer = tracer.parent
+        self.scopes = self.heap.changed_scopes()
+        self.read_whole(self.scopes, with_attributes=True)
+
+    def line(self) -> str:
+        """Return the innermost line that is being traced outside of torch."""
+        frame = self.frame
+        while frame.parent and frame.f_code.co_filename.startswith(_TORCH):
+            frame = frame.parent
+        return f"{frame.f_code.co_filename}:{frame.lineno}"
+
+    def use(self, variable: Any, node: Node | None = None) -> Use | None:
+        """Note that an object's type and identity matter. A constant has no record."""
+        thing = self.heap.thing(variable)
+        if is_constant(thing):
+            return None
+        if (use := self.uses.get(id(thing))) is None:
+            state = self.before.get(id(thing))
+            state = state or (self.heap.state(thing) if is_variable(thing) else State())
+            use = self.uses[id(thing)] = Use(thing, state, self.line())
+        if use.variable is None and is_variable(variable) and variable.is_realized():
+            use.variable = variable = variable.realize()
+            if use.state.items is None:
+                use.state.items = items_of(variable)
+            if is_tensor(variable):
+                use.node = node or variable.proxy.node
+                use.metadata = tensor_metadata(value_of(use.node))
+        return use
+
+    def was_written(self, use: Use) -> bool:
+        value = value_of(use.node)
+        return not value.is_inference() and value._version != self._versions.get(id(value), 0)
+
+    def number(self, variable: Any) -> Number | None:
+        source = variable.source if is_variable(variable) else None
+        return self.numbers_by_source.get(source.name) if source else None
+
+    def pin(self, number: Number | None) -> None:
+        if number is not None and number.pinned_at is None:
+            number.pinned_at = self.line()
+
+    def read_whole(self, variables: Iterable[Any], with_attributes: bool = False) -> list[Use]:
+        """Note that these values matter with all that they contain. Return their records."""
+        found: dict[int, Use] = {}
+        pending = list(variables)
+        while pending:
+            variable = pending.pop()
+            self.pin(self.number(variable))
+            if (use := self.use(variable)) is None or id(use) in found:
+                continue
+            found[id(use)] = use
+            state = self.heap.state(use.thing)
+            items = items_of(use.variable) or state.items
+            if items is None and type(use.thing) in CONTAINERS:
+                items = use.thing
+            if items is None and use.variable is not None and not is_tensor(use.variable):
+                # A slice, a set, an iterator or the like
+                inner = vars(use.variable).get("items")
+                items = [getattr(x, "vt", x) for x in inner] if type(inner) is dict else inner
+            if isinstance(items, (list, tuple, dict)):
+                use.is_read_whole = True
+                pending += values_in(items)  # type: ignore[arg-type]
+            if with_attributes:
+                use.is_read_whole = True
+                pending += state.attributes.values()
+        return list(found.values())

@@ -1,0 +1,361 @@
+"""Watches Dynamo trace a region, one instruction at a time. See Note [Reusing a trace]."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import operator
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ... import exc, variables
+from . import operations
+from .causes import Cause, MustTrace
+from .heap import is_constant, is_symbolic, is_tensor, is_variable, items_of, type_of, values_in
+from .observations import Number, Observations, Test, Use
+from .operations import is_among
+
+if TYPE_CHECKING:
+    from ...bytecode_transformation import Instruction
+    from ...symbolic_convert import InstructionTranslatorBase
+
+# Its reads of a module's own tables are compared for every module.
+_MODULE_FILE = torch.nn.Module.__init__.__code__.co_filename
+
+
+@dataclasses.dataclass
+class _Step:
+    """An instruction that has run."""
+
+    inst: Instruction
+    operands: list[Any]
+    result: Any = None  # the top of the stack, unless the instruction raised
+    has_inlined: bool = False
+
+
+class Observer:
+    """Each method that ``operations`` names notes what one kind of step has observed."""
+
+    def __init__(self, tx: InstructionTranslatorBase, arguments: Sequence[Any]) -> None:
+        self.seen = Observations(tx)
+        self.refusal: MustTrace | None = None
+        self.inner_calls = 0
+        self._heap = self.seen.heap
+        self._frames: set[InstructionTranslatorBase] = set()
+        # For each attribute that was loaded, in case it is called: it, its owner and its name.
+        self._methods: dict[int, tuple[Any, Any, str]] = {}
+        self.seen.use(arguments[0])
+        self._note_tensors(arguments)
+
+    def _note_tensors(self, arguments: Sequence[Any]) -> None:
+        # One that is only handed back has another node afterwards.
+        for variable in (x.realize() for x in arguments if is_variable(x) and x.is_realized()):
+            if is_tensor(variable):
+                self.seen.use(variable)
+            elif not variable.source:
+                self._note_tensors(values_in(items_of(variable)))
+
+    def step(self, tx: InstructionTranslatorBase, inst: Instruction) -> None:
+        """Run an instruction."""
+        if tx not in self._frames:
+            self._frames.add(tx)
+            function = vars(tx).get("funcvar")
+            if isinstance(function, (variables.UserFunctionVariable, variables.UserMethodVariable)):
+                self.seen.use(function.get_function())
+        run = tx.dispatch_table[inst.opcode]
+        if self.refusal or inst.opname in operations.MOVES:
+            return run(tx, inst)
+        kind, count = operations.kind_of(inst) or ("unknown", 0)
+        taken = tx.stack[len(tx.stack) - count :]
+        step = _Step(inst, [x for x in taken if type(x) is not variables.misc.NullVariable])
+        self._note(tx, "before", step)
+        frames = len(self._frames)
+        try:
+            run(tx, inst)
+        except exc.ObservedException:
+            step.has_inlined = len(self._frames) > frames
+            self._note(tx, kind, step)
+            raise
+        results = [x for x in tx.stack[-2:] if type(x) is not variables.misc.NullVariable]
+        step.result, step.has_inlined = (results or [None])[-1], len(self._frames) > frames
+        self._note(tx, kind, step)
+
+    def _note(self, tx: InstructionTranslatorBase, kind: str, step: _Step) -> None:
+        if self.refusal is None:
+            self.seen.frame = tx
+            try:
+                getattr(self, f"_{kind}")(step)
+            except MustTrace as refusal:
+                refusal.line = refusal.line or self.seen.line()
+                self.refusal = refusal
+
+    def _before(self, step: _Step) -> None:
+        """Note the items of a container that the step may change."""
+        name, operands = step.inst.opname, step.operands
+        if name.startswith(("STORE_S", "DELETE_S", "BINARY_OP", "INPLACE_", "LOAD_")):
+            for variable in operands:
+                if type(self._heap.thing(variable)) in (list, dict):
+                    variable.realize()
+                self.seen.use(variable)
+
+    def _unknown(self, step: _Step) -> None:
+        raise MustTrace(Cause.OPERATION, f"it runs the instruction {step.inst.opname}")
+
+    def _glance(self, step: _Step) -> None:
+        for variable in step.operands:
+            is_tuple = type_of(self._heap.thing(variable)) is tuple  # of classes, say
+            self.seen.read_whole([variable]) if is_tuple else self.seen.use(variable)
+
+    def _length(self, step: _Step) -> None:
+        for variable in step.operands:
+            self.seen.pin(self.seen.number(variable))
+            if use := self.seen.use(variable):
+                use.is_measured = True
+
+    def _truth(self, step: _Step) -> None:
+        if not self._is_test(bool, step.operands):
+            self._length(step)
+
+    def _identity(self, step: _Step) -> None:
+        # Objects are paired one to one, so which of them are one stays the same.
+        self._glance(step)
+        things = list(map(self._heap.thing, step.operands))
+        if all(
+            is_constant(x) and not isinstance(x, (type(None), bool, torch.dtype)) for x in things
+        ):
+            if ... not in things:
+                raise MustTrace(Cause.OPERATION, "it compares two constants by identity")
+
+    def _unpack(self, step: _Step) -> None:
+        for variable in step.operands:
+            self.seen.pin(self.seen.number(variable))
+            if use := self.seen.use(variable):
+                use.is_read_whole |= use.state.items is not None
+
+    def _rearrange(self, step: _Step) -> None:
+        self.seen.read_whole(step.operands)
+
+    def _compare(self, step: _Step) -> None:
+        if not self._is_test(operations.test_of(step.inst), step.operands):
+            left, right = step.operands
+            use = self.seen.use(right)
+            if step.inst.opname == "CONTAINS_OP" and use and isinstance(use.state.items, dict):
+                use.is_measured = True
+                self._compute(dataclasses.replace(step, operands=[left]))
+            else:
+                self._compute(step)
+
+    def _arithmetic(self, step: _Step) -> None:
+        if not self._is_test(operations.test_of(step.inst), step.operands):
+            is_text = type(self._heap.thing(step.operands[0])) is str
+            self._format(step) if is_text else self._compute(step)
+
+    def _is_test(self, function: Any, operands: Sequence[Any]) -> bool:
+        """Note a function of constants, so that it can be run again on other numbers."""
+        values = list(map(self._heap.thing, operands))
+        if function is None or not all(map(is_constant, values)):
+            return False
+        numbers = list(map(self.seen.number, operands))
+        if any(numbers):
+            mixed = [number or value for number, value in zip(numbers, values, strict=True)]
+            self.seen.tests.append(Test(function, mixed, self.seen.line()))
+        return True
+
+    def _compute(self, step: _Step, name: str | None = None) -> list[Use]:
+        uses = self.seen.read_whole(step.operands)
+        is_store = step.inst.opname.startswith("STORE_")
+        if name not in operations.TENSOR_QUERIES and any(is_tensor(use.thing) for use in uses):
+            if not (is_store or step.has_inlined or _is_from_graph(step.result)):
+                what = f"calls {name} on" if name else "computes a constant from"
+                raise MustTrace(Cause.OPERATION, f"it {what} a tensor")
+        return uses
+
+    def _format(self, step: _Step) -> None:
+        for use in self.seen.read_whole(step.operands):
+            if not (use.is_read_whole or is_symbolic(use.thing) or isinstance(use.thing, type)):
+                kind = type_of(use.thing).__name__
+                raise MustTrace(Cause.OPERATION, f"it turns a {kind} into text")
+
+    def _opaque_call(self, step: _Step, name: str | None) -> None:
+        """Note a call of code that may read anything of the objects that it gets."""
+        self._compute(step, name or "a function")
+        for use in self.seen.read_whole(step.operands, with_attributes=False):
+            if not (is_tensor(use.thing) or use.is_read_whole or is_symbolic(use.thing)):
+                use.is_irreplaceable = True
+                self.seen.read_whole([use.thing], with_attributes=True)
+
+    def _load_global(self, step: _Step) -> None:
+        if use := self.seen.use(step.result):
+            use.is_irreplaceable |= not is_variable(use.thing)
+
+    def _load_attribute(self, step: _Step) -> None:
+        self._read(step.operands[-1], step.inst.argval, step.result)
+
+    def _get_by_name(self, step: _Step) -> None:
+        self._read(step.operands[0], self._name(step), step.result)
+
+    def _test_by_name(self, step: _Step) -> None:
+        self._read(step.operands[0], self._name(step), None)
+
+    def _name(self, step: _Step) -> str:
+        self.seen.pin(self.seen.number(step.operands[1]))
+        return str(self._heap.thing(step.operands[1]))
+
+    def _owner(self, variable: Any) -> Use | None:
+        self.seen.pin(self.seen.number(variable))
+        if type(variable) is variables.SuperVariable:
+            variable = variable.objvar
+        return self.seen.use(variable)
+
+    def _read(self, owner: Any, name: str, result: Any) -> None:
+        if result is not None:
+            self._methods[id(result.unwrap())] = result, owner, name
+        if (use := self._owner(owner)) is None:
+            return
+        if is_tensor(use.thing) and hasattr(torch.Tensor, name):
+            if name in operations.TENSOR_ATTRIBUTES or callable(getattr(torch.Tensor, name)):
+                return
+            raise MustTrace(Cause.OPERATION, f"it reads {name} of a tensor")
+        if self.seen.frame.f_code.co_filename == _MODULE_FILE and name.startswith("_"):
+            if name == "__dict__" or "hook" in name:
+                return
+        if name == "__dict__":
+            self.seen.read_whole([use.thing], with_attributes=True)
+        elif name not in use.names:
+            use.names[name] = self.seen.line()
+        if result is not None:
+            self._note_number(use, name, result)
+
+    def _note_number(self, use: Use, name: str, result: Any) -> None:
+        value, slot = self._heap.thing(result), (id(use.thing), name)
+        if type(value) not in (int, str):
+            return
+        number = self.seen.numbers.setdefault(slot, Number(value, result.source))
+        # Its variable is known by its source from here on, so that must be its own.
+        is_own = not is_variable(use.thing) and name not in self._heap.state(use.thing).attributes
+        if is_own and result.source and result.source.name.endswith((f".{name}", f"[{name!r}]")):
+            if self.seen.numbers_by_source.setdefault(result.source.name, number) is number:
+                return
+        self.seen.pin(number)
+
+    def _store_attribute(self, step: _Step) -> None:
+        self._store(step.operands[1], step.inst.argval, step.operands[0])
+
+    def _set_by_name(self, step: _Step) -> None:
+        self._store(step.operands[0], self._name(step), step.operands[2])
+
+    def _store(self, owner: Any, name: str, value: Any) -> None:
+        self._note_tensors([value])
+        if use := self._owner(owner):
+            if is_tensor(use.thing):
+                raise MustTrace(Cause.OPERATION, f"it sets {name} of a tensor")
+            use.stored_names.add(name)
+
+    def _load_item(self, step: _Step) -> None:
+        if not (self._is_test(operator.getitem, step.operands) or self._pick(*step.operands)):
+            self._index(step, *step.operands)
+
+    def _store_item(self, step: _Step) -> None:
+        value, container, key = step.operands
+        self._note_tensors([value])
+        if use := self._pick(container, key):
+            use.stored_keys.append(use.keys[-1])
+        else:
+            self._index(step, container, key)
+
+    def _index(self, step: _Step, container: Any, key: Any) -> None:
+        is_computed = is_tensor(self._heap.thing(container))
+        self._compute(step) if is_computed else self._rearrange(step)
+
+    def _pick(self, container: Any, key: Any) -> Use | None:
+        use, value = self.seen.use(container), self._heap.thing(key)
+        if use is None or use.state.items is None or not is_constant(value):
+            return None
+        use.keys.append(self.seen.number(key) or value)
+        use.is_measured = True
+        return use
+
+    def _spread_call(self, step: _Step) -> None:
+        callee, *packs = step.operands
+        self._unpack(dataclasses.replace(step, operands=packs))
+        arguments = []
+        for pack in (pack.realize() for pack in packs):
+            items = items_of(pack)
+            arguments += items.values() if isinstance(items, dict) else items or [pack]
+        self._call(dataclasses.replace(step, operands=[callee, *arguments]))
+
+    def _call(self, step: _Step) -> None:
+        callee, *arguments = step.operands
+        callee = callee.realize()
+        kind, function = type(callee), None
+        self.seen.use(callee)
+        step = dataclasses.replace(step, operands=arguments)
+        with contextlib.suppress(NotImplementedError):
+            function = callee.as_python_constant()
+        name = getattr(function, "__name__", None)
+        if vars(callee).get("is_constant"):  # under assume_constant_result
+            step.operands += [callee.obj] if "obj" in vars(callee) else []
+            step.has_inlined, step.result = False, None
+            self._opaque_call(step, name)
+        elif isinstance(function, (type, types.BuiltinFunctionType)) and (
+            function in operations.BUILTINS
+        ):
+            getattr(self, f"_{operations.BUILTINS[function]}")(step)
+        elif is_among(kind, operations.PYTHON_CALLABLES) and (
+            step.has_inlined or inspect.isgeneratorfunction(function) or _is_generator(step.result)
+        ):
+            pass  # its instructions show what it observes
+        elif is_among(kind, operations.OPERATORS) or is_among(kind, operations.CONSTRUCTORS):
+            self._rearrange(step)
+        elif is_among(kind, operations.TORCH_FUNCTIONS):
+            self._opaque_call(step, name)
+        elif id(callee) in self._methods:
+            self._method_call(step, *self._methods[id(callee)][1:])
+        else:
+            raise MustTrace(Cause.OPERATION, f"it calls {name or kind.__name__}")
+
+    def _method_call(self, step: _Step, owner: Any, name: str) -> None:
+        owner = owner.realize()
+        kind, thing = type(owner), self._heap.thing(owner)
+        bound = dataclasses.replace(step, operands=[owner, *step.operands])
+        is_super = kind is variables.SuperVariable
+        if name in operations.ATTRIBUTE_METHODS and not (step.has_inlined and is_super):
+            note = getattr(self, f"_{operations.ATTRIBUTE_METHODS[name]}")
+            note(step if isinstance(thing, type) else bound)
+        elif is_super and step.has_inlined:
+            pass
+        elif is_tensor(thing) or is_symbolic(thing):
+            self._opaque_call(bound, name)
+        elif is_constant(thing):
+            self._format(bound)
+        elif name == "append" and type_of(thing) is list and (use := self.seen.use(owner)):
+            self._note_tensors(step.operands)
+            use.is_appended_to = True
+        elif is_among(type(owner.objvar) if is_super else kind, operations.COLLECTIONS):
+            self._rearrange(bound)
+        elif is_among(kind, operations.OPERATORS):
+            self._rearrange(step)
+        else:
+            raise MustTrace(Cause.OPERATION, f"it calls {name} of a {type_of(thing).__name__}")
+
+
+def _is_generator(result: Any) -> bool:
+    return issubclass(type(result), variables.functions.LocalGeneratorObjectVariable)
+
+
+def _is_from_graph(result: Any) -> bool:
+    """Return whether a step gave nodes of the graph, or nothing."""
+    if result is None:
+        return False
+    result = result.unwrap()
+    if is_tensor(result) or is_symbolic(result):
+        return True
+    if issubclass(type(result), variables.ConstantVariable):
+        return result.value is None
+    tuple_variable = vars(result).get("_tuple_vt", result)  # of a named tuple
+    items = vars(tuple_variable).get("items")
+    return isinstance(items, list) and any(map(_is_from_graph, items))
