@@ -90,6 +90,8 @@ def _siblings(tx: InstructionTranslatorBase, source: Source | None) -> Sequence[
         holder = holder.base
     if isinstance(holder, ChainedSource) and getattr(holder, "member", None) == "_modules":
         holder = holder.base
+    elif isinstance(holder, DictGetItemSource) and holder.index == "_modules":
+        holder = getattr(holder.base, "base", holder)  # newer releases go through __dict__
     container = _resolve(tx, holder)
     if isinstance(container, _CONTAINERS):
         return list(container._modules.values())

@@ -186,7 +186,7 @@ class Heap:
         if variable is None or not (variable is thing or effects.is_modified(variable)):
             return State()
         if type(variable) is variables.UserMethodVariable:
-            return State([variable.get_function(), variable.obj])
+            return State([variable.get_function(), *variable.self_args()])
         items, attributes = items_of(variable), effects.store_attr_mutations.get(variable)
         has_more = isinstance(vars(variable).get("value"), _COLLECTIONS) or attributes is None
         is_plain = is_tensor(variable) or type(variable) is variables.UserDefinedObjectVariable

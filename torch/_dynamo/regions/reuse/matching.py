@@ -234,7 +234,8 @@ class Match:
             a = before[name] if name in before else _attribute(old, name)
             b = after[name] if name in after else _attribute(new, name)
             number, where = self.seen.numbers.get((id(old), name)), f"{path}.{name}"
-            if (name in before) != (name in after):
+            # What the trace took from the frame's changes has no guard to move.
+            if (name in before) != (name in after) and (name in before or not is_constant(a)):
                 raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", at)
             if number and type(a) is type(b) is type(number.value) and not use.is_read_whole:
                 if self.numbers.setdefault(number, b) != b or (number.pinned_at and a != b):

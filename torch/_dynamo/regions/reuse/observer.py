@@ -130,6 +130,12 @@ class Observer:
             if ... not in things:
                 raise MustTrace(Cause.OPERATION, "it compares two constants by identity")
 
+    def _address(self, step: _Step) -> None:
+        use = self.seen.use(step.operands[0])
+        if use is None or is_tensor(use.thing):
+            raise MustTrace(Cause.OPERATION, "it takes the id of a tensor or a constant")
+        use.is_irreplaceable = True
+
     def _unpack(self, step: _Step) -> None:
         for variable in step.operands:
             self.seen.pin(self.seen.number(variable))
@@ -298,9 +304,12 @@ class Observer:
             function = callee.as_python_constant()
         name = getattr(function, "__name__", None)
         if vars(callee).get("is_constant"):  # under assume_constant_result
-            step.operands += [callee.obj] if "obj" in vars(callee) else []
+            step.operands += callee.self_args()
             step.has_inlined, step.result = False, None
             self._opaque_call(step, name)
+        elif vars(callee).get("fn") is inspect.signature and not step.has_inlined:
+            functions = [x.get_function() if _is_method(x) else x for x in arguments]
+            self._opaque_call(dataclasses.replace(step, operands=functions), name)
         elif isinstance(function, (type, types.BuiltinFunctionType)) and (
             function in operations.BUILTINS
         ):
@@ -309,6 +318,11 @@ class Observer:
             step.has_inlined or inspect.isgeneratorfunction(function) or _is_generator(step.result)
         ):
             pass  # its instructions show what it observes
+        elif kind is variables.FunctoolsPartialVariable:
+            bound = callee.func, *callee.args, *callee.keywords.values()
+            self._call(dataclasses.replace(step, operands=[*bound, *arguments]))
+        elif type(getattr(function, "__self__", None)) is frozenset:
+            self._compute(step)
         elif is_among(kind, operations.OPERATORS) or is_among(kind, operations.CONSTRUCTORS):
             self._rearrange(step)
         elif is_among(kind, operations.TORCH_FUNCTIONS):
@@ -341,6 +355,10 @@ class Observer:
             self._rearrange(step)
         else:
             raise MustTrace(Cause.OPERATION, f"it calls {name} of a {type_of(thing).__name__}")
+
+
+def _is_method(variable: Any) -> bool:
+    return type(variable.realize()) is variables.UserMethodVariable
 
 
 def _is_generator(result: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 import operator
@@ -122,6 +123,11 @@ TENSOR_QUERIES = _names("""
     type
 """)
 
+
+def _is_exception(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseException)
+
+
 # The observer's method for each builtin.
 BUILTINS: dict[object, str] = {
     **dict.fromkeys((callable, isinstance, issubclass, super, type), "glance"),
@@ -131,7 +137,9 @@ BUILTINS: dict[object, str] = {
     **dict.fromkeys((pow, round, sorted, sum, functools.reduce), "compute"),
     **dict.fromkeys((format, repr, str), "format"),
     **{f: "compute" for f in (*vars(math).values(), *vars(operator).values()) if callable(f)},
+    **{kind: "rearrange" for kind in vars(builtins).values() if _is_exception(kind)},
     bool: "truth",
+    id: "address",
     len: "length",
     getattr: "get_by_name",
     hasattr: "test_by_name",
@@ -149,12 +157,12 @@ ATTRIBUTE_METHODS = {
 # Classes of variables, by name because releases differ in which they have.
 PYTHON_CALLABLES = _names("""
     BaseUserFunctionVariable FunctoolsPartialVariable PolyfilledFunctionVariable
-    UserDefinedClassVariable UserDefinedObjectVariable
+    UserDefinedClassVariable UserDefinedObjectVariable WrapperUserFunctionVariable
 """)
 OPERATORS = _names("AutogradFunctionVariable TorchHigherOrderOperatorVariable")
 TORCH_FUNCTIONS = _names("""
     BaseUserFunctionVariable PolyfilledFunctionVariable TorchInGraphFunctionVariable
-    TritonKernelVariable
+    TritonKernelVariable WrapperUserFunctionVariable
 """)
 CONSTRUCTORS = _names("""
     ContextWrappingVariable ItertoolsVariable TorchCtxManagerClassVariable UserDefinedClassVariable
