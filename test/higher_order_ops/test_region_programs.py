@@ -163,6 +163,10 @@ def expected_regions(program):
     calls, may_inline = [], set()
     detaches = any(step[0] == "detach" for steps, _ in program.blocks for step in steps)
 
+    def checkpoints_a_block(block):
+        steps, _ = program.blocks[int(block.__qualname__.removeprefix("block"))]
+        return any(step[0] in program.checkpointed for step in steps)
+
     def observed(block):
         def run(*inputs):
             versions = [x._version for x in inputs]
@@ -171,7 +175,10 @@ def expected_regions(program):
             if writes or not memory(results) <= memory(inputs):
                 calls.append(block.__qualname__)
             has_history = detaches and any(x._version for x in results)
-            if (writes and len(memory(inputs)) < 3) or has_history:
+            # A view that is made under a checkpoint cannot move to the caller.
+            returns_view = len(memory(results) - memory(inputs)) < len(results)
+            hides_view = returns_view and checkpoints_a_block(block)
+            if (writes and len(memory(inputs)) < 3) or has_history or hides_view:
                 may_inline.add(block.__qualname__)
             return results
 

@@ -18,6 +18,7 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._higher_order_ops.regions.options import OPTIONS, annotate_call
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -77,6 +78,8 @@ class TracedCall:
         if isinstance(value, torch.SymInt) and node.graph is output.root_tracer.graph:
             return origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
         source = getattr(node.meta.get("grapharg"), "source", None)
+        if source is not None and isinstance(value, FakeScriptObject):  # such as a device mesh
+            return origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
         if source in output.input_source_to_var and isinstance(value, torch.Tensor):
             seen.use(output.input_source_to_var[source], node)
         if use := next((use for use in seen.uses.values() if use.node is node), None):
@@ -84,6 +87,11 @@ class TracedCall:
         raise MustTrace(Cause.SHARING, f"it reaches a {type(value).__name__} in an unknown way")
 
     def operands(self, match: Match) -> list[Proxy]:
+        for node in self.nodes:
+            if isinstance(value_of(node), FakeScriptObject):
+                source, read = node.meta["grapharg"].source, match.heap.value
+                if read(match.roots.move(source)) is not read(source):
+                    raise MustTrace(Cause.DIFFERS, f"{source.name} is another object")
         return [match.variable(x).proxy if isinstance(x, Use) else x for x in self._operands]
 
     def emit(self, tx: Any, operands: list[Proxy]) -> Callable[[int], Any]:

@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import functools
 import struct
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,6 +55,17 @@ def same_constant(a: Any, b: Any) -> bool:
     if isinstance(a, (float, complex)):  # by their bits, for the signs of zero and NaN
         return struct.pack("dd", a.real, a.imag) == struct.pack("dd", b.real, b.imag)
     return a == b
+
+
+def is_placement_class(kind: object) -> bool:
+    """Return whether it is one of DTensor's, whose instances are immutable and compare by value."""
+    module = sys.modules.get("torch.distributed.tensor.placement_types")
+    names = ("Shard", "Replicate", "Partial") if module else ()
+    return any(kind is getattr(module, name) for name in names)
+
+
+def is_placement(thing: object) -> bool:
+    return is_placement_class(type(thing))
 
 
 def is_tensor(thing: Any) -> bool:

@@ -22,6 +22,7 @@ from .heap import (
     Heap,
     State,
     is_constant,
+    is_placement,
     is_symbolic,
     is_tensor,
     is_variable,
@@ -117,7 +118,10 @@ class Match:
         if is_variable(old) and is_variable(new):
             self._variables.setdefault(id(a), new)
             self.roots.add(old.source, new.source)
-        if use is not None and use.keys and type_of(a) is tuple and a is b:
+        if is_placement(a):
+            if a != b:
+                raise MustTrace(Cause.DIFFERS, f"{path} is {b}, not {a}", line)
+        elif use is not None and use.keys and type_of(a) is tuple and a is b:
             self._compare_items(use, b, State(), path, line)
         elif use is None or isinstance(a, (tuple, types.MethodType)):  # these have no identity
             self._pair_parts(a, b, path, line)
@@ -285,7 +289,8 @@ class Match:
         if source and not is_variable(use.thing) and id(use.thing) not in self._variables:
             partner, moved = self._partners[id(use.thing)], self.roots.move(source)
             value = use.thing if moved is source else self.heap.value(moved)
-            if value is not partner and not (inspect.isroutine(value) or type(value) is tuple):
+            is_by_value = inspect.isroutine(value) or type(value) is tuple
+            if not (value is partner or is_by_value or (is_placement(value) and value == partner)):
                 text = f"it also reaches {source.name} in another way"
                 raise MustTrace(Cause.SHARING, text, use.line)
 

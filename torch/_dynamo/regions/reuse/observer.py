@@ -15,7 +15,17 @@ import torch
 from ... import exc, variables
 from . import operations
 from .causes import Cause, MustTrace
-from .heap import is_constant, is_symbolic, is_tensor, is_variable, items_of, type_of, values_in
+from .heap import (
+    is_constant,
+    is_placement,
+    is_placement_class,
+    is_symbolic,
+    is_tensor,
+    is_variable,
+    items_of,
+    type_of,
+    values_in,
+)
 from .observations import Number, Observations, Test, Use
 from .operations import is_among
 
@@ -24,7 +34,7 @@ if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslatorBase
 
 # Its reads of a module's own tables are compared for every module.
-_MODULE_FILE = torch.nn.Module.__init__.__code__.co_filename
+_MODULE_FILE = torch.nn.Module._call_impl.__code__.co_filename
 
 
 @dataclasses.dataclass
@@ -321,7 +331,7 @@ class Observer:
         elif kind is variables.FunctoolsPartialVariable:
             bound = callee.func, *callee.args, *callee.keywords.values()
             self._call(dataclasses.replace(step, operands=[*bound, *arguments]))
-        elif type(getattr(function, "__self__", None)) is frozenset:
+        elif type(getattr(function, "__self__", None)) is frozenset or is_placement_class(function):
             self._compute(step)
         elif is_among(kind, operations.OPERATORS) or is_among(kind, operations.CONSTRUCTORS):
             self._rearrange(step)
@@ -342,7 +352,7 @@ class Observer:
             note(step if isinstance(thing, type) else bound)
         elif is_super and step.has_inlined:
             pass
-        elif is_tensor(thing) or is_symbolic(thing):
+        elif is_tensor(thing) or is_symbolic(thing) or is_placement(thing):
             self._opaque_call(bound, name)
         elif is_constant(thing):
             self._format(bound)
