@@ -65,7 +65,7 @@ def check(model, fn=None, **options):
             (y := run(x)).square().sum().backward()
             results.append([y.clone(), x.grad, *(p.grad for p in model.parameters())])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    return records
+    return [record for record in records if record["kind"] != "traces"]
 
 
 def calls_found(model, fn=None):

@@ -98,4 +98,10 @@ def _tuning(record: Record) -> Iterator[str]:
     yield "</table>"
 
 
-_SECTIONS = {"region": _region, "inlined": _region, "partitions": _partitions, "tuning": _tuning}
+_SECTIONS = {
+    "region": _region,
+    "inlined": _region,
+    "traces": _region,
+    "partitions": _partitions,
+    "tuning": _tuning,
+}

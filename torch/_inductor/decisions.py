@@ -12,7 +12,7 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch._logging import getArtifactLogger, trace_structured
@@ -33,6 +33,7 @@ _logs = {
 }
 _pending: weakref.WeakKeyDictionary[GraphLowering, list[Record]] = weakref.WeakKeyDictionary()
 _collectors: dict[int, list[Record]] = {}
+_offered: list[Record] = []
 
 
 @contextlib.contextmanager
@@ -78,9 +79,32 @@ def recorded(graph: GraphLowering) -> list[Record]:
     return _pending.get(graph, [])
 
 
+def offer_traces(records: Sequence[Record]) -> Callable[[], None]:
+    """Has Dynamo's account of each region join the record that Inductor is about to publish.
+
+    Returns a function that publishes those that are left, as all are under another backend.
+    """
+    _offered.extend(records)
+
+    def publish_rest() -> None:
+        rest, _offered[:] = _offered[:], []
+        publish(rest)
+
+    return publish_rest
+
+
+def _with_traces(entry: Record) -> Record:
+    for traces in _offered if entry["kind"] == "region" else ():
+        if traces["name"] == entry["name"]:
+            _offered.remove(traces)
+            return {**entry, "traced": traces["traced"], "causes": traces["causes"]}
+    return entry
+
+
 def publish(records: Sequence[Record]) -> None:
     if not records:
         return
+    records = list(map(_with_traces, records))
     for collector in _collectors.values():
         collector.extend(records)
     for entry in records:
@@ -113,6 +137,10 @@ def _inlined(entry: Record) -> Iterator[str]:
 
 def _traces(entry: Record) -> Iterator[str]:
     yield f"region {entry['name']}: calls {entry['calls']}, traced {entry['traced']}"
+    yield from _causes(entry)
+
+
+def _causes(entry: Record) -> Iterator[str]:
     first: dict[tuple[str, str], Record] = {}
     for cause in entry["causes"]:
         first.setdefault((cause["source"], cause["advice"]), cause)
@@ -126,6 +154,9 @@ def _region(entry: Record) -> Iterator[str]:
         f"region {entry['name']} ({entry['graph']}): "
         f"calls {entry['calls']}, bodies compiled {entry['bodies']}"
     )
+    if "traced" in entry:
+        yield f"calls traced {entry['traced']}"
+        yield from _causes(entry)
     for number, difference in enumerate(entry["differences"], 2):
         yield f"body {number} {difference}"
     if entry["saved_bytes"]:

@@ -68,7 +68,9 @@ class TracedCall:
         self._has_plain_results = _are_plain(self._results, storages(given))
         nodes = [node for graph in graphs_in(self._body) for node in graph.graph.nodes]
         values = self._results if self._has_plain_results else list(map(value_of, nodes))
-        if unbacked_symbols(values) - unbacked_symbols(given):
+        # Only a size of one of its tensors is sure to be the same in a call that matches.
+        tensors = list(filter(torch.is_tensor, given))
+        if unbacked_symbols([*values, *given]) - unbacked_symbols(tensors):
             raise MustTrace(Cause.OPERATION, "it computes a size from data")
 
     @staticmethod

@@ -11,6 +11,7 @@ import torch
 from torch._guards import Guard, Source
 
 from ...guards import GuardBuilder, install_guard
+from ...source import TensorPropertySource
 from .causes import Cause, MustTrace
 from .heap import MISSING, Heap, is_constant, same_constant
 
@@ -68,7 +69,7 @@ class TracedGuards:
     def moved(self, heap: Heap, roots: Roots, free: Iterable[Source]) -> list[Guard]:
         """Return the guards for another call. ``free`` are the numbers that differ in it."""
         for source in filter(roots.covers, self._dynamic):
-            if not isinstance(heap.value(getattr(source, "base", source)), torch.Tensor):
+            if not isinstance(source, TensorPropertySource):
                 raise MustTrace(Cause.NUMBER, f"{source.name} is dynamic")
         key = frozenset(roots.targets)
         if key not in self._under:

@@ -241,7 +241,8 @@ class Match:
             # What the trace took from the frame's changes has no guard to move.
             if (name in before) != (name in after) and (name in before or not is_constant(a)):
                 raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", at)
-            if number and type(a) is type(b) is type(number.value) and not use.is_read_whole:
+            is_number = number and same_constant(number.value, a) and type(a) is type(b)
+            if number and is_number and not use.is_read_whole:
                 if self.numbers.setdefault(number, b) != b or (number.pinned_at and a != b):
                     text = f"it uses the value of {where}, which is {b!r}, not {a!r}"
                     raise MustTrace(Cause.NUMBER, text, number.pinned_at or at)

@@ -214,4 +214,4 @@ def report_traces(tx: Any) -> None:
         ]
         counts = {"calls": history.calls, "traced": len(history.causes)}
         records.append({"kind": "traces", "name": history.region.name, **counts, "causes": causes})
-    decisions.publish(records)
+    tx.output.add_cleanup_hook(decisions.offer_traces(records))

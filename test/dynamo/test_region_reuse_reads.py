@@ -1,0 +1,345 @@
+"""Which reads and stores leave a trace fit for reuse, and what is reported about the others."""
+
+import collections
+import copy
+import enum
+import functools
+import inspect
+import math
+import os
+import sys
+import types
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch._dynamo.utils import counters
+from torch._inductor import decisions
+from torch.compiler import mark_region, nested_compile_region
+from torch.testing._internal.compile_controls import (
+    inlining_allowed,
+    isolated,  # noqa: F401
+    strict_regions,  # noqa: F401
+)
+from torch.utils.checkpoint import checkpoint
+
+DEPTH = 4
+
+
+class Layer(nn.Module):
+    def __init__(self, index, body, value=None):
+        super().__init__()
+        self.index, self.body, self.value, self.linear = index, body, value, nn.Linear(4, 4)
+
+    def forward(self, x, state):
+        return self.body(self, self.linear(x), state)
+
+
+def stack(body, values=(None,) * DEPTH):
+    return nn.ModuleList(Layer(index, body, value) for index, value in enumerate(values))
+
+
+def run_layers(layers, x, state):
+    x = x * 1.5
+    for layer in layers:
+        x = layer(x, state) + x
+    return x
+
+
+def leaves(state):
+    if isinstance(state, (Slot, types.SimpleNamespace)):
+        return leaves(vars(state))
+    if isinstance(state, dict):
+        return {key: leaves(value) for key, value in state.items()}
+    return [*map(leaves, state)] if isinstance(state, (list, tuple)) else state
+
+
+def compare(layers, state=None, run=run_layers, compiled=None, backend="aot_eager"):
+    """Compares results, gradients and the state with eager's. Returns the region's record."""
+    x, results = torch.randn(3, 4, requires_grad=True), []
+    compiled = compiled or torch.compile(run, backend=backend)
+    with torch._dynamo.config.patch(auto_compile_regions=True), decisions.collect() as records:
+        for fn, own in (run, copy.deepcopy(state)), (compiled, copy.deepcopy(state)):
+            out = fn(layers, x, own)
+            gradients = torch.autograd.grad(out.sum(), [x, *layers.parameters()])
+            results.append([out, gradients, leaves(own)])
+    torch.testing.assert_close(*results)
+    return next((record for record in records if "traced" in record), None)
+
+
+class Slot:
+    def __init__(self):
+        self.past, self.length = torch.randn(2, 4), 2
+
+    def update(self, y):
+        self.past, self.length = torch.cat([self.past, y]), self.length + 3
+        return self.past
+
+
+def slots():
+    return [Slot() for _ in range(DEPTH)]
+
+
+def tensors():
+    return [torch.randn(3, 4) for _ in range(DEPTH)]
+
+
+def replace_item(layer, y, state):
+    state[layer.index] = state[layer.index] + y
+    return y * state[layer.index]
+
+
+def write_item(layer, y, state):
+    return y + state[layer.index].add_(y.detach())
+
+
+def collect(layer, y, state):
+    state.append(y.sin())
+    return y
+
+
+def update_slot(layer, y, state):
+    assert layer.index is not None and layer.index < len(state)
+    return y + state[layer.index].update(y).mean(0)
+
+
+def stash(layer, y, state):
+    state.last, state.seen = (y.cos(), [y.sin()]), True
+    return y
+
+
+@torch.compiler.assume_constant_result
+def two():
+    return 2
+
+
+# Each gives the body, and makes the state.
+REUSED = {
+    "an object in a list": (update_slot, slots),
+    "an object in a tuple": (update_slot, lambda: tuple(slots())),
+    "an item of a list": (replace_item, tensors),
+    "an item of a dict": (replace_item, lambda: dict(enumerate(tensors()))),
+    "a tensor in a pool": (write_item, tensors),
+    "a list of results": (collect, list),
+    "a stash": (stash, types.SimpleNamespace),
+    "a missing attribute": (lambda layer, y, _: y * getattr(layer, "groups", 3), list),
+    "a constant function": (lambda layer, y, _: y * two(), list),
+    "a view": (lambda layer, y, _: torch.cat([y, y], 1)[:, 2:6], list),
+    "a transposed weight": (lambda layer, y, _: y @ layer.linear.weight.T, list),
+    "a partial": (lambda layer, y, _: functools.partial(torch.add, alpha=2)(y, y), list),
+    "a checkpoint": (lambda layer, y, _: checkpoint(layer.linear, y, use_reentrant=False), list),
+    "a signature": (lambda layer, y, _: y * len(inspect.signature(layer.forward).parameters), list),
+}
+
+
+@pytest.mark.parametrize("name", REUSED)
+def test_one_trace_serves_all_layers(name):
+    body, make_state = REUSED[name]
+    record = compare(stack(body), make_state())
+    assert (record["calls"], record["traced"], record["causes"]) == (DEPTH, 1, [])
+    assert counters["compile_regions"]["reused_traces"] == DEPTH - 1
+
+
+@pytest.mark.parametrize("name", ["an object in a list", "an item of a dict", "a stash"])
+def test_verification_traces_every_call(name):
+    body, make_state = REUSED[name]
+    with torch._dynamo.config.patch(verify_region_reuse=True):
+        compare(stack(body), make_state())
+    assert counters["compile_regions"]["verified_traces"] == DEPTH - 1
+    assert not counters["compile_regions"]["reused_traces"]
+
+
+def test_verification_fails_if_a_read_goes_unnoticed(monkeypatch):
+    from torch._dynamo.regions.reuse.observations import Observations
+
+    monkeypatch.setattr(Observations, "pin", lambda self, number: None)
+    with torch._dynamo.config.patch(verify_region_reuse=True):
+        with pytest.raises(Exception, match=r"Layer\.forward would have reused .* in its graph"):
+            compare(stack(lambda layer, y, _: y * layer.index))
+
+
+def test_a_cache_that_the_compiled_function_makes():
+    def run(layers, x, state):
+        made = [Slot.__new__(Slot) for _ in layers]
+        for slot, past in zip(made, state, strict=True):
+            slot.past, slot.length = past * 2, 2
+        return run_layers(layers, x, made).sum() + sum(s.past.sum() * s.length for s in made)
+
+    assert compare(stack(update_slot), tensors(), run)["traced"] == 1
+
+
+def test_a_changed_index_recompiles():
+    layers, compiled = stack(update_slot), torch.compile(run_layers, backend="aot_eager")
+    compare(layers, slots(), compiled=compiled)
+    layers[2].index, layers[3].index = 3, 2
+    compare(layers, slots(), compiled=compiled)
+
+
+@pytest.mark.parametrize("indices", [(0, 1, 1, 2), (0, 1, 2, 0), (0, -1, 3, 1)], ids=str)
+@pytest.mark.parametrize("name", ["an object in a list", "an item of a list"])
+def test_layers_that_share_a_slot(name, indices):
+    body, make_state = REUSED[name]
+    layers = stack(body)
+    for layer, index in zip(layers, indices, strict=True):
+        layer.index = index
+    compare(layers, make_state())
+
+
+def test_a_layer_that_also_reads_a_fixed_slot():
+    body = lambda layer, y, state: update_slot(layer, y, state) + state[2].past.sum()
+    compare(stack(body), slots())
+
+
+def test_layers_under_checkpoints():
+    def run(layers, x, state):
+        x = x * 1.5
+        for layer in layers:
+            x = checkpoint(layer, x, state, use_reentrant=False) + x
+        return x
+
+    assert compare(stack(lambda layer, y, _: y.tanh()), None, run)["traced"] == 1
+
+
+@pytest.mark.parametrize("way", ["marked", "decorated"])
+def test_a_forward_of_each_instance(way):
+    layers = stack(lambda layer, y, _: y.tanh())
+    for layer in layers:
+        if way == "marked":
+            mark_region(layer)
+        else:
+            layer.forward = nested_compile_region(layer.forward)
+    assert compare(layers)["traced"] == 1
+
+
+def test_an_attribute_that_is_set_between_calls_and_not_read():
+    def run(layers, x, state):
+        x = x * 1.5
+        for position, layer in enumerate(layers):
+            layer.position = position
+            x = layer(x, state) + x
+        return x
+
+    assert compare(stack(lambda layer, y, _: y.tanh()), None, run)["traced"] == 1
+
+
+def test_each_of_two_alternating_kinds_is_traced_once():
+    record = compare(stack(lambda layer, y, _: y.sin() if layer.index % 2 else y))
+    assert record["traced"] == 2 and "a test of index" in record["causes"][0]["cause"]
+
+
+def scaled_by_index(layer, y, state):
+    index = layer.index
+    return y * index
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_the_record_names_the_line_that_forced_each_trace(backend):
+    record = compare(stack(scaled_by_index)[:2], backend=backend)
+    assert record["kind"] == ("region" if backend == "inductor" else "traces")
+    (cause,) = record["causes"]
+    assert "self.index, which is 1, not 0" in cause["cause"] and "index" in cause["advice"]
+    assert cause["source"] == f"{__file__}:{scaled_by_index.__code__.co_firstlineno + 2}"
+    assert cause["source"] in decisions.describe(record)
+
+
+class Kind(enum.Enum):
+    FULL, SLIDING = 1, 2
+
+    def __repr__(self):
+        return "<Kind>"
+
+
+class Box:
+    __slots__ = ("inside",)
+
+    def __init__(self, inside):
+        self.inside = inside
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+# The value of most layers, that of the last one, and a test that tells them apart.
+OBSERVATIONS = {
+    "text of a module": (nn.Dropout(0.5), nn.Dropout(0.0), lambda v: "p=0.0" in str(v)),
+    "an enum": (Kind.FULL, Kind.SLIDING, lambda v: v is Kind.SLIDING),
+    "the sign of a NaN": (math.nan, -math.nan, lambda v: math.copysign(1, v) < 0),
+    "the sign of zero": (0.0, -0.0, lambda v: math.copysign(1, v) < 0),
+    "a bool for an int": (1, True, lambda v: isinstance(v, bool)),
+    "a storage": (torch.ones(4)[:4], torch.ones(8)[:4], lambda v: v.untyped_storage().size() > 16),
+    "a stride": (torch.ones(2, 2), torch.ones(2, 2).T, lambda v: v.stride(0) == 1),
+    "a copied int": (1, 2, lambda v: tuple([v])[0] == 2),
+    "a sum": (1, 2, lambda v: v + 1 == 3),
+    "a range": (1, 2, lambda v: len(range(v)) == 2),
+    "a slice": (1, 2, lambda v: len([5, 6, 7][:v]) == 2),
+    "a key": (1, 2, lambda v: 2 in {v: None}),
+    "a named tuple": (1, 2, lambda v: max(Pair(v, 0)) == 2),
+    "a name": ("sin", "cos", lambda v: getattr(math, v)(0) == 1),
+    "a prefix": ("ab", "cb", lambda v: v.startswith("c")),
+    "a set": ({1}, {2}, lambda v: 2 in v),
+    "the order of keys": ({1: 0, 2: 0}, {2: 0, 1: 0}, lambda v: next(iter(v)) == 2),
+    "all attributes": (Slot(), Slot(), lambda v: "extra" in v.__dict__),
+    "an attribute": (Slot(), Slot(), lambda v: hasattr(v, "extra")),
+    "a closure": (*((lambda n: lambda: n)(n) for n in (1, 2)), lambda v: v() == 2),
+    "a default": (*((lambda n=n: n) for n in (1, 2)), lambda v: v() == 2),
+    "a partial": (*(functools.partial(max, n) for n in (1, 2)), lambda v: v(0) == 2),
+}
+OBSERVATIONS["all attributes"][1].extra = OBSERVATIONS["an attribute"][1].extra = 0
+# Ways to hold a value, and to get it back.
+HOLDERS = {
+    "plain": (lambda v: v, lambda v: v),
+    "list": (lambda v: [v], lambda v: v[0]),
+    "tuple": (lambda v: (v, 0), lambda v: next(iter(v))),
+    "dict": (lambda v: {"key": v}, lambda v: v.get("key")),
+    "slot": (Box, lambda v: v.inside),
+    "namespace": (lambda v: types.SimpleNamespace(v=v), lambda v: getattr(v, "v", None)),
+}
+
+
+def check_observation(name, holders=()):
+    usual, last, test = OBSERVATIONS[name]
+    values = [copy.deepcopy(usual), copy.deepcopy(usual), last]
+    assert [*map(test, values)] == [False, False, True]
+    for holder in holders:
+        values = [*map(HOLDERS[holder][0], values)]
+    getters = tuple(HOLDERS[holder][1] for holder in reversed(holders))
+
+    def body(layer, y, state):
+        value = layer.value
+        for get in getters:
+            value = get(value)
+        return y * 2 if test(value) else y.sin()
+
+    with inlining_allowed():
+        compare(stack(body, values), backend="eager")
+
+
+@pytest.mark.parametrize("name", OBSERVATIONS)
+def test_a_layer_is_told_apart_by(name):
+    check_observation(name)
+
+
+@settings(max_examples=3 * int(os.environ.get("TORCH_TILLER_EXAMPLES", 6)))
+@given(st.sampled_from(list(OBSERVATIONS)), st.lists(st.sampled_from(list(HOLDERS)), max_size=3))
+def test_random_observations_match_eager(name, holders):
+    torch.compiler.reset()
+    check_observation(name, holders)
+
+
+def test_the_identity_of_tensors_and_a_handled_exception_are_seen():
+    same = nested_compile_region(lambda x, other: x * 2 if other is x else x.sin())
+    handles = nested_compile_region(lambda x: x * 2 if sys.exc_info()[0] else x.sin())
+
+    def run(x):
+        for is_last in (False, False, True):
+            x = x + 1
+            x = same(x, x.view_as(x) if is_last else x.float())
+        x = handles(x + 1)
+        try:
+            raise ValueError
+        except ValueError:
+            return handles(x + 1)
+
+    x = torch.randn(4)
+    torch.testing.assert_close(torch.compile(run, backend="aot_eager")(x), run(x))
