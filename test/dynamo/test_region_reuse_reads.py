@@ -49,7 +49,7 @@ def run_layers(layers, x, state):
 
 
 def leaves(state):
-    if isinstance(state, (Slot, types.SimpleNamespace)):
+    if isinstance(state, Slot):
         return leaves(vars(state))
     if isinstance(state, dict):
         return {key: leaves(value) for key, value in state.items()}
@@ -123,7 +123,7 @@ REUSED = {
     "an item of a dict": (replace_item, lambda: dict(enumerate(tensors()))),
     "a tensor in a pool": (write_item, tensors),
     "a list of results": (collect, list),
-    "a stash": (stash, types.SimpleNamespace),
+    "a stash": (stash, Slot),
     "a missing attribute": (lambda layer, y, _: y * getattr(layer, "groups", 3), list),
     "a constant function": (lambda layer, y, _: y * two(), list),
     "a view": (lambda layer, y, _: torch.cat([y, y], 1)[:, 2:6], list),
@@ -236,7 +236,9 @@ def scaled_by_index(layer, y, state):
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_the_record_names_the_line_that_forced_each_trace(backend):
-    record = compare(stack(scaled_by_index)[:2], backend=backend)
+    layers = stack(scaled_by_index)
+    layers[2].index, layers[3].index = 0, 1  # newer releases inline a body that is called once
+    record = compare(layers, backend=backend)
     assert record["kind"] == ("region" if backend == "inductor" else "traces")
     (cause,) = record["causes"]
     assert "self.index, which is 1, not 0" in cause["cause"] and "index" in cause["advice"]
@@ -258,6 +260,10 @@ class Box:
         self.inside = inside
 
 
+def returning(n):
+    return lambda: n
+
+
 Pair = collections.namedtuple("Pair", "first second")
 
 # The value of most layers, that of the last one, and a test that tells them apart.
@@ -269,7 +275,7 @@ OBSERVATIONS = {
     "a bool for an int": (1, True, lambda v: isinstance(v, bool)),
     "a storage": (torch.ones(4)[:4], torch.ones(8)[:4], lambda v: v.untyped_storage().size() > 16),
     "a stride": (torch.ones(2, 2), torch.ones(2, 2).T, lambda v: v.stride(0) == 1),
-    "a copied int": (1, 2, lambda v: tuple([v])[0] == 2),
+    "a copied int": (1, 2, lambda v: tuple(reversed([v, 0]))[1] == 2),
     "a sum": (1, 2, lambda v: v + 1 == 3),
     "a range": (1, 2, lambda v: len(range(v)) == 2),
     "a slice": (1, 2, lambda v: len([5, 6, 7][:v]) == 2),
@@ -281,7 +287,7 @@ OBSERVATIONS = {
     "the order of keys": ({1: 0, 2: 0}, {2: 0, 1: 0}, lambda v: next(iter(v)) == 2),
     "all attributes": (Slot(), Slot(), lambda v: "extra" in v.__dict__),
     "an attribute": (Slot(), Slot(), lambda v: hasattr(v, "extra")),
-    "a closure": (*((lambda n: lambda: n)(n) for n in (1, 2)), lambda v: v() == 2),
+    "a closure": (*map(returning, (1, 2)), lambda v: v() == 2),
     "a default": (*((lambda n=n: n) for n in (1, 2)), lambda v: v() == 2),
     "a partial": (*(functools.partial(max, n) for n in (1, 2)), lambda v: v(0) == 2),
 }

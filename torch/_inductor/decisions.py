@@ -12,7 +12,7 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch._logging import getArtifactLogger, trace_structured
@@ -79,18 +79,18 @@ def recorded(graph: GraphLowering) -> list[Record]:
     return _pending.get(graph, [])
 
 
-def offer_traces(records: Sequence[Record]) -> Callable[[], None]:
-    """Has Dynamo's account of each region join the record that Inductor is about to publish.
+@contextlib.contextmanager
+def offering_traces(records: Sequence[Record]) -> Iterator[None]:
+    """Has Dynamo's account of each region join the record that Inductor publishes in the block.
 
-    Returns a function that publishes those that are left, as all are under another backend.
+    Those that are left, as all are under another backend, are published when it ends.
     """
     _offered.extend(records)
-
-    def publish_rest() -> None:
+    try:
+        yield
+    finally:
         rest, _offered[:] = _offered[:], []
-        publish(rest)
-
-    return publish_rest
+    publish(rest)
 
 
 def _with_traces(entry: Record) -> Record:

@@ -117,10 +117,6 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
     if not exporting:
         repeat_checkpoints_inside(gm)
     verify_boundaries(gm)
-    # Imported here because it needs Dynamo's variables, which import this file.
-    from .reuse.traces import report_traces
-
-    report_traces(tx)
 
 
 def _refuse_vmap_in_export(boundary: _Boundary) -> None:

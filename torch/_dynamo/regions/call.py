@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._higher_order_ops.regions.ambient import AmbientState
@@ -15,7 +15,7 @@ from torch._higher_order_ops.regions.refusals import (
     first_line,
     internal_error,
 )
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Proxy
 
 from .. import config, exc
 from .frame import frame_regions
@@ -23,6 +23,7 @@ from .inlining import keeping_safeguards, restart_inlined
 from .traced_values import snapshot_values
 
 if TYPE_CHECKING:
+    from ..output_graph import OutputGraph
     from ..symbolic_convert import InstructionTranslator
     from ..variables.base import VariableTracker
 
@@ -96,6 +97,27 @@ def reusing_traces(trace_call: TraceCall) -> TraceCall:
         return reuse_or_trace(lambda: trace_call(operator, tx, args, kwargs), tx, args, kwargs)
 
     return call
+
+
+def reporting_traces(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate the method by which Dynamo hands a graph to the backend."""
+
+    @functools.wraps(compile_graph)
+    def call(output: OutputGraph, *args: Any, **kwargs: Any) -> Any:
+        from .reuse.traces import reported_traces
+
+        with reported_traces(output):
+            return compile_graph(output, *args, **kwargs)
+
+    return call
+
+
+def inside_region(tx: InstructionTranslator, proxy: Proxy) -> Proxy:
+    """Return a proxy whose attributes, such as ``T``, are computed in the region being traced."""
+    tracer = tx.output.current_tracer
+    if frame_regions(tx).enclosing and tracer.parent is not None:
+        return tracer.maybe_lift_tracked_freevar_to_input(proxy)
+    return proxy
 
 
 def mark_body(body: GraphModule, tx: InstructionTranslator) -> None:

@@ -223,4 +223,10 @@ class Heap:
         """Return those that code can read without naming them, such as globals and classes."""
         named = variables.UserDefinedObjectVariable, variables.lists.BaseListVariable
         changed = [x for x in self.changed() if not (isinstance(x, named) or is_tensor(x))]
-        return list(map(self.thing, changed))
+        return [thing for thing in map(self.thing, changed) if not self._is_numbered(thing)]
+
+    def _is_numbered(self, thing: Any) -> bool:
+        """Return whether it is a dict that cannot be a namespace, since no key is a name."""
+        state = self.state(thing)
+        keys = [*thing, *(state.items or ())] if type(thing) is dict else []
+        return bool(keys) and not state.attributes and all(type(key) is int for key in keys)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._guards import Guard
 
 from ... import exc, variables
 from . import operations
@@ -54,6 +55,8 @@ class Observer:
         self.seen = Observations(tx)
         self.refusal: MustTrace | None = None
         self.inner_calls = 0
+        # Those at the first instruction. Some releases guard all arguments first, read or not.
+        self.first_guards: set[Guard] = set()
         self._heap = self.seen.heap
         self._frames: set[InstructionTranslatorBase] = set()
         # For each attribute that was loaded, in case it is called: it, its owner and its name.
@@ -72,6 +75,8 @@ class Observer:
     def step(self, tx: InstructionTranslatorBase, inst: Instruction) -> None:
         """Run an instruction."""
         if tx not in self._frames:
+            if not self._frames:
+                self.first_guards = set(tx.output.guards)
             self._frames.add(tx)
             function = vars(tx).get("funcvar")
             if isinstance(function, (variables.UserFunctionVariable, variables.UserMethodVariable)):

@@ -10,6 +10,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule
 
 from .causes import Cause, MustTrace
+from .heap import is_constant
 
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslatorBase
@@ -59,7 +60,7 @@ def tallies(tx: InstructionTranslatorBase) -> object:
         len(output.side_effects.tensor_hooks),
         len(output.backward_state),
         len(output.root_tx.debug_locals),
-        sum(not isinstance(value, GraphModule) for value in output.nn_modules.values()),
+        sum(not (isinstance(x, GraphModule) or is_constant(x)) for x in output.nn_modules.values()),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -53,7 +54,7 @@ class _Trace:
         self.traced = TracedCall(self.seen, node)
         for guard in output.guards:
             source = guard.originating_source
-            if guard not in earlier and source in output.input_source_to_var:
+            if guard not in observer.first_guards and source in output.input_source_to_var:
                 self.seen.use(output.input_source_to_var[source])
         self.guards = TracedGuards(output, earlier)
 
@@ -77,8 +78,8 @@ class _History:
     causes: list[MustTrace | None] = dataclasses.field(default_factory=list)  # of each trace
 
 
-def _histories(tx: Any) -> dict[int, _History]:
-    return vars(tx.output).setdefault("region_histories", {})
+def _histories(output: Any) -> dict[int, _History]:
+    return vars(output).setdefault("region_histories", {})
 
 
 def _last_call(tx: Any) -> Node:
@@ -101,7 +102,7 @@ def reuse_or_trace(
     if tx.output.export or is_keyed:
         return trace_region()
     region = frame_regions(tx).enclosing[-1]
-    history = _histories(tx).setdefault(region.identity, _History(region))
+    history = _histories(tx.output).setdefault(region.identity, _History(region))
     history.calls += 1
     call = plan = cause = None
     try:
@@ -201,12 +202,14 @@ def _verify(
     return result
 
 
-def report_traces(tx: Any) -> None:
-    """Put the traces of the graph's regions in the record of decisions."""
+def reported_traces(output: Any) -> contextlib.AbstractContextManager[None]:
+    """Put the traces of the graph's regions in the record of decisions, while it is compiled."""
+    if not _histories(output):
+        return contextlib.nullcontext()
     from torch._inductor import decisions
 
     records = []
-    for history in _histories(tx).values():
+    for history in _histories(output).values():
         causes = [
             {"cause": str(cause), "source": cause.line, "advice": cause.cause.value}
             for cause in history.causes
@@ -214,4 +217,4 @@ def report_traces(tx: Any) -> None:
         ]
         counts = {"calls": history.calls, "traced": len(history.causes)}
         records.append({"kind": "traces", "name": history.region.name, **counts, "causes": causes})
-    tx.output.add_cleanup_hook(decisions.offer_traces(records))
+    return decisions.offering_traces(records)
