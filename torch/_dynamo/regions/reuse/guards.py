@@ -93,7 +93,8 @@ class TracedGuards:
 
 def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:
     """Return the same guard on the other call's object, unless it would fail there."""
-    source, create, kind = guard.originating_source, guard.create_fn, guard.create_fn_name()
+    source, kind = guard.originating_source, guard.create_fn_name()
+    create: Any = guard.create_fn
     moved = roots.move(source)
     old, new = heap.value(source), heap.value(moved)
     keywords = getattr(create, "keywords", {})

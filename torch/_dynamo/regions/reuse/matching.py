@@ -112,7 +112,7 @@ class Match:
         use = self.seen.uses.get(id(a))
         if use is None and is_variable(old) and type_of(a) not in (tuple, types.MethodType):
             return
-        line = line or (use and use.line)
+        line = line or (use.line if use else None)
         if type_of(a) is not type_of(b) or (is_variable(a) != is_variable(b) and not is_tensor(a)):
             raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line)
         if is_variable(old) and is_variable(new):
@@ -172,6 +172,7 @@ class Match:
         old, before = use.thing, use.state.items
         if not (use.is_measured or use.is_read_whole or type_of(old) is not list):
             return  # at most, it was appended to
+        after: Any
         numbers = [key for key in use.keys if isinstance(key, Number)]
         if old is new and before is not None:
             after = (

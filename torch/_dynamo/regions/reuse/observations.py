@@ -25,6 +25,7 @@ from .heap import (
 )
 
 if TYPE_CHECKING:
+    from ...output_graph import SubgraphTracer
     from ...symbolic_convert import InstructionTranslatorBase
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -77,12 +78,13 @@ class Observations:
         self.numbers_by_source: dict[str, Number] = {}
         changed = map(self.heap.thing, self.heap.changed())
         self.before = {id(thing): self.heap.state(thing) for thing in changed}
-        tracer, self._versions = tx.output.current_tracer, {}
+        self._versions: dict[int, int] = {}
+        tracer: SubgraphTracer | None = tx.output.current_tracer
         while tracer is not None:
             values = filter(torch.is_tensor, map(value_of, tracer.graph.nodes))
             self._versions |= {id(x): x._version for x in values if not x.is_inference()}
             tracer = tracer.parent
-        self.scopes = self.heap.changed_scopes()
+        self.scopes: list[Any] = self.heap.changed_scopes()
         self.read_whole(self.scopes, with_attributes=True)
 
     def line(self) -> str:

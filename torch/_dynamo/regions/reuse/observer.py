@@ -96,7 +96,7 @@ class Observer:
             self._note(tx, kind, step)
             raise
         results = [x for x in tx.stack[-2:] if type(x) is not variables.misc.NullVariable]
-        step.result, step.has_inlined = (results or [None])[-1], len(self._frames) > frames
+        step.result, step.has_inlined = results[-1] if results else None, len(self._frames) > frames
         self._note(tx, kind, step)
 
     def _note(self, tx: InstructionTranslatorBase, kind: str, step: _Step) -> None:
@@ -303,7 +303,7 @@ class Observer:
     def _spread_call(self, step: _Step) -> None:
         callee, *packs = step.operands
         self._unpack(dataclasses.replace(step, operands=packs))
-        arguments = []
+        arguments: list[Any] = []
         for pack in (pack.realize() for pack in packs):
             items = items_of(pack)
             arguments += items.values() if isinstance(items, dict) else items or [pack]

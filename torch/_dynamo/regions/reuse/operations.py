@@ -176,6 +176,5 @@ COLLECTIONS = _names("""
 """)
 
 
-@functools.cache
 def is_among(kind: type, names: frozenset[str]) -> bool:
-    return any(base.__name__ in names for base in kind.__mro__)
+    return not names.isdisjoint(base.__name__ for base in kind.__mro__)

@@ -100,7 +100,7 @@ class Outcome:
             raise MustTrace(Cause.RESULT, "it changes a container in an unknown way", use.line)
         expected, stores = before.copy(), []
         for key in use.stored_keys:
-            position = key.value if isinstance(key, Number) else key
+            position: Any = key.value if isinstance(key, Number) else key
             is_there = position in after if type(after) is dict else -len(before) <= position
             if is_there and (type(after) is dict or position < len(before) == len(after)):
                 expected[position] = after[position]

@@ -42,7 +42,8 @@ def surroundings(tx: InstructionTranslatorBase) -> dict[str, object]:
 
 
 def _operators(tx: InstructionTranslatorBase) -> list[object]:
-    tracer, found = tx.output.current_tracer, []
+    tracer = tx.output.current_tracer
+    found: list[object] = []
     while tracer.parent is not None:
         target = tracer.source_target
         if target not in (tag_activation_checkpoint, torch.ops.higher_order.invoke_subgraph):
