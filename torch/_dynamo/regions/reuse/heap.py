@@ -217,6 +217,8 @@ class Heap:
                 else effects.is_modified(variable)
             )
             and not isinstance(variable.mutation_type, (AttributeMutationNew, ValueMutationNew))
+            # The stack of torch function modes has no name, and is part of the surroundings.
+            and type(variable.source) is not Source
         ]
 
     def changed_scopes(self) -> list[Any]:
