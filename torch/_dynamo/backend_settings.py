@@ -10,7 +10,15 @@ if TYPE_CHECKING:
 
 def backend_setting(output: OutputGraph, name: str) -> bool:
     """Return whether the backend of this compile has the setting on. Only Inductor has any."""
+    return bool(_settings(output).get(name))
+
+
+def is_inductor(output: OutputGraph) -> bool:
+    return "fallback_random" in _settings(output)
+
+
+def _settings(output: OutputGraph) -> dict[str, object]:
     if "backend_settings" not in vars(output):
         read = getattr(output.compiler_fn, "get_compiler_config", dict)
         vars(output)["backend_settings"] = read() or {}
-    return bool(vars(output)["backend_settings"].get(name))
+    return vars(output)["backend_settings"]

@@ -35,6 +35,7 @@ from ..backend_settings import backend_setting
 from .checkpoints import repeat_checkpoints_inside
 from .frame import frame_regions
 from .inlining import restart_inlined
+from .lifting import lift_differing_floats
 from .sharing import SharedBodies
 from .traced_values import restore_values
 from .trial_runs import inputs_without_gradient, needs_gradient, writes_and_effects
@@ -93,6 +94,8 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
     assert fake_mode is not None
     exporting = strict_export or torch.compiler.is_exporting()
     is_for_cpp = exporting or backend_setting(tx.output, "cpp_wrapper")
+    if not exporting:
+        lift_differing_floats(gm, tx.output)
     shared = SharedBodies(fake_mode, exporting, strict_export)
     # Tracing cond or a loop runs the regions in it, which caches them with their old boundaries.
     tx.output.tracing_context.hop_dispatch_set_cache = torch._guards.HopDispatchSetCache()

@@ -10,7 +10,8 @@ Guards do not say all that a trace depended on, so reuse does not rest on them.
 2. ``outcome`` notes what the call returned and stored, in terms of the body's results.
 3. ``matching`` pairs the objects of a later call one to one with those that were used, and compares
    what was read. A number such as ``layer_idx`` may differ if it only picked an item from a shared
-   container, or was only tested, with the same answer.
+   container, or was only tested, with the same answer. A float may also have gone into one of the
+   body's ``literals``. The call then gets a copy of the body, until ``lifting`` merges the copies.
 4. ``guards`` moves the trace's guards onto the later call's objects, and ``emission`` adds the
    call to the graph.
 

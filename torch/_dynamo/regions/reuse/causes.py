@@ -9,7 +9,7 @@ class Cause(enum.Enum):
     """Each value is the advice."""
 
     DIFFERS = "Make it equal in all calls, or use it outside the region."
-    NUMBER = "Use it only as an index into a list or a dict, or hold it in a tensor."
+    NUMBER = "Use it only as an index, a rate or a factor, or hold it in a tensor."
     TENSOR = "Give each call tensors of one shape, layout, dtype and requires_grad."
     SHARING = "Pass each object in one way, and share it in all calls or in none."
     MODE = "Switch the mode around all of the calls."

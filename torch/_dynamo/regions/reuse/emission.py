@@ -18,15 +18,18 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._higher_order_ops.regions.options import OPTIONS, annotate_call
+from torch._higher_order_ops.regions.surgery import copy_body
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node, Proxy
+from torch.fx import GraphModule, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...variables.builder import wrap_fx_proxy
+from ..literals import literal_in, literals_of
 from .causes import Cause, MustTrace
+from .heap import same_constant
 from .matching import Match
-from .observations import Observations, Use
+from .observations import Number, Observations, Use
 
 if TYPE_CHECKING:
     from ...output_graph import OutputGraph
@@ -53,7 +56,8 @@ class TracedCall:
     def __init__(self, seen: Observations, call: Node) -> None:
         output = seen.heap.output
         self.call, self.identifier = call, identifier_of(call)
-        self._body = output.nn_modules[self.identifier]
+        self.body = output.nn_modules[self.identifier]
+        self._literals = self._find_literals(seen)
         origins = [outermost(output, node) for node in operands_of(call)]
         self.nodes = list(map(_node, origins))
         self._operands = [self._operand(seen, origin) for origin in origins]
@@ -66,12 +70,36 @@ class TracedCall:
         if any(given[position].requires_grad for position in self._written):
             raise MustTrace(Cause.OPERATION, "it writes to a tensor that needs a gradient")
         self._has_plain_results = _are_plain(self._results, storages(given))
-        nodes = [node for graph in graphs_in(self._body) for node in graph.graph.nodes]
+        nodes = [node for graph in graphs_in(self.body) for node in graph.graph.nodes]
         values = self._results if self._has_plain_results else list(map(value_of, nodes))
         # Only a size of one of its tensors is sure to be the same in a call that matches.
         tensors = list(filter(torch.is_tensor, given))
         if unbacked_symbols([*values, *given]) - unbacked_symbols(tensors):
             raise MustTrace(Cause.OPERATION, "it computes a size from data")
+
+    def _find_literals(self, seen: Observations) -> list[tuple[int, Number]]:
+        """Return each number with the position of its literal. The body may be an equal one."""
+        found = []
+        for literal, number in seen.literals:
+            graph = literal.node.graph
+            traced = [x.node for x in map(literal_in, graph.nodes) if x]
+            if literal.node not in traced or len(traced) != len(literals_of(self.body)):
+                raise MustTrace(Cause.NUMBER, "it passes a number to an op that it does not use")
+            found.append((traced.index(literal.node), number))
+        return found
+
+    def body_for(self, match: Match) -> GraphModule:
+        """Return the traced body, or a copy with the later call's floats."""
+        values = [(position, match.value(number)) for position, number in self._literals]
+        literals = literals_of(self.body) if values else []
+        if all(same_constant(literals[position].value, value) for position, value in values):
+            return self.body
+        copy = copy_body(self.body)
+        literals = literals_of(copy)
+        for position, value in values:
+            literals[position].assign(value)
+        copy.recompile()
+        return copy
 
     @staticmethod
     def _operand(seen: Observations, origin: Proxy | Node) -> Use | Proxy:
@@ -96,7 +124,7 @@ class TracedCall:
                     raise MustTrace(Cause.DIFFERS, f"{source.name} is another object")
         return [match.variable(x).proxy if isinstance(x, Use) else x for x in self._operands]
 
-    def emit(self, tx: Any, operands: list[Proxy]) -> Callable[[int], Any]:
+    def emit(self, tx: Any, body: GraphModule, operands: list[Proxy]) -> Callable[[int], Any]:
         """Add the call. Return a function that gives the variable of a result."""
         given = [value_of(operand.node) for operand in operands]
         with tx.fake_mode, enable_python_dispatcher(), torch._C.DisableTorchFunction():
@@ -105,9 +133,11 @@ class TracedCall:
                 for position in self._written:  # so Dynamo forgets what item() gave for it
                     torch.autograd.graph.increment_version(given[position])
             else:
-                values = list(self._body(*given))
-        body = tx.output.create_proxy("get_attr", self.identifier, (), {})
-        arguments = body, self.identifier, *operands
+                values = list(body(*given))
+        name = (
+            self.identifier if body is self.body else tx.output.install_subgraph("subgraph", body)
+        )
+        arguments = tx.output.create_proxy("get_attr", name, (), {}), name, *operands
         call = tx.output.create_proxy("call_function", self.call.target, arguments, {})
         call.node.meta["example_value"] = tuple(values)
         if (options := self.call.meta.get("custom", {}).get(OPTIONS)) is not None:

@@ -31,7 +31,7 @@ from .heap import (
     tensor_metadata,
     type_of,
 )
-from .observations import Number, Observations, Use
+from .observations import Computed, Number, Observations, Use
 
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslator
@@ -95,6 +95,8 @@ class Match:
 
     def value(self, key: Any) -> Any:
         """Return what a number or a constant is in the later call."""
+        if isinstance(key, Computed):
+            return _answer(key.function, list(map(self.value, key.operands)))
         return self.numbers.setdefault(key, key.value) if isinstance(key, Number) else key
 
     def _pair(self, old: Any, new: Any, path: str, line: str | None) -> None:
@@ -244,7 +246,8 @@ class Match:
                 raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", at)
             is_number = number and same_constant(number.value, a) and type(a) is type(b)
             if number and is_number and not use.is_read_whole:
-                if self.numbers.setdefault(number, b) != b or (number.pinned_at and a != b):
+                is_consistent = same_constant(self.numbers.setdefault(number, b), b)
+                if not is_consistent or (number.pinned_at and not same_constant(a, b)):
                     text = f"it uses the value of {where}, which is {b!r}, not {a!r}"
                     raise MustTrace(Cause.NUMBER, text, number.pinned_at or at)
             else:
@@ -282,7 +285,7 @@ class Match:
             new = list(map(self.value, test.operands))
             if not same_constant(_answer(test.function, old), _answer(test.function, new)):
                 name = next(x.source.name for x in test.operands if isinstance(x, Number))
-                text = f"a test of {name.rpartition('.')[2]} has another answer"
+                text = f"what it computes from {name.rpartition('.')[2]} has another answer"
                 raise MustTrace(Cause.DIFFERS, text, test.line)
 
     def _check_source(self, use: Use) -> None:
@@ -313,7 +316,7 @@ class Match:
         self._bind("memory", frozenset(storages(old)), frozenset(storages(new)), name, use.line)
 
     def free_sources(self) -> list[Source]:
-        return [number.source for number, new in self.numbers.items() if new != number.value]
+        return [n.source for n, new in self.numbers.items() if not same_constant(new, n.value)]
 
 
 def _show(thing: Any) -> str:

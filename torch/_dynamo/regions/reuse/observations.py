@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -27,17 +27,26 @@ from .heap import (
 if TYPE_CHECKING:
     from ...output_graph import SubgraphTracer
     from ...symbolic_convert import InstructionTranslatorBase
+    from ..literals import Literal
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 @dataclasses.dataclass(eq=False)
 class Number:
-    """An int or a string that was read from an attribute, and may differ in another call."""
+    """A number or a string that was read from an attribute, and may differ in another call."""
 
-    value: int | str
+    value: int | float | str
     source: Source
     pinned_at: str | None = None  # the line that made use of its very value
+
+
+@dataclasses.dataclass(eq=False)
+class Computed(Number):
+    """A number that was computed from others. Its source is that of the first of them."""
+
+    function: Any = None
+    operands: Sequence[Any] = ()  # numbers and constants
 
 
 class Test(NamedTuple):
@@ -76,6 +85,9 @@ class Observations:
         self.tests: list[Test] = []
         self.numbers: dict[tuple[int, str], Number] = {}  # by the owner's id and the name
         self.numbers_by_source: dict[str, Number] = {}
+        # By the id of the variable, which is held so that the id stays its own.
+        self.computed: dict[int, tuple[Computed, Any]] = {}
+        self.literals: list[tuple[Literal, Number]] = []  # where numbers went into the graph
         changed = map(self.heap.thing, self.heap.changed())
         self.before = {id(thing): self.heap.state(thing) for thing in changed}
         self._versions: dict[int, int] = {}
@@ -117,12 +129,16 @@ class Observations:
         return not value.is_inference() and value._version != self._versions.get(id(value), 0)
 
     def number(self, variable: Any) -> Number | None:
+        if id(variable) in self.computed:
+            return self.computed[id(variable)][0]
         source = variable.source if is_variable(variable) else None
         return self.numbers_by_source.get(source.name) if source else None
 
     def pin(self, number: Number | None) -> None:
         if number is not None and number.pinned_at is None:
             number.pinned_at = self.line()
+            if isinstance(number, Computed):
+                self.tests.append(Test(lambda value: value, [number], number.pinned_at))
 
     def read_whole(self, variables: Iterable[Any], with_attributes: bool = False) -> list[Use]:
         """Note that these values matter with all that they contain. Return their records."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import operator
 import types
 from collections.abc import Sequence
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._guards import Guard
+from torch.fx import Graph, Node
 
 from ... import exc, variables
+from ..literals import literal_in
 from . import operations
 from .causes import Cause, MustTrace
 from .heap import (
@@ -24,10 +27,11 @@ from .heap import (
     is_tensor,
     is_variable,
     items_of,
+    same_constant,
     type_of,
     values_in,
 )
-from .observations import Number, Observations, Test, Use
+from .observations import Computed, Number, Observations, Test, Use
 from .operations import is_among
 
 if TYPE_CHECKING:
@@ -46,6 +50,7 @@ class _Step:
     operands: list[Any]
     result: Any = None  # the top of the stack, unless the instruction raised
     has_inlined: bool = False
+    last_node: Node | None = None  # of the region's graph, before the instruction
 
 
 class Observer:
@@ -58,6 +63,7 @@ class Observer:
         # Those at the first instruction. Some releases guard all arguments first, read or not.
         self.first_guards: set[Guard] = set()
         self._heap = self.seen.heap
+        self._graph: Graph | None = None  # the region's own
         self._frames: set[InstructionTranslatorBase] = set()
         # For each attribute that was loaded, in case it is called: it, its owner and its name.
         self._methods: dict[int, tuple[Any, Any, str]] = {}
@@ -77,6 +83,7 @@ class Observer:
         if tx not in self._frames:
             if not self._frames:
                 self.first_guards = set(tx.output.guards)
+                self._graph = tx.output.current_tracer.graph
             self._frames.add(tx)
             function = vars(tx).get("funcvar")
             if isinstance(function, (variables.UserFunctionVariable, variables.UserMethodVariable)):
@@ -87,6 +94,7 @@ class Observer:
         kind, count = operations.kind_of(inst) or ("unknown", 0)
         taken = tx.stack[len(tx.stack) - count :]
         step = _Step(inst, [x for x in taken if type(x) is not variables.misc.NullVariable])
+        step.last_node = self._graph and next(iter(reversed(self._graph.nodes)), None)
         self._note(tx, "before", step)
         frames = len(self._frames)
         try:
@@ -171,9 +179,43 @@ class Observer:
                 self._compute(step)
 
     def _arithmetic(self, step: _Step) -> None:
-        if not self._is_test(operations.test_of(step.inst), step.operands):
+        test, formula = operations.test_of(step.inst), operations.formula_of(step.inst)
+        if not (self._is_test(test, step.operands) or self._is_formula(formula, step)):
             is_text = type(self._heap.thing(step.operands[0])) is str
             self._format(step) if is_text else self._compute(step)
+
+    def _to_float(self, step: _Step) -> None:
+        if not self._is_formula(float, step):
+            self._compute(step)
+
+    def _is_formula(self, function: Any, step: _Step) -> bool:
+        """Note arithmetic on numbers, so that it can be done again on others."""
+        values = list(map(self._heap.thing, [*step.operands, step.result]))
+        numbers = list(map(self.seen.number, step.operands))
+        if not (function and any(numbers) and all(type(x) in (int, float) for x in values)):
+            return False
+        mixed = [number or value for number, value in zip(numbers, values, strict=False)]
+        source = next(filter(None, numbers)).source
+        # Dynamo may hand out one variable for equal constants, or an operand as the result.
+        own = self.seen.frame.stack[-1] = variables.ConstantVariable(values[-1])
+        self.seen.computed[id(own)] = Computed(values[-1], source, None, function, mixed), own
+        return True
+
+    def _follow_literal(self, step: _Step) -> None:
+        """Take a number that the step only wrote into a new node out of its operands."""
+        numbers = [x for x in step.operands if self.seen.number(x)]
+        if len(numbers) != 1 or step.has_inlined or self._graph is None:
+            return
+        made = [
+            *itertools.takewhile(lambda n: n is not step.last_node, reversed(self._graph.nodes))
+        ]
+        literal, number = len(made) == 1 and literal_in(made[0]), self.seen.number(numbers[0])
+        others = [x for x in step.operands if x is not numbers[0]]
+        is_only_float = not any(type(self._heap.thing(x)) is float for x in others)
+        if literal and number and is_only_float and same_constant(literal.value, number.value):
+            self.seen.literals.append((literal, number))
+            self.seen.tests.append(Test(literal.role.admits, [number], self.seen.line()))
+            step.operands = others
 
     def _is_test(self, function: Any, operands: Sequence[Any]) -> bool:
         """Note a function of constants, so that it can be run again on other numbers."""
@@ -187,6 +229,7 @@ class Observer:
         return True
 
     def _compute(self, step: _Step, name: str | None = None) -> list[Use]:
+        self._follow_literal(step)
         uses = self.seen.read_whole(step.operands)
         is_store = step.inst.opname.startswith("STORE_")
         if name not in operations.TENSOR_QUERIES and any(is_tensor(use.thing) for use in uses):
@@ -253,7 +296,7 @@ class Observer:
 
     def _note_number(self, use: Use, name: str, result: Any) -> None:
         value, slot = self._heap.thing(result), (id(use.thing), name)
-        if type(value) not in (int, str):
+        if type(value) not in (int, float, str):
             return
         number = self.seen.numbers.setdefault(slot, Number(value, result.source))
         # Its variable is known by its source from here on, so that must be its own.

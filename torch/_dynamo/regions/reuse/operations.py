@@ -102,6 +102,23 @@ _TESTS: dict[tuple[str, object], Any] = {
 }
 
 
+_FORMULAS: dict[tuple[str, object], Any] = {
+    key: function
+    for function, name, code in (
+        (operator.add, "ADD", 0),
+        (operator.mul, "MULTIPLY", 5),
+        (operator.sub, "SUBTRACT", 10),
+        (operator.truediv, "TRUE_DIVIDE", 11),
+    )
+    for key in (("BINARY_OP", code), (f"BINARY_{name}", None))
+}
+
+
+def formula_of(inst: Instruction) -> Any:
+    """Return the instruction as a function, if its result is followed into the graph."""
+    return _FORMULAS.get((inst.opname, inst.argval))
+
+
 def test_of(inst: Instruction) -> Any:
     """Return the instruction as a function, if it often gives one answer for many numbers."""
     if inst.opname == "CONTAINS_OP":
@@ -133,12 +150,13 @@ BUILTINS: dict[object, str] = {
     **dict.fromkeys((callable, isinstance, issubclass, super, type), "glance"),
     **dict.fromkeys((dict, enumerate, iter, list, map, next, reversed, tuple, zip), "rearrange"),
     **dict.fromkeys((filter, frozenset, functools.partial, range, set, slice), "rearrange"),
-    **dict.fromkeys((abs, all, any, complex, divmod, float, int, max, min), "compute"),
+    **dict.fromkeys((abs, all, any, complex, divmod, int, max, min), "compute"),
     **dict.fromkeys((pow, round, sorted, sum, functools.reduce), "compute"),
     **dict.fromkeys((format, repr, str), "format"),
     **{f: "compute" for f in (*vars(math).values(), *vars(operator).values()) if callable(f)},
     **{kind: "rearrange" for kind in vars(builtins).values() if _is_exception(kind)},
     bool: "truth",
+    float: "to_float",
     id: "address",
     len: "length",
     getattr: "get_by_name",

@@ -13,6 +13,7 @@ from torch.fx import Node, Proxy
 
 from ... import config, exc
 from ...utils import counters
+from ...variables.higher_order_ops import are_same_graph_modules
 from ..frame import Region, frame_regions
 from . import recording
 from .causes import Cause, MustTrace
@@ -173,16 +174,17 @@ def _emit(tx: InstructionTranslator, plan: _Plan) -> VariableTracker:
     trace = plan.trace
     trace.guards.install(tx.output, plan.match.roots, plan.guards)
     counters["compile_regions"]["reused_traces"] += 1
-    return trace.outcome.repeat(plan.match, trace.traced.emit(tx, plan.operands))
+    body = trace.traced.body_for(plan.match)
+    return trace.outcome.repeat(plan.match, trace.traced.emit(tx, body, plan.operands))
 
 
 def _verify(
     tx: Any, plan: _Plan, region: Region, call: Any, trace_region: Callable[[], VariableTracker]
 ) -> VariableTracker:
     """Trace a call that could be reused, and raise unless that gives what reuse would have."""
-    old = plan.trace
+    old, body = plan.trace, plan.trace.traced.body_for(plan.match)
     expected = {
-        "graph": old.traced.identifier,
+        "graph": True,
         "operands": [operand.node for operand in plan.operands],
         "results or stores": old.outcome.describe(plan.match),
     }
@@ -190,7 +192,8 @@ def _verify(
     if isinstance(new, MustTrace):
         difference = f"it cannot be reused: {new}"
     else:
-        found = new.traced.identifier, new.traced.nodes, new.outcome.describe()
+        is_same = are_same_graph_modules(region.name, body, new.traced.body, tx.fake_mode)
+        found = is_same or body is new.traced.body, new.traced.nodes, new.outcome.describe()
         parts = [name for name, x in zip(expected, found, strict=True) if expected[name] != x]
         difference = parts and f"it differs in its {parts[0]}"  # type: ignore[assignment]
     if difference:
