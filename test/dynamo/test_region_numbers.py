@@ -107,7 +107,7 @@ def test_verifying_agrees_with_the_changed_body():
 
 @pytest.mark.parametrize("body", ["drop path", "dropout"])
 def test_rates_at_the_ends_take_their_own_path(body):
-    _, run = stack(BODIES[body], [0.5, 0.0, 0.2, 0.3, 1.0])
+    _, run = stack(BODIES[body], [0.5, 0.0, 0.0, 0.2, 0.3, 1.0, 1.0])
     compiled, bodies = compiled_counting(run)
     assert_matches_eager(run, example(), compiled=compiled)
     assert bodies == [3]

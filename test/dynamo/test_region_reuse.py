@@ -100,6 +100,28 @@ def test_a_function_of_intermediates_is_traced_once():
     assert reused() == DEPTH - 1
 
 
+def test_a_copy_of_forward_on_each_instance_is_traced_once():
+    layers, run = stack()
+    plain = Layer.forward.__marked_compile_region_fn__
+    for layer in layers:
+        own = types.FunctionType(plain.__code__, plain.__globals__)
+        layer.forward = types.MethodType(nested_compile_region(own), layer)
+    check(layers, run)
+    assert reused() == DEPTH - 1
+
+
+def test_a_variable_of_a_closure_that_the_caller_sets_is_seen():
+    scale, block = 1, nested_compile_region(lambda x: x.sin() * scale)
+
+    def run(x):
+        nonlocal scale
+        for scale in (2, 2, 3):  # noqa: B007
+            x = block(x)
+        return x
+
+    assert_matches_eager(run, torch.randn(4, requires_grad=True), backend="aot_eager")
+
+
 def test_weights_passed_as_arguments_are_not_mixed_up():
     block = nested_compile_region(lambda x, w: (x @ w).tanh())
 

@@ -1,9 +1,12 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch._higher_order_ops.regions.graphs import calls_by_body
 from torch._inductor import decisions
 from torch.compiler import nested_compile_region as region
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     isolated,  # noqa: F401
@@ -67,6 +70,29 @@ def test_a_dtensor_result_that_wraps_an_input(mesh):
         return (wrapped * 2).to_local() + block(y, w)[1]
 
     assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
+
+
+@torch._dynamo.config.patch(strict_compile_regions=True)
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_tensor_parallel_layers_share_one_body(mesh, compiler):
+    layers = [nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)) for _ in range(5)]
+    for layer in layers:
+        parallelize_module(layer, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    block, bodies = region(lambda layer, x: x + layer(x)), []
+
+    def backend(gm, inputs):
+        bodies.extend(map(len, calls_by_body(gm).values()))
+        return torch._dynamo.lookup_backend(compiler)(gm, inputs)
+
+    def fn(x):
+        for layer in layers:
+            x = block(layer, x)
+        return x
+
+    assert_matches_eager(fn, torch.randn(3, 4, requires_grad=True), backend=backend)
+    assert bodies == [len(layers)]
 
 
 def assert_pairs_match_eager(fn):

@@ -20,6 +20,7 @@ from torch.fx import GraphModule, Proxy
 from .. import config, exc
 from .frame import frame_regions
 from .inlining import keeping_safeguards, restart_inlined
+from .sharing import share_closures
 from .traced_values import snapshot_values
 
 if TYPE_CHECKING:
@@ -123,6 +124,7 @@ def inside_region(tx: InstructionTranslator, proxy: Proxy) -> Proxy:
 def mark_body(body: GraphModule, tx: InstructionTranslator) -> None:
     """Give a body that was just traced its ``RegionInfo``, before it is compared with others."""
     *around, region = frame_regions(tx).enclosing
+    share_closures(body, frame_regions(tx).closures)
     update_info(
         body,
         identity=region.identity,

@@ -35,6 +35,7 @@ class FrameRegions:
     # Those that are being traced, from the outermost on.
     enclosing: list[Region] = dataclasses.field(default_factory=list)
     in_repeated_block: bool = False
+    closures: list[types.FunctionType] = dataclasses.field(default_factory=list)
     recorded_causes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
 
     def region_for(self, variable: VariableTracker) -> Region:
@@ -53,10 +54,19 @@ class FrameRegions:
             function = getattr(function, "__wrapped__", function) if options else function
             function = function if isinstance(function, types.FunctionType) else type(function)
         for region in self.regions:
-            if region.function is function and region.options == options:
+            if (region.name, region.options) == (name, options) and _is_same(
+                region.function, function
+            ):
                 return region
         self.regions.append(Region(len(self.regions), name, options, function))
         return self.regions[-1]
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """Return whether two are one function, or copies of one, such as each instance may be given."""
+    if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
+        return a.__code__ is b.__code__ and a.__globals__ is b.__globals__
+    return a is b
 
 
 def frame_regions(tx: InstructionTranslatorBase) -> FrameRegions:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,23 @@ from .traced_values import traced_input_metadata
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
+
+
+def share_closures(body: GraphModule, known: list[types.FunctionType]) -> None:
+    """Have the body call the first of equal closures that Dynamo made, and add its new ones.
+
+    Older releases put a DTensor's placements into a new closure at each use.
+    """
+
+    def contents(function: types.FunctionType) -> list[object]:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        return [function.__code__, *(getattr(x, "value", x) for x in cells)]
+
+    for node in body.graph.nodes:
+        made = node.target
+        if isinstance(made, types.FunctionType) and made.__code__.co_name.endswith("_prim_types"):
+            node.target = next((f for f in known if contents(f) == contents(made)), made)
+            known += [made] if node.target is made else []
 
 
 def same_details(a: GraphModule, b: GraphModule) -> bool:

@@ -121,6 +121,9 @@ def _trace(trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]) 
         (fn,) = fn.args
 
     def on_plain_tensors(*inner: Any) -> tuple[Any, ...]:
+        if not torch.is_grad_enabled():
+            # A subclass made from one that needs a gradient would be detached in place.
+            inner = tuple(x.detach() if getattr(x, "requires_grad", False) else x for x in inner)
         outputs, rebuild = _flatten(with_node_meta(fn)(*rebuild_operands(iter(inner))))
         rebuilders.append(rebuild)
         return tuple(outputs)

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ... import variables
 from ...guards import _get_closure_vars
+from ...source import LocalCellSource
 from ...variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 from ...variables.tensor import SymNodeVariable
 from .causes import Cause, MustTrace
@@ -39,6 +40,12 @@ _COLLECTIONS = dict, list, set, collections.deque
 def is_variable(thing: object) -> bool:
     # isinstance would realize a lazy variable, and so add guards.
     return issubclass(type(thing), VariableTracker)
+
+
+def source_of(variable: Any) -> Source | None:
+    """Return a variable's source, unless it is one that has no name and takes no guards."""
+    source = variable.source if is_variable(variable) else None
+    return None if isinstance(source, LocalCellSource) else source
 
 
 def is_constant(thing: Any) -> bool:
@@ -97,7 +104,7 @@ def tensor_metadata(value: Any) -> tuple[Any, ...]:
     elif value.constant is not None:  # Dynamo may have computed with its values
         inner = repr(value.constant.tolist())
     sizes = tuple(map(str, (*value.shape, *value.stride(), value.storage_offset())))
-    flags = value.requires_grad, value.is_leaf, value.is_conj(), value.is_neg()
+    flags = value.requires_grad, value.is_conj(), value.is_neg()
     return type(value), value.dtype, value.device, sizes, flags, value.is_inference(), inner
 
 

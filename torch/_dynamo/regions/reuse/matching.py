@@ -28,6 +28,7 @@ from .heap import (
     is_variable,
     items_of,
     same_constant,
+    source_of,
     tensor_metadata,
     type_of,
 )
@@ -67,7 +68,7 @@ class Match:
         scopes = set(map(id, self.seen.scopes))
         for key, use in self.seen.uses.items():
             if key not in self._partners and (key in scopes or not is_variable(use.thing)):
-                source = use.variable and use.variable.source
+                source = source_of(use.variable)
                 name = source.name if source else f"a {type_of(use.thing).__name__}"
                 self._pair(use.thing, use.thing, name, use.line)
                 self._pair_picks()
@@ -119,7 +120,7 @@ class Match:
             raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line)
         if is_variable(old) and is_variable(new):
             self._variables.setdefault(id(a), new)
-            self.roots.add(old.source, new.source)
+            self.roots.add(source_of(old), source_of(new))
         if is_placement(a):
             if a != b:
                 raise MustTrace(Cause.DIFFERS, f"{path} is {b}, not {a}", line)
@@ -285,7 +286,7 @@ class Match:
             new = list(map(self.value, test.operands))
             if not same_constant(_answer(test.function, old), _answer(test.function, new)):
                 name = next(x.source.name for x in test.operands if isinstance(x, Number))
-                text = f"what it computes from {name.rpartition('.')[2]} has another answer"
+                text = f"a test of {name.rpartition('.')[2]}, or a use of it, has another answer"
                 raise MustTrace(Cause.DIFFERS, text, test.line)
 
     def _check_source(self, use: Use) -> None:

@@ -20,6 +20,7 @@ from .heap import (
     is_tensor,
     is_variable,
     items_of,
+    source_of,
     tensor_metadata,
     values_in,
 )
@@ -131,7 +132,7 @@ class Observations:
     def number(self, variable: Any) -> Number | None:
         if id(variable) in self.computed:
             return self.computed[id(variable)][0]
-        source = variable.source if is_variable(variable) else None
+        source = source_of(variable)
         return self.numbers_by_source.get(source.name) if source else None
 
     def pin(self, number: Number | None) -> None:

@@ -128,7 +128,7 @@ def test_of(inst: Instruction) -> Any:
 
 # What tensor_metadata covers, and views.
 TENSOR_ATTRIBUTES = _names("""
-    H T __class__ data device dtype imag is_cpu is_cuda is_leaf is_meta is_mkldnn is_mps is_nested
+    H T __class__ data device dtype imag is_cpu is_cuda is_meta is_mkldnn is_mps is_nested
     is_quantized is_sparse is_xpu itemsize layout mH mT nbytes ndim real requires_grad shape
 """)
 # Methods and functions that may give a constant for a tensor.
