@@ -283,6 +283,25 @@ def test_a_buffer_that_a_reused_call_updates_is_read_again():
     assert reused() == DEPTH - 1
 
 
+@pytest.mark.parametrize(
+    ("body", "count"),
+    [
+        (lambda layer, y: y + layer.count, DEPTH - 1),
+        (lambda layer, y: y * layer.count.item(), None),
+        (lambda layer, y: y if layer.count.item() > 2 else -y, 0),
+    ],
+    ids=["as a tensor", "as a number", "in a test"],
+)
+def test_an_integer_scalar_is_not_taken_for_another_layers(body, count):
+    layers, run = stack(body)
+    for layer in layers:
+        layer.count = torch.tensor(layer.layer_idx)
+    with torch._dynamo.config.patch(capture_scalar_outputs=True), inlining_allowed():
+        compiled = torch.compile(run, backend="aot_eager")
+        check(layers, run, compiled, torch.randn(DEPTH, 4, requires_grad=True))
+    assert count in (None, reused())
+
+
 def test_one_call_updates_its_buffer_without_gradients_among_others_that_train():
     layers, _ = stack(counting)
 

@@ -2,10 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .output_graph import OutputGraph
+
+_later_backend: ContextVar[object] = ContextVar("later_backend", default=None)
+
+
+def tracing_for_backend(compile_ahead: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function that captures a graph first, and only then gives it to ``backend``."""
+
+    @functools.wraps(compile_ahead)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(compile_ahead).bind(*args, **kwargs).arguments
+        token = _later_backend.set(arguments["backend"])
+        try:
+            return compile_ahead(*args, **kwargs)
+        finally:
+            _later_backend.reset(token)
+
+    return call
 
 
 def backend_setting(output: OutputGraph, name: str) -> bool:
@@ -19,6 +40,6 @@ def is_inductor(output: OutputGraph) -> bool:
 
 def _settings(output: OutputGraph) -> dict[str, object]:
     if "backend_settings" not in vars(output):
-        read = getattr(output.compiler_fn, "get_compiler_config", dict)
+        read = getattr(_later_backend.get() or output.compiler_fn, "get_compiler_config", dict)
         vars(output)["backend_settings"] = read() or {}
     return vars(output)["backend_settings"]

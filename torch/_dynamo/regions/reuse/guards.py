@@ -8,10 +8,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.utils._pytree as pytree
 from torch._guards import Guard, Source
+from torch._higher_order_ops.regions.graphs import graphs_in, value_of
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ...guards import GuardBuilder, install_guard
-from ...source import TensorPropertySource
+from ...source import CallMethodItemSource, TensorPropertySource
 from .causes import Cause, MustTrace
 from .heap import MISSING, Heap, is_constant, same_constant
 
@@ -57,13 +61,10 @@ class Roots:
 class TracedGuards:
     """The frame's guards at the end of a trace."""
 
-    def __init__(self, output: OutputGraph, earlier: set[Guard]) -> None:
+    def __init__(self, output: OutputGraph, earlier: set[Guard], body: GraphModule) -> None:
         self._all, self._earlier = list(output.guards), earlier
         self._ordered = list(output.guard_on_key_order)
-        fakes = output.tracked_fakes
-        self._dynamic = [
-            x.source for x in fakes if isinstance(x.fake, (torch.SymInt, torch.SymFloat))
-        ]
+        self._dynamic = _dynamic_sources(output, body)
         self._under: dict[frozenset[str], list[Guard]] = {}
 
     def moved(self, heap: Heap, roots: Roots, free: Iterable[Source]) -> list[Guard]:
@@ -89,6 +90,25 @@ class TracedGuards:
     def install(self, output: OutputGraph, roots: Roots, guards: list[Guard]) -> None:
         install_guard(*guards)
         output.guard_on_key_order.update(map(roots.move, filter(roots.covers, self._ordered)))
+
+
+def _dynamic_sources(output: OutputGraph, body: GraphModule) -> list[Source]:
+    """Return the sources of the symbols that the trace may have depended on."""
+    symbolic = torch.SymInt, torch.SymFloat
+    numbers = [x for x in output.tracked_fakes if isinstance(x.fake, symbolic)]
+    if not any(isinstance(x.source, CallMethodItemSource) for x in numbers):
+        return [x.source for x in numbers]
+    # A scalar tensor on the host gets a symbol for its value, whether or not anything reads that.
+    values = [value_of(node) for graph in graphs_in(body) for node in graph.graph.nodes]
+    leaves = [x for x in pytree.tree_leaves(values) if isinstance(x, (*symbolic, torch.Tensor))]
+    used = set(free_symbols(leaves)).union(*(g.expr.free_symbols for g in output.shape_env.guards))
+    return [
+        x.source
+        for x in numbers
+        if not isinstance(x.source, CallMethodItemSource)
+        or not x.fake.node.expr.is_Symbol  # type: ignore[union-attr]
+        or x.fake.node.expr in used  # type: ignore[union-attr]
+    ]
 
 
 def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:

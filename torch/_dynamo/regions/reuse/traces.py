@@ -57,7 +57,7 @@ class _Trace:
             source = guard.originating_source
             if guard not in observer.first_guards and source in output.input_source_to_var:
                 self.seen.use(output.input_source_to_var[source])
-        self.guards = TracedGuards(output, earlier)
+        self.guards = TracedGuards(output, earlier, self.traced.body)
 
 
 @dataclasses.dataclass
