@@ -1,0 +1,130 @@
+"""Seconds to the first step under mode="regional", cold and warm, against stock's ways.
+
+Without a GPU the models are narrow, which shows that the script works and no more.
+"""
+
+from __future__ import annotations
+
+import json
+import resource
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import common
+import torch
+from decode_models import SHAPES
+
+ON_GPU = torch.cuda.is_available()
+SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8, "vocab_size": 256}
+LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 5632}
+LLAMA |= {"num_attention_heads": 32, "num_hidden_layers": 32}
+MODELS = {"train": LLAMA, "decode": SHAPES["Qwen3-0.6B"]}
+# The first way of each job is its baseline.
+WAYS = {"train": ["each layer", "whole model", "regional"], "decode": ["whole model", "regional"]}
+DEPTHS = [(32, {}), (80, {}), (80, SMALL), (800, SMALL)]
+
+
+def training_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
+    tokens = torch.randint(256, (4, 1024 if ON_GPU else 8), device=model.device)
+
+    def loss() -> torch.Tensor:
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    with torch.no_grad():
+        expected = loss()
+    if way == "each layer":
+        for layer in model.model.layers:
+            layer.compile()
+    compiled = loss if way == "each layer" else compile_whole(loss, way)
+
+    def step() -> torch.Tensor:
+        model.zero_grad()
+        (result := compiled()).backward()
+        return result.detach()
+
+    return step, expected
+
+
+def decoding_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
+    import transformers
+
+    torch.set_grad_enabled(False)
+    prompt = torch.randint(256, (1, 128), device=model.eval().device)
+    cache, control = (transformers.StaticCache(model.config, max_cache_len=512) for _ in range(2))
+    for filled in (cache, control):
+        model(prompt, past_key_values=filled)
+    token, position = prompt[:, -1:].clone(), torch.full_like(prompt[:, -1:], 128)
+
+    def logits(own: Any) -> torch.Tensor:
+        return model(token, position_ids=position, past_key_values=own).logits
+
+    compiled = compile_whole(logits, way)
+    return lambda: compiled(cache), logits(control)
+
+
+def compile_whole(fn: Any, way: str) -> Any:
+    mode = "regional" if way == "regional" else None
+    return torch.compile(fn, fullgraph=True, dynamic=False, mode=mode)
+
+
+def child(job: str, way: str, sizes: dict[str, Any]) -> None:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**MODELS[job] | ({} if ON_GPU else SMALL) | sizes)
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    step, expected = (training_step if job == "train" else decoding_step)(model, way)
+    before, results = peak_host_gib(), []
+    first = common.wall_seconds(lambda: results.append(step().float()), 1)
+    assert (results[0] - expected).norm() < 0.05 * expected.float().norm()
+    best = min(common.wall_seconds(step, 3) for _ in range(8))
+    common.reply({"first": first, "step": best, "memory": peak_host_gib() - before})
+
+
+def peak_host_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def starts(job: str, way: str, sizes: dict[str, Any], count: int) -> list[dict[str, float]]:
+    """One process after another, on the same caches. Nothing else runs meanwhile."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
+        order = json.dumps([job, way, sizes])
+        return [
+            common.answer(common.start(order, stock=way != "regional", **caches))
+            for _ in range(count)
+        ]
+
+
+def compare(job: str) -> None:
+    results = {way: starts(job, way, {}, 2) for way in WAYS[job]}
+    whole, rows = min(run["step"] for run in results["whole model"]), []
+    for way, runs in results.items():
+        pairs = zip(runs, results[WAYS[job][0]], strict=True)
+        firsts = [f"{a['first']:.1f} ({a['first'] / b['first']:.2f})" for a, b in pairs]
+        step = min(run["step"] for run in runs)
+        who = "ours" if way == "regional" else "stock"
+        rows.append([way, who, *firsts, f"{step * 1e3:.2f} ({step / whole:.3f})"])
+    firsts = ["cold, s (/ first row)", "warm, s (/ first row)"]
+    common.table([job, "torch", *firsts, "step, ms (/ whole model)"], rows)
+
+
+def depth() -> None:
+    rows = []
+    for layers, sizes in DEPTHS:
+        (run,) = starts("train", "regional", sizes | {"num_hidden_layers": layers}, 1)
+        hidden = (MODELS["train"] | ({} if ON_GPU else SMALL) | sizes)["hidden_size"]
+        rows.append([hidden, layers, f"{run['first']:.1f}", f"{run['memory']:.2f}"])
+    common.table(["hidden size", "layers", "cold, s", "host memory added, GiB"], rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] and sys.argv[1].startswith("["):
+        child(*json.loads(sys.argv[1]))
+    else:
+        print(f"{common.hardware()}\n")
+        for part in sys.argv[1:] or [*WAYS, "depth"]:
+            depth() if part == "depth" else compare(part)
