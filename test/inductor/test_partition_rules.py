@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 from torch import Tensor
@@ -14,7 +12,6 @@ from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
-    graph_caches,
     isolated,  # noqa: F401
     partitioned_on_cpu,
     run_script,
@@ -223,7 +220,7 @@ def test_without_cuda_graphs_no_rule_is_asked_and_the_code_is_the_same():
 
 
 @pytest.mark.slow
-def test_rules_are_in_the_cache_keys_in_every_process(tmp_path):
+def test_another_process_is_served_by_its_own_rule(tmp_path):
     source = """
         import sys, torch
         from torch._dynamo.utils import counters
@@ -244,15 +241,6 @@ def test_rules_are_in_the_cache_keys_in_every_process(tmp_path):
     """
     assert run_script(tmp_path, source, "8") == "1 0;"
     assert run_script(tmp_path, source, "2", "8") == "2 0; 1 1;"
-
-
-def test_a_rule_without_a_fingerprint_bypasses_the_caches(partitions):
-    op, lock = define_op(double), threading.Lock()
-    register_should_partition_rule(op, lambda x: lock.locked())
-    with graph_caches():
-        torch.compile(lambda x: op(x.sin()))(torch.randn(4))
-    assert counters["inductor"]["fxgraph_cache_bypass"] == 1
-    assert counters["aot_autograd"]["autograd_cache_bypass"] == 1
 
 
 @torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)

@@ -167,14 +167,20 @@ def test_show_export_clear_and_import(store, tuning, tmp_path):
     stored, file = [store.add(result(n)) for n in range(3)], tmp_path / "tuned results.json"
     assert "lib::op(x=float32[2])" in tuning("show")[1]
     assert tuning("export", file)[0] == 0
-    revisions = [store.revision()]
     assert "Removed 3" in tuning("clear")[1] and store.all() == []
     assert tuning("export", file)[0] == 1  # and the file is kept
     for new in (3, 0):
-        revisions.append(store.revision())
         assert f"Imported 3 results, {new} of them new" in tuning("import", file)[1]
-    # Graphs cached before a clear or an import are not served after it.
-    assert store.all() == stored and len(set(revisions)) == 3 and store.revision() == revisions[-1]
+    assert store.all() == stored
+
+
+def test_what_export_writes_import_reads(store, tuning, tmp_path, monkeypatch):
+    stored, file = [store.add(result()), store.add(result(1, device="Other GPU"))], tmp_path / "all"
+    monkeypatch.setattr(results, "MAX_BYTES", len(results.dumps(stored)) - 1)
+    assert tuning("export", file)[0] == tuning("clear")[0] == tuning("import", file)[0] == 0
+    assert store.all() == stored
+    monkeypatch.setattr(results, "MAX_BYTES", file.stat().st_size - 1)
+    assert tuning("export", file)[0] == tuning("export", tmp_path)[0] == 1
 
 
 def test_format_version_1_opens(tmp_path):
@@ -207,7 +213,7 @@ def test_a_file_that_an_editor_saved_reads_the_same(tmp_path, save):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (lambda: results.dumps([result(), result(1, device="Other GPU")]), "tuned on Other GPU"),
+        (lambda: results.dumps([result(1, device="Other GPU")]), "tuned on Other GPU"),
         (
             lambda: results.dumps([result()]).replace('"version": 1', '"version": 2'),
             "format version 2",
@@ -253,6 +259,7 @@ def test_tune_once_and_deploy_in_another_process(tmp_path, tuning, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR", str(tmp_path / "deployed"))
     tuning("import", tmp_path / "results.json")
     deployed = {"TORCHINDUCTOR_CUSTOM_OP_TUNING_STORED_ONLY": "1", "PYTHONHASHSEED": "2"}
+    deployed["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
     assert run_script(tmp_path, source, **deployed) == "stored"
 
 

@@ -120,6 +120,10 @@ def publish(records: Sequence[Record]) -> None:
     )
 
 
+def publish_for(graph: GraphLowering) -> None:
+    publish(recorded(graph))
+
+
 def describe(entry: Record) -> str:
     lines = {
         "region": _region,

@@ -1,11 +1,13 @@
 """Content hashes of user functions and values, for the compile caches.
 
 Pickle names a function and ignores what it does. A fingerprint covers its code, defaults,
-closure and the globals that it reads, and is the same in every process.
+closure and the globals that it names, and is the same in every process. That need not be all that
+it depends on: see ``self_contained``, and Note [Premises of a cached graph].
 """
 
 from __future__ import annotations
 
+import ctypes
 import dis
 import enum
 import functools
@@ -22,15 +24,14 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OperatorBase, OpOverloadPacket
 
-log = logging.getLogger(__name__)
-
 # Their versions are in the cache keys already, so a name identifies their code.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "triton", "sympy", "numpy", "typing_extensions"}
-_LITERALS = (
-    *(type(None), type(...), bool, int, float, complex, str, bytes, range, enum.Enum),
+LITERALS = (
+    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl"}
+_CLASS_BOOKKEEPING |= {"__annotate_func__"}
 _MAX_TOKENS = 200_000
 _MAX_TENSOR_BYTES = 16 << 20
 
@@ -54,27 +55,10 @@ def fingerprint(value: object, *, state: bool = True) -> str:
     return hashlib.sha256(repr(describe(value, state=state)).encode()).hexdigest()
 
 
-def cache_key_part(what: str, value: object) -> str:
-    """The fingerprint, or an exception on which the graph caches step aside."""
-    try:
-        return fingerprint(value)
-    except NotFingerprintable as error:
-        from .codecache import BypassFxGraphCache
-
-        reason = f"{what} cannot be fingerprinted: {error}"
-        _log_bypass(reason)
-        raise BypassFxGraphCache(reason) from None
-
-
-@functools.cache
-def _log_bypass(reason: str) -> None:
-    log.warning("Compiled graphs will not be cached, because %s", reason)
-
-
 def tensor_digest(tensor: torch.Tensor) -> str:
     with torch.utils._python_dispatch._disable_current_modes():
-        data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).clone()
-    digest = hashlib.sha256(bytes(data.untyped_storage())).hexdigest()
+        data = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    digest = hashlib.sha256(ctypes.string_at(data.data_ptr(), data.nbytes)).hexdigest()
     return f"{tensor.dtype}{tensor.shape}{tensor.stride()}{tensor.device.type}{digest}"
 
 
@@ -100,7 +84,7 @@ class _Walker:
         if len(self.tokens) > _MAX_TOKENS:
             raise NotFingerprintable("it refers to too much other code and data")
         self.tokens.append(type(value).__name__)
-        if isinstance(value, _LITERALS):
+        if isinstance(value, LITERALS):
             self.tokens.append(repr(value))
         elif isinstance(value, (OperatorBase, OpOverloadPacket, CustomOpDef, logging.Logger)):
             self.tokens.append(value.name if isinstance(value, logging.Logger) else str(value))
@@ -147,12 +131,12 @@ class _Walker:
         if is_library(fn.__globals__.get("__name__")):
             self.tokens.append(f"{fn.__module__}.{fn.__qualname__}")
             if "<" in fn.__code__.co_name or fn.__closure__:  # may wrap the user's own
-                self.each((fn.__code__, *_closure(fn)))
+                self.each((fn.__code__, *closure_of(fn)))
             return
         codes = list(nested_code(fn.__code__))
         names = tuple(dict.fromkeys(name for code in codes for name in code.co_names))
         self.each((fn.__code__, fn.__defaults__, *sorted((fn.__kwdefaults__ or {}).items())))
-        self.each(_closure(fn), names)
+        self.each(closure_of(fn), names)
         self.each(_globals_read(fn, codes), names)
         if self.state and {"environ", "getenv"} & set(names):
             texts = [text for code in codes for text in code.co_consts if isinstance(text, str)]
@@ -218,7 +202,7 @@ class _Walker:
             self.each(tuple(part) if isinstance(part, Iterator) else part for part in parts[1:])
 
 
-def _closure(fn: types.FunctionType) -> Iterator[object]:
+def closure_of(fn: types.FunctionType) -> Iterator[object]:
     for cell in fn.__closure__ or ():
         try:
             yield cell.cell_contents

@@ -10,11 +10,12 @@ import torch
 from torch._higher_order_ops.regions.graphs import graphs_in
 from torch._higher_order_ops.regions.options import SAFEGUARDS
 from torch._library.custom_ops import CustomOpDef
+from torch._library.utils import lookup_op
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from ..fingerprint import cache_key_part
+from .. import premises
 from ..op_arguments import bind
 from ..virtualized import V
 
@@ -97,9 +98,19 @@ def has_rule(op: object) -> bool:
 
 def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
     """Why the op's rule splits at this call, or None if it does not."""
-    rule = _custom_should_partition_fns[op]
+    arguments = bind(op, args, kwargs)
+    reason = _ask(op, arguments)
+    premises.note_question(_splits, op.name(), arguments, reason is not None)
+    return reason
+
+
+def _splits(op_name: str, arguments: dict[str, Any]) -> bool:
+    return _ask(lookup_op(op_name), arguments) is not None
+
+
+def _ask(op: OpOverload, arguments: Mapping[str, Any]) -> str | None:
+    rule, values = _custom_should_partition_fns[op], dict(arguments)
     name = getattr(rule, "__qualname__", None) or repr(rule)
-    values = bind(op, args, kwargs)
     kwargs = {a.name: values.pop(a.name) for a in op._schema.arguments if a.kwarg_only}
     try:
         with V.fake_mode:
@@ -122,12 +133,9 @@ def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return f"rule {name}" if verdict else None
 
 
-def cache_key() -> list[tuple[str, str]]:
-    """All rules: a graph does not show the ops that its backward or a decomposition will call."""
-    return sorted(
-        (str(op), cache_key_part(f"the partition rule for {op}", rule))
-        for op, rule in _custom_should_partition_fns.items()
-    )
+def cache_key() -> list[str]:
+    """Return the ops that have a rule. See Note [Premises of a cached graph] for the rules."""
+    return sorted(map(str, _custom_should_partition_fns))
 
 
 def is_from_uncaptured_region(node: Node) -> bool:

@@ -40,29 +40,39 @@ def export(store: Store, options: argparse.Namespace) -> None:
         raise InvalidResults(
             f"{store.directory} has no results to export. Run your program once to tune it."
         )
+    if len(text := results.dumps(chosen)) > results.MAX_BYTES:
+        raise InvalidResults(
+            f"the results take more than the {results.MAX_BYTES >> 20} MiB that import reads. "
+            f"Export one device's with --device, or copy {store.directory} itself."
+        )
+    if options.file.is_dir():
+        raise InvalidResults(f"{options.file} is a directory. Name a file, such as tuning.json.")
     temporary = options.file.with_name(f".{options.file.name}.{os.getpid()}.tmp")
-    temporary.write_text(results.dumps(chosen), encoding="utf-8")
+    temporary.write_text(text, encoding="utf-8")
     temporary.replace(options.file)
     print(f"Exported {len(chosen)} results to {options.file}")
 
 
 def import_(store: Store, options: argparse.Namespace) -> None:
     imported, devices = results.load(options.file), _devices()
-    if foreign := sorted({result.question.device for result in imported} - devices.keys()):
+    foreign = sorted({result.question.device for result in imported} - devices.keys())
+    if foreign and all(result.question.device in foreign for result in imported):
         raise InvalidResults(
             f"{options.file} was tuned on {' and '.join(foreign)}, but this machine has "
-            f"{' and '.join(devices)}. Tune on this kind of device, or export one device's "
-            "results with --device. Nothing was imported."
+            f"{' and '.join(devices)}. Tune on this kind of device. Nothing was imported."
         )
     changed = store.merge(imported)
     print(f"Imported {len(imported)} results, {changed} of them new, into {store.directory}")
     unused = {
         result.question.versions
         for result in imported
-        if result.question.versions != versions(devices[result.question.device])
+        if result.question.device in devices
+        and result.question.versions != versions(devices[result.question.device])
     }
     for other in sorted(unused):
         print(f"Those from {other} are kept, but only used with those versions.", file=sys.stderr)
+    for other in foreign:
+        print(f"Those from {other} are kept, but only used on that device.", file=sys.stderr)
 
 
 def clear(store: Store, options: argparse.Namespace) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._library.triton import triton_ops_to_kernels
 
 from .. import compat
 from ..virtualized import V
@@ -45,6 +46,15 @@ class Candidate:
 
 
 def configs_for(registration: Registration, call: Call) -> tuple[CustomOpConfig, ...]:
+    configs = _given_configs(registration, call)
+    # Untuned, a Triton op is inlined. That is the version to beat.
+    if registration.include_fallback and call.op.name() in triton_ops_to_kernels:
+        if not any(config.decomposition is None and not config.params for config in configs):
+            return *configs, CustomOpConfig()
+    return configs
+
+
+def _given_configs(registration: Registration, call: Call) -> tuple[CustomOpConfig, ...]:
     if registration.config_generator is None:
         return registration.configs
     tensors = {
@@ -77,7 +87,7 @@ def from_configs(
     for candidate_name, config in zip(names, configs, strict=True):
         fn, op_arguments = config.decomposition, None
         if fn is None:
-            fn = op_body(call.op) if trace_body else None
+            fn = op_body(call.op, call.device) if trace_body else None
             if fn is None or config.params.keys() <= call.arguments.keys():
                 op_arguments = {k: v for k, v in config.params.items() if not call.was_passed(k)}
         run = fn and functools.partial(call.invoke, with_traceable_launches(fn), config.params)

@@ -85,6 +85,8 @@ class Contest:
 
     def winner(self, baseline: str, min_speedup: float) -> str | None:
         remaining = self.remaining
+        if baseline in remaining and not self.seconds:
+            return baseline
         best = min(remaining, key=lambda name: self.seconds.get(name, 0.0), default=None)
         if baseline in self.seconds and best is not None:
             gains_enough = self.seconds[baseline] >= self.seconds[best] * min_speedup

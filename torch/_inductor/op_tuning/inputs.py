@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,15 +18,32 @@ _ZERO = range(1)
 _LONGEST_PERMUTATION = 1 << 24
 
 
+class Floats(enum.Enum):
+    """Each value is the words for it in a verdict."""
+
+    NORMAL = "on values of both signs"
+    POSITIVE = "on positive values"
+    FAR_FROM_ZERO = "on large positive values"
+    SMALL = "on small values"  # which show a missing epsilon
+    LARGE = "on large values"  # which show an overflow or a missing clamp
+
+    def fill(self, tensor: torch.Tensor) -> None:
+        small = 2**-8 if tensor.dtype == torch.float16 else 1e-3
+        if self in (Floats.POSITIVE, Floats.FAR_FROM_ZERO):
+            tensor.uniform_(*((0.1, 0.9) if self is Floats.POSITIVE else (20, 200)))
+        else:
+            tensor.normal_(0, {Floats.SMALL: small, Floats.LARGE: 30}.get(self, 1))
+
+
 @contextlib.contextmanager
-def private_random_state(device: torch.device) -> Iterator[None]:
+def private_random_state(device: torch.device, seed: int = 0) -> Iterator[None]:
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng(
         devices=[] if on_cpu else [device], device_type="cuda" if on_cpu else device.type
     ):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         if not on_cpu:
-            torch.get_device_module(device).manual_seed(0)
+            torch.get_device_module(device).manual_seed(seed)
         yield
 
 
@@ -41,16 +59,21 @@ def make_inputs(
     resolve: Resolve,
     generators: Mapping[str, InputGenerator],
     ranges: Mapping[int, range],
-    positive: bool = False,
+    floats: Floats = Floats.NORMAL,
+    only: int | None = None,
 ) -> list[Any]:
+    """With ``only``, the inputs at all other positions get normal floats."""
     inputs = []
     for position, (name, fake) in enumerate(zip(call.input_names, call.inputs, strict=True)):
-        value = make_value(fake, resolve, ranges.get(position, _ZERO), positive)
+        own = floats if only in (None, position) else Floats.NORMAL
+        value = make_value(fake, resolve, ranges.get(position, _ZERO), own)
         inputs.append(_generated(name, value, generators[name]) if name in generators else value)
     return inputs
 
 
-def make_value(fake: Any, resolve: Resolve, span: range = _ZERO, positive: bool = False) -> Any:
+def make_value(
+    fake: Any, resolve: Resolve, span: range = _ZERO, floats: Floats = Floats.NORMAL
+) -> Any:
     if not isinstance(fake, torch.Tensor):
         return resolve(fake)
     shape, strides = list(map(resolve, fake.shape)), list(map(resolve, fake.stride()))
@@ -61,7 +84,7 @@ def make_value(fake: Any, resolve: Resolve, span: range = _ZERO, positive: bool 
         # Types of one byte have no random kernels.
         dtype = fake.dtype if fake.dtype.itemsize > 1 else torch.float32
         storage = torch.empty(length, dtype=dtype, device=fake.device)
-        storage = storage.uniform_(0.1, 0.9) if positive else storage.normal_()
+        floats.fill(storage)
     elif span.start or span.stop > _LONGEST_PERMUTATION:
         storage = torch.randint(span.start, span.stop, (length,), device=fake.device)
     else:

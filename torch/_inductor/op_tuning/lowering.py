@@ -18,12 +18,13 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
-from .. import config, decisions
+from .. import config, decisions, premises
 from ..cudagraph_partition import splits
 from ..op_arguments import bind
 from ..virtualized import V
-from . import candidates, launch_configs, sizes
+from . import behaviour, candidates, launch_configs, sizes
 from .call import Call, tensors_in
+from .errors import warn
 from .marks import CHOSEN
 from .options import Registration
 from .probes import Neighbourhood
@@ -33,6 +34,8 @@ from .tracing import Implementation
 from .tuner import Choice, Tuner
 
 log = logging.getLogger(__name__)
+
+_EMPTY = "it has nothing to compute"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
     plan = kept_out = None
     if cause := obstacle(node.all_input_nodes, [node], call):
         log.info("Not tuning %s, because %s", op, cause)
+        if cause != _EMPTY:
+            warn(f"{registration.name} is not tuned, because {cause}. The op itself is used.")
     else:
         # Graph passes may have changed strides; the op is promised the ones it has in eager.
         eager = call.select_inputs(bind(op, *node.meta.get("eager_input_vals", values)))
@@ -92,7 +97,7 @@ def obstacle(inputs: Sequence[Node], nodes: Sequence[Node], call: Call) -> str |
     if any(tensor.layout != torch.strided for tensor in tensors_in([call.inputs, call.outputs])):
         return "it works on sparse tensors"
     if all(statically_known_true(tensor.numel() == 0) for tensor in [*call.outputs, *written]):
-        return "it has nothing to compute"
+        return _EMPTY
     for position in call.mutated:
         others = tensors_in(call.inputs[:position] + call.inputs[position + 1 :])
         if any(may_overlap(call.inputs[position], other) for other in others):
@@ -109,9 +114,11 @@ def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool
     plans = _plans.setdefault(decisions.root_graph(), {})
     if key not in plans:
         plans[key] = None
+        # An op is kept out of CUDA graphs when its body reads state, which a trace would fix.
+        opaque = kept_out or splits.may_split(call.op)
+        subject = call.op.name(), not opaque
+        premises.note_question(behaviour.of_registered_op, subject, call.arguments)
         if configs := candidates.configs_for(registration, call):
-            # An op is kept out of CUDA graphs when its body reads state, which a trace would fix.
-            opaque = kept_out or splits.may_split(call.op)
             entrants = candidates.from_configs(registration.name, call, configs, not opaque)
             first = configs[0].decomposition
             plans[key] = _plan(

@@ -8,7 +8,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
     from .call import Call
+    from .options import Registration
 
 # In a node's meta: the implementation to lower it with, or None for the op's usual lowering.
 CHOSEN = "op_tuning_choice"
@@ -16,6 +19,12 @@ CHOSEN = "op_tuning_choice"
 SETTINGS = "op_tuning_settings"
 
 being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", default=())
+
+
+def registration_for(op: OpOverload) -> Registration:
+    from ..lowering import user_lowerings  # type: ignore[attr-defined]
+
+    return user_lowerings[op].registration
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch._higher_order_ops.regions.options import checked_configs
 from torch._ops import OpOverload
 
+from ..fingerprint import fingerprint
 from .checking import Accuracy
 
 InputGenerator = Callable[[torch.Tensor], torch.Tensor]
@@ -24,7 +26,7 @@ def label(fn: Callable[..., Any] | None, params: Mapping[str, object]) -> str:
         params, fn = {**fn.keywords, **params}, fn.func
     name = "default" if fn is None else getattr(fn, "__name__", type(fn).__name__)
     shown = (f"{key}={getattr(value, '__name__', value)}" for key, value in params.items())
-    return ", ".join([name, *shown])
+    return re.sub(r" at 0x[0-9a-f]+", "", ", ".join([name, *shown]))  # names are stored
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,13 @@ class Registration:
     benchmark_with_cudagraphs: bool = False
     include_fallback: bool = True
     accuracy: Accuracy = field(default_factory=Accuracy)
+
+    def options_digest(self) -> str:
+        """Return a hash of all but the candidates."""
+        plain = self.name, self.dispatch, self.min_speedup_threshold, self.include_fallback
+        functions = *vars(self.accuracy).values(), *self.input_gen_fns.items()
+        text = repr((self.op, plain, self.benchmark_with_cudagraphs))
+        return fingerprint((text, functions), state=False)
 
 
 def tensor_argument_names(op: OpOverload, first: Callable[..., Any] | None) -> dict[str, str]:

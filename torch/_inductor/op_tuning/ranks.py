@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from ..op_arguments import bind
 
@@ -22,8 +24,12 @@ def has_peers() -> bool:
 
 def group_of(node: Node) -> str | None:
     """The name of the process group, if the node starts a collective."""
-    if isinstance(node.target, OpOverload) and node.target.namespace.startswith("_c10d"):
-        group = bind(node.target, node.args, node.kwargs).get("group_name")
+    return group_among(node.target, node.args, node.kwargs)
+
+
+def group_among(op: object, args: Any, kwargs: Any) -> str | None:
+    if isinstance(op, OpOverload) and op.namespace.startswith("_c10d"):
+        group = bind(op, args, kwargs).get("group_name")
         if isinstance(group, Node):
             group = group.meta["val"]
         group = getattr(group, "real_obj", group)
@@ -37,22 +43,27 @@ class Ranks:
 
     groups: tuple[str, ...] = ()
 
-    @staticmethod
-    def taking_part_in(graphs: Iterable[GraphModule]) -> Ranks:
-        groups = {group_of(node) for gm in graphs for node in gm.graph.nodes}
-        return Ranks(tuple(sorted(filter(None, groups))))
+    @property
+    def count(self) -> int:
+        return math.prod(group.size() for group in self._resolved())
+
+    def _resolved(self) -> list[Any]:
+        return [dist.distributed_c10d._resolve_process_group(x) for x in self.groups]  # type: ignore[arg-type]
 
     def gather(self, value: _T) -> list[_T]:
-        values = [value]
-        for name in self.groups:
-            group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        """Return each rank's value, in an order that is the same on all."""
+        values = [(uuid.uuid4().hex, value)]
+        # Ranks of a mesh may meet their groups in other orders, so one round need not reach all.
+        for group in self._resolved() * len(self.groups):
             gathered: list[Any] = [None] * group.size()
             # The Python dispatcher would hold the GIL while this is queued. That is a deadlock:
             # gloo's worker locks the queue, and needs the GIL, to let go of the last exchange.
             with no_python_dispatcher():
                 dist.all_gather_object(gathered, values, group)
             values = [item for items in gathered for item in items]
-        return values
+            if len(self.groups) > 1:
+                values = sorted(dict(values).items())
+        return [value for _, value in values]
 
     def slowest(self, seconds: Sequence[float]) -> list[float]:
         return [max(column) for column in zip(*self.gather(seconds), strict=True)]

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..fingerprint import cache_key_part, describe
 from ..virtualized import V
-from .marks import CHOSEN, SETTINGS, being_inlined
+from .marks import CHOSEN, SETTINGS, being_inlined, registration_for
 
 if TYPE_CHECKING:
     from .options import Registration
@@ -61,34 +60,14 @@ def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
     return NotImplemented
 
 
-def cache_key() -> list[object]:
-    """All registrations: a graph does not show the ops that its backward will call."""
-    registrations = [
-        lowering.registration
-        for lowering in _user_lowerings().values()
-        if isinstance(lowering, TunedLowering)
-    ]
-    if not registrations:
-        return []
-    from .store import Store
-
-    return [*sorted(map(_cache_key_of, registrations)), Store.current().revision()]
+def is_tuned(op: object) -> bool:
+    return isinstance(_user_lowerings().get(op), TunedLowering)
 
 
-def _cache_key_of(registration: Registration) -> tuple[str, str]:
-    from ..codecache import BypassFxGraphCache
-    from .ranks import has_peers
-    from .tracing import op_body, op_fingerprint
+def cache_key() -> list[str]:
+    """Return the options of all registrations. See Note [Premises of a cached graph] for the rest.
 
-    functions = (
-        op_body(registration.op),
-        registration.config_generator,
-        *(config.decomposition for config in registration.configs),
-    )
-    if has_peers() and any(
-        "distributed" in token or "c10d" in token for token in describe(functions, state=False)
-    ):
-        # A rank that found the graph in its cache would leave the others waiting to tune.
-        raise BypassFxGraphCache(f"{registration.name} may be tuned in step across ranks")
-    content = cache_key_part(f"the registration of {registration.name}", registration)
-    return content, op_fingerprint(registration.op)
+    A graph does not show the ops that its backward will call.
+    """
+    tuned = filter(is_tuned, _user_lowerings())
+    return sorted(registration_for(op).options_digest() for op in tuned)

@@ -53,7 +53,10 @@ def dumps(results: Iterable[Result]) -> str:
         }
         for result in results
     ]
-    return json.dumps({"format": FORMAT, "version": VERSION, "results": entries}, indent=2) + "\n"
+    document = {"format": FORMAT, "version": VERSION, "results": entries}
+    if len(text := json.dumps(document, indent=2)) >= MAX_BYTES:
+        text = json.dumps(document, separators=(",", ":"))
+    return text + "\n"
 
 
 def load(path: Path) -> list[Result]:
@@ -89,8 +92,9 @@ def _loads(data: bytes) -> list[Result]:
 def _check_nesting(text: str) -> None:
     """Before parsing, which recurses."""
     depth = 0
-    for bracket in re.sub(r'[^][{}"]+|"[^"\\]*(?:\\.[^"\\]*)*"?', "", text, flags=re.DOTALL):
-        depth += 1 if bracket in "[{" else -1
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    for token in re.finditer(r'"[^"]*"?|[][{}]', unescaped):
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(unescaped[token.start()], 0)
         if depth > MAX_NESTING:
             raise InvalidResults(f"it is nested deeper than the limit of {MAX_NESTING} levels")
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -18,6 +19,7 @@ from .options import Dispatch, tensor_argument_names
 
 # Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
 _MAX_ELEMENTS = 2**30
+_CHECKED_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Point:
     """A value for each symbol: the one it had when traced, unless overridden."""
 
     overrides: Mapping[sympy.Symbol, int] = field(default_factory=dict)
+    # For a range of a dispatched size: the size, and the values above and up to which it serves.
+    span: tuple[sympy.Expr, float, float] | None = None
 
     def __call__(self, size: Any) -> int:
         expr = sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size)
@@ -58,6 +62,41 @@ class Point:
         return ", ".join(parts)
 
 
+def other_points(call: Call, point: Point) -> list[Point]:
+    """Return a smaller and a larger point for each dynamic size, that the graph accepts."""
+    symbols = free_symbols(call.inputs)
+    guards = [g.expr for g in V.graph.sizevars.shape_env.guards if g.expr.free_symbols & symbols]
+    tensors = tensors_in([call.inputs, call.outputs])
+    budget = max(_CHECKED_ELEMENTS, *(point(x.numel()) for x in tensors))
+
+    def is_accepted(other: Point) -> bool:
+        size, start, end = point.span or (1, 0, 1)
+        return (
+            all(_bounds(s)[0] <= other.value(s) <= _bounds(s)[1] for s in symbols)
+            and start < other(size) <= end
+            and all(other(x.numel()) <= budget for x in tensors)
+            and all(
+                guard.xreplace({s: sympy.Integer(other.value(s)) for s in guard.free_symbols})
+                for guard in guards
+            )
+        )
+
+    found = []
+    # Sizes that are equal now may have to be, though nothing says so.
+    for now in sorted({point.value(s) for s in symbols}):
+        moved = [s for s in symbols if point.value(s) == now]
+        smaller = [3, now // 2 + 1, now - 1, now // 2]
+        larger = [max(4 * now, 2048) + 3, 2 * now + 131, now + 1, 8 * now, 2 * now]
+        for values in (smaller, larger):
+            options = (
+                Point({**point.overrides, **dict.fromkeys(moved, n)})
+                for n in values
+                if 1 < n != now
+            )
+            found += itertools.islice(filter(is_accepted, options), 1)
+    return found
+
+
 def _bounds(symbol: sympy.Expr) -> tuple[float, float]:
     bounds = V.graph.sizevars.shape_env.bound_sympy(symbol)
     low, high = bounds.lower, bounds.upper
@@ -87,7 +126,10 @@ def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float
     low, high = _bounds(size)
     ends = [end for end in dispatch.split_points if low <= end < high]
     last = min(max(dispatch.upper_bound, max(ends, default=0) + 1), high)
-    points = [_point_where(call, size, int(target)) for target in [*ends, last]]
+    points = [
+        replace(_point_where(call, size, int(target)), span=(size, start, end))
+        for target, start, end in zip([*ends, last], [0, *ends], [*ends, math.inf], strict=True)
+    ]
     return list(zip([*ends, math.inf], points, strict=True))
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
+import math
 import os
 import platform
+import re
 import sys
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +21,8 @@ from ..runtime.cache_dir_utils import cache_dir
 from . import results
 from .errors import InvalidResults, warn
 from .results import Question, Result
+
+_TIMED_AT = re.compile(r"~(\d+)(?=, n\d+~|$)")
 
 
 @functools.cache
@@ -53,14 +56,25 @@ class Store:
         chosen = os.environ.get("TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR")
         return Store(Path(chosen) if chosen else Path(cache_dir(), "custom_op_tuning"))
 
-    def get(self, question: Question) -> Result | None:
-        return self._read(self._path(question))
+    def get(self, question: Question, report: bool = True) -> Result | None:
+        return self._read(self._path(question), report)
+
+    def nearest(self, question: Question) -> Result | None:
+        """Return the result for this call that was timed at the most similar dynamic sizes."""
+
+        def split(asked: Question) -> tuple[Question, list[float]]:
+            sizes = [math.log2(int(n)) for n in _TIMED_AT.findall(asked.arguments)]
+            return replace(asked, arguments=_TIMED_AT.sub("", asked.arguments)), sizes
+
+        call, sizes = split(question)
+        found = [r for r in (self.all() if sizes else ()) if split(r.question)[0] == call]
+        return min(found, key=lambda r: math.dist(sizes, split(r.question)[1]), default=None)
 
     def all(self) -> list[Result]:
         found = filter(None, map(self._read, self.directory.glob("*.json")))
         return sorted(found, key=lambda result: tuple(vars(result.question).values()))
 
-    def add(self, result: Result, replace: bool = False) -> Result:
+    def add(self, result: Result, replace: bool = False, quietly: bool = False) -> Result:
         """Returns the stored result. The first writer's stands, so all processes use one winner."""
         path = self._path(result.question)
         try:
@@ -71,6 +85,8 @@ class Store:
                     return earlier
                 self._write(path, results.dumps([result]), replace=True)
         except OSError as error:
+            if quietly:
+                return result
             warn(
                 f"The tuning result for {result.question.op} cannot be saved: {error}. "
                 "Set TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR to a writable directory."
@@ -80,29 +96,23 @@ class Store:
     def merge(self, imported: Sequence[Result]) -> int:
         """Stores results over those that are there, and says how many were new or different."""
         changed = [result for result in imported if self.get(result.question) != result]
-        if changed:
-            self._revise(results.dumps(changed))
         for result in changed:
             self._write(self._path(result.question), results.dumps([result]), replace=True)
         return len(changed)
 
     def clear(self) -> int:
         paths = list(self.directory.glob("[0-9a-f]" * 32 + ".json"))
-        self._revise(uuid.uuid4().hex)
+        self._write(self.directory / "revision", uuid.uuid4().hex, replace=True)
         for path in paths:
             path.unlink(missing_ok=True)
         return len(paths)
 
     def revision(self) -> str:
-        """For the graph cache keys. Tuning only adds results, which outdates no cached graph."""
+        """Return a mark of the last clearing, which outdates the graphs that were cached before."""
         try:
             return (self.directory / "revision").read_text(errors="replace")
         except OSError:
             return ""
-
-    def _revise(self, change: str) -> None:
-        revision = hashlib.sha256((self.revision() + change).encode()).hexdigest()
-        self._write(self.directory / "revision", revision, replace=True)
 
     def _path(self, question: Question) -> Path:
         return self.directory / f"{question.key}.json"

@@ -18,12 +18,15 @@ from torch._higher_order_ops.regions.functional import is_written, run_with_writ
 from torch._higher_order_ops.regions.graphs import unbacked_symbols
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._library.custom_ops import _maybe_get_opdef
+from torch._library.python_kernels import python_kernel
+from torch._library.utils import is_builtin
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.graph_module import _get_attr
+from torch.utils._sympy.functions import FloorDiv
 
 from .. import config
 from ..decomposition import select_decomp_table
@@ -77,9 +80,12 @@ def simplify(gm: GraphModule, device: torch.device) -> GraphModule:
     return gm
 
 
-def op_body(op: OpOverload) -> Callable[..., Any] | None:
-    definition = _maybe_get_opdef(op)
-    return None if definition is None else definition._init_fn
+def op_body(op: OpOverload, device: torch.device) -> Callable[..., Any] | None:
+    if (definition := _maybe_get_opdef(op)) is not None:
+        return definition._init_fn
+    if is_builtin(op):
+        return None
+    return python_kernel(op.name(), torch._C._dispatch_key_for_device(device.type))
 
 
 def op_fingerprint(op: OpOverload) -> str:
@@ -110,6 +116,50 @@ def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
     return gm
 
 
+def behaviour_digest(call: Call, run: Callable[[Sequence[Any]], Any]) -> str | None:
+    """Return a hash of the ops that ``run(inputs)`` runs, or None if it cannot be traced."""
+
+    def functional(*inputs: Any) -> tuple[torch.Tensor, ...]:
+        return run_with_writes_last(lambda *own: tensors_in(run(own)), *inputs)
+
+    try:
+        with V.fake_mode, torch.no_grad(), enable_python_dispatcher():
+            with V.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
+                gm = make_fx(functional)(*call.inputs)
+    except Exception:
+        return None
+    gm.graph.eliminate_dead_code()
+    return hashlib.sha256(repr(list(_describe(gm))).encode()).hexdigest()[:16]
+
+
+def _is_always_true(claim: sympy.Basic) -> bool:
+    """Try a claim on many sizes. It is still guarded, so a mistake costs only a recompile.
+
+    PyTorch gives sizes of 0 and 1 graphs of their own, so a claim may leave out the few sizes at
+    which a quotient is one of those.
+    """
+    ranges = V.graph.sizevars.shape_env.var_to_range
+    marks = [2**n for n in range(7, 31)] + [abs(int(n)) for n in claim.atoms(sympy.Integer)]
+    is_about_unit = claim.is_Relational and any(side in (0, 1, 2) for side in claim.args)
+    divisors = [x.args[1] for x in claim.atoms(FloorDiv) if is_about_unit and x.args[1].is_Integer]
+    lowest = 2 * int(max(divisors, default=0))
+    sizes = {*range(70), *(mark + step for mark in marks for step in (-1, 0, 1))}
+    tried = {
+        s: [
+            sympy.Integer(n)
+            for n in sorted(sizes)
+            if max(ranges[s].lower, lowest) <= n <= ranges[s].upper
+        ]
+        for s in claim.free_symbols
+    }
+    return all(tried.values()) and all(
+        claim.xreplace({s: values[end] for s, values in tried.items()} | {moved: n}) == sympy.true
+        for moved in tried
+        for end in (0, -1)
+        for n in tried[moved]
+    )
+
+
 class _NeedsGuard(GuardOnDataDependentSymNode):
     """To a candidate on trial, a dynamic size is as unknown as a data-dependent one."""
 
@@ -124,6 +174,8 @@ def _on_trial(call: Call) -> Iterator[None]:
         if (type(guard), holds) in ((sympy.Eq, sympy.true), (sympy.Ne, sympy.false)) and all(
             side.is_Symbol or (side.is_Integer and int(side) in static_sizes) for side in guard.args
         ):
+            return
+        if holds in (sympy.true, sympy.false) and _is_always_true(guard if holds else ~guard):
             return
         counters["inductor"]["custom_op_decomp_guard_skips"] += 1
         raise _NeedsGuard(guard)

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import sys
 import types
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,13 +22,32 @@ def with_traceable_launches(fn: Any) -> Any:
     return _rewrite(fn, (), frozenset()) if "triton" in sys.modules else fn
 
 
+@dataclass(frozen=True)
+class _WithHeuristics:
+    """Computes a ``triton.heuristics`` kernel's derived arguments, and launches what it wraps."""
+
+    heuristics: Any
+    kernel: Any
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            given = dict(zip(self.heuristics.arg_names, args, strict=False))
+            for name, derive in self.heuristics.values.items():
+                kwargs[name] = derive(given | kwargs)
+            self.kernel[grid](*args, **kwargs)
+
+        return launch
+
+
 def _rewrite(value: Any, attributes: tuple[str, ...], path: frozenset[int]) -> Any:
     """Returns ``value`` itself unless it leads to a kernel."""
-    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.autotuner import Autotuner, Heuristics
     from triton.runtime.jit import JITFunction
 
     if isinstance(value, (JITFunction, Autotuner)):
         return torch.library.wrap_triton(value)
+    if isinstance(value, Heuristics):
+        return _WithHeuristics(value, _rewrite(value.fn, (), path))
     if id(value) in path or len(path) > 6:
         return value
     path |= {id(value)}

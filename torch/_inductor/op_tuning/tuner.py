@@ -9,28 +9,37 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._dispatch.python import no_python_dispatcher
+from torch._library.utils import is_builtin
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 
-from .. import compat, config
+from .. import compat, config, premises
+from ..cudagraph_partition import splits
 from ..fingerprint import NotFingerprintable, fingerprint
-from . import probes, timing
-from .call import Call
+from ..op_arguments import bind
+from . import behaviour, cases, probes, timing
+from .call import Call, tensors_in
 from .candidates import LEFT_OUT, THE_OP, Candidate
+from .cases import Case
 from .contest import PASSED, Contest, Outcome
 from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
-from .inputs import make_inputs, private_random_state
+from .examination import Examination
+from .inputs import Floats, make_inputs, private_random_state
 from .integer_ranges import integer_ranges, is_integer
 from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
-from .ranks import ALONE, Ranks, has_peers
+from .ranks import ALONE, Ranks, group_of, has_peers
+from .real_inputs import real_inputs
 from .results import Question, Result
-from .sizes import Point
+from .sizes import Point, other_points
 from .store import Store, device_name, versions
 from .tracing import Implementation, op_body, op_fingerprint
-from .trial import Trial
 from .triton_launches import with_traceable_launches
+from .watching import watch
+
+_UNTIMED = "not timed, since deterministic is set"
 
 
 @dataclass(frozen=True)
@@ -57,12 +66,15 @@ class Tuner:
         forced = config.test_configs.force_custom_op_decomposition
         if forced is not None:
             return self._forced(forced)
+        if self.ranks != ALONE:
+            # A rank that found the graph in its cache would leave the others waiting to tune.
+            premises.note_unverifiable(f"{self.registration.name} is tuned in step across ranks")
         question, store = self._question(point), Store.current()
-        stored = store.get(question)
-        if stored is not None and not isinstance(self.traced.get(stored.winner), Implementation):
-            stored = None
-        winners = self.ranks.gather(stored and stored.winner)
-        if stored is not None and len(set(winners)) == 1:
+        if config.deterministic and not config.custom_op_tuning_stored_only:
+            result = self._tune(question, point, is_timed=False)
+            return Choice(self._implementation(result.winner), _UNTIMED, result.candidates)
+        if stored := self._recall(question, point):
+            behaviour.note_winner(stored)
             return self._choice(stored, "stored")
         if config.custom_op_tuning_stored_only:
             raise ResultNotStored(
@@ -71,14 +83,31 @@ class Tuner:
                 f"candidates, in {store.directory}. Tune it and import the results, or turn "
                 "custom_op_tuning_stored_only off."
             )
-        ranges = self._integer_ranges(point)  # from traces, so not in the sandbox
-        trial = Trial(self.call, partial(self._make_inputs, point, ranges))
-        with self._sandbox():
-            result = self._tune(question, point, trial)
-        if any(outcome.verdict == "out of memory" for outcome in result.candidates):
-            return self._choice(result, "tuned")  # which may not happen next time
-        # The ranks agree on this result, which an older one on some of them must not undo.
-        return self._choice(store.add(result, replace=self.ranks != ALONE), "tuned")
+        # The ranks agree on the new result, which an older one on some of them must not undo.
+        replaces = self.ranks != ALONE or store.get(question, report=False) is not None
+        result = self._tune(question, point)
+        if not any(outcome.verdict == "out of memory" for outcome in result.candidates):
+            result = store.add(result, replace=replaces)  # memory may be there the next time
+            behaviour.note_winner(result)
+        return self._choice(result, "tuned")
+
+    def _recall(self, question: Question, point: Point) -> Result | None:
+        store, keys = Store.current(), (question, self._question(point, as_in_version_1=True))
+        ways = [store.get, *([store.nearest] if config.custom_op_tuning_stored_only else [])]
+        stored = next(filter(None, (find(key) for find in ways for key in keys)), None)
+        if stored and not isinstance(self.traced.get(stored.winner), Implementation):
+            stored = None
+        # Unless its key shows what the op computes, the op may have changed since.
+        is_sure = stored and self._own_digest and stored.question.content == question.content
+        answers = self.ranks.gather((stored and stored.winner, bool(is_sure)))
+        if stored is None or len({winner for winner, _ in answers}) > 1:
+            return None
+        if all(sure for _, sure in answers) or stored.winner == THE_OP:
+            return stored
+        contest, to_check = self._contest([stored.winner, THE_OP]), self._cases(point)
+        with self._sandbox(), self._dispatching_as_at_run_time(), contextlib.suppress(Rejected):
+            self._examination(contest).run(*to_check)
+        return None if stored.winner in contest.rejected else stored
 
     @cached_property
     def traced(self) -> dict[str, Implementation | Rejected]:
@@ -88,15 +117,31 @@ class Tuner:
     def _the_op(self) -> Implementation | Rejected:
         return Candidate(THE_OP, run=None).implement(self.call)
 
-    def _make_inputs(self, point: Point, ranges: dict[int, range], **options: bool) -> list[Any]:
+    def _make_inputs(self, point: Point, ranges: dict[int, range], **options: Any) -> list[Any]:
         return make_inputs(self.call, point, self._generators, ranges, **options)
+
+    @cached_property
+    def _own_digest(self) -> str | None:
+        """What the op computes for this call, if a trace or the op's name says so."""
+        if is_builtin(self.call.op):
+            return self.call.op.name()
+        # An op that is kept out of CUDA graphs reads state, which would be part of its trace.
+        return None if splits.may_split(self.call.op) else behaviour.body_digest(self.call)
+
+    @cached_property
+    def _run_body(self) -> Callable[[Sequence[Any]], Any] | None:
+        body = op_body(self.call.op, self.call.device)
+        return body and partial(self.call.invoke, with_traceable_launches(body), {})
 
     @cached_property
     def ranks(self) -> Ranks:
         if not has_peers():
             return ALONE
         # The body shows the collectives even on a rank where no candidate can be traced.
-        return Ranks.taking_part_in(filter(None, [*self._graphs, self._body]))
+        runs = [self._run_body, *(c.run for c in self.candidates if not c.unsupported)]
+        groups = watch(self.call, list(filter(None, runs))).groups
+        groups |= {g for gm in self._graphs for g in map(group_of, gm.graph.nodes) if g}
+        return Ranks(tuple(sorted(groups)))
 
     @property
     def _graphs(self) -> list[GraphModule]:
@@ -104,18 +149,49 @@ class Tuner:
 
     @cached_property
     def _body(self) -> GraphModule | None:
-        if (body := op_body(self.call.op)) is None:
-            return None
-        probe = Candidate("", partial(self.call.invoke, with_traceable_launches(body), {}))
-        traced = probe.implement(self.call)
+        traced = self._run_body and Candidate("", self._run_body).implement(self.call)
         return traced.gm if isinstance(traced, Implementation) else None
 
-    def _integer_ranges(self, point: Point) -> dict[int, range]:
+    def _cases(self, point: Point) -> tuple[list[Case], list[Case]]:
+        """Return those that may be the main one, and the others. This traces, so no sandbox."""
+        make = partial(self._make_inputs, point, self._integer_ranges(point))
+        mains = cases.by_floats(make, Floats.NORMAL, Floats.POSITIVE, Floats.FAR_FROM_ZERO)
+        accuracy, call = self.registration.accuracy, self.call
+        if accuracy.check is not True or self.ranks != ALONE or not self._is_from_a_user:
+            return mains, []
+        others, names = [mains[0]], call.input_names
+        made_up = [i for i, name in enumerate(names) if name not in self._generators]
+        if accuracy.atol is None:  # which suits one scale
+            tensors = (i for i in made_up if torch.is_tensor(call.inputs[i]))
+            floats = {i: names[i] for i in tensors if call.inputs[i].is_floating_point()}
+            others += cases.by_scale(make, floats)
+        if self._run_body and any(map(is_integer, call.inputs)):
+            padded = watch(call, [self._run_body]).padded
+            if signed := [i for i in made_up if i in padded and is_integer(call.inputs[i])]:
+                others.append(cases.with_padding(mains[0], signed))
+        if self.node is not None and not point.overrides and accuracy.atol is None:
+            arguments = call.select_inputs(bind(call.op, self.node.args, self.node.kwargs))
+            reals = real_inputs(self.node, arguments, point)
+            if reals := {i: real for i, real in reals.items() if i in made_up}:
+                others.append(cases.with_real_values(mains[0], reals))
+        # A kernel that no trace shows may need sizes to be related, and crash the device if not.
+        if call.device.type == "cpu" or self._body is not None or is_builtin(call.op):
+            for other in other_points(call, point):
+                sizes = [[*map(other, x.shape)] for x in tensors_in(call.inputs)]
+                make = partial(self._make_inputs, other, self._integer_ranges(other, warns=False))
+                others.append(Case(f"at the sizes {', '.join(map(str, sizes))}", make))
+        return mains, others
+
+    @property
+    def _is_from_a_user(self) -> bool:
+        return True
+
+    def _integer_ranges(self, point: Point, warns: bool = True) -> dict[int, range]:
         if not any(map(is_integer, self.call.inputs)):
             return {}
         ranges, blind = integer_ranges(self.call, self._body, self._graphs, point)
         blind = [name for name in dict.fromkeys(blind) if name not in self._generators]
-        if blind and self.registration.accuracy.check:
+        if blind and warns and self.registration.accuracy.check:
             warn(
                 f"{self.registration.name} is checked with only zeros in {', '.join(blind)}, "
                 "because no other value is known to be in range. Give it some with input_gen_fns."
@@ -127,53 +203,63 @@ class Tuner:
         wanted = self.in_cuda_graph or self.registration.benchmark_with_cudagraphs
         return wanted and self.call.device.type == "cuda" and self.ranks == ALONE
 
-    def _tune(self, question: Question, point: Point, trial: Trial) -> Result:
-        registration = self.registration
+    def _contest(self, names: Sequence[str]) -> Contest:
+        return Contest(self.registration.name, names, self.ranks)
+
+    def _examination(self, contest: Contest) -> Examination:
+        graphs = {name: self._implementation(name).gm for name in [*contest.remaining, THE_OP]}
+        return Examination(self.call, graphs, self.registration.accuracy, contest, self._body)
+
+    def _tune(self, question: Question, point: Point, is_timed: bool = True) -> Result:
+        to_check = self._cases(point)
+        with self._sandbox():
+            contest = self._contest(list(self.traced))
+            around, generated = self._generate(contest)
+            with self._dispatching_as_at_run_time():
+                try:
+                    main = self._check(contest, to_check)
+                except Rejected as cause:
+                    return self._untuned(question, cause)
+                if is_timed and contest.remaining != [THE_OP]:
+                    inputs = main.make_inputs()
+                    self._race(contest, generated, inputs, around.values(inputs, point))
+                return self._conclude(question, contest)
+
+    def _generate(self, contest: Contest) -> tuple[Neighbourhood, dict[str, Probe]]:
         if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
             raise NoValidCandidate(
-                f"{registration.name} has other candidates on other ranks. Register the same ones."
+                f"{contest.title} has other candidates on other ranks. Register the same ones."
             )
-        contest = Contest(registration.name, list(self.traced), self.ranks)
         implementations = contest.stage("tracing", "cannot be traced", self._implementation)
         if self.node is None:
             around = Neighbourhood.alone(self.call)
         else:
             around = Neighbourhood.around(self.call, self.node, self._generators)
-        generated = contest.stage(
+        return around, contest.stage(
             "generating", "does not compile", lambda n: Probe.generate(around, implementations[n])
         )
-        with self._dispatching_as_at_run_time():
-            if cause := self._run_the_op(trial):
-                return self._untuned(question, cause)
-            self._check(contest, trial, implementations)
-            if contest.remaining != [THE_OP]:
-                self._race(contest, generated, trial, around.values(trial.inputs, point))
-            return self._conclude(question, contest)
 
-    def _run_the_op(self, trial: Trial) -> Rejected | None:
-        alone = Contest(self.registration.name, [THE_OP], self.ranks)
-        gm, accuracy = self._implementation(THE_OP).gm, self.registration.accuracy
-        run = partial(trial.run_the_op, gm, accuracy, self.ranks, alone.wait_for_peers)
-        alone.stage("running", "raises", lambda _: run())
-        return alone.rejected.get(THE_OP)
-
-    def _check(self, contest: Contest, trial: Trial, traced: dict[str, Implementation]) -> None:
-        def error_of(name: str) -> float | None:
-            if name == THE_OP:
-                return None
-            return trial.check(traced[name].gm, self.registration.accuracy, contest.wait_for_peers)
-
-        contest.errors = contest.stage("checking", "raises", error_of)
-        if not self.registration.include_fallback:
+    def _check(self, contest: Contest, to_check: tuple[list[Case], list[Case]]) -> Case:
+        """Return the case to time. Raises ``Rejected`` if the op cannot be tuned."""
+        examination, registration = self._examination(contest), self.registration
+        main = examination.run(*to_check)
+        if registration.accuracy.check is True and (blank := examination.blank_results()):
+            where = ", ".join(blank)
+            cause = f"on all inputs that were tried, {where} has only zeros, NaNs or old values"
+            if len(blank) == len(examination.results) and registration.include_fallback:
+                raise Rejected("not checked", cause)
+            warn(f"{registration.name} is not fully checked: {cause}. Give it input_gen_fns.")
+        if not registration.include_fallback:
             contest.rejected[THE_OP] = Rejected(LEFT_OUT, "include_fallback is False")
+        return main
 
     def _race(
-        self, contest: Contest, generated: dict[str, Probe], trial: Trial, values: list[Any]
+        self, contest: Contest, generated: dict[str, Probe], inputs: list[Any], values: list[Any]
     ) -> None:
         remaining = {name: generated[name] for name in contest.remaining}
         loading = probes.start_loading(remaining, self.call.device)
         compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
-        written = [trial.inputs[position] for position in self.call.mutated]
+        written = [inputs[position] for position in self.call.mutated]
         sampler = self._samplers(values, written)
         contest.race(contest.stage("timing", "raises", lambda name: sampler(compiled[name])))
 
@@ -244,7 +330,7 @@ class Tuner:
         basis = f"{how}, timed by {result.question.timing}"
         return Choice(self._implementation(result.winner), basis, result.candidates)
 
-    def _question(self, point: Point) -> Question:
+    def _question(self, point: Point, as_in_version_1: bool = False) -> Question:
         registration, device = self.registration, self.call.device
         options = (
             *vars(registration.accuracy).values(),
@@ -257,13 +343,15 @@ class Tuner:
             settings = fingerprint(options)
         except NotFingerprintable:
             settings = fingerprint(options, state=False)
-        content = (
+        content: tuple[object, ...] = (
             op_fingerprint(self.call.op),
             tuple((name, getattr(traced, "digest", None)) for name, traced in self.traced.items()),
             settings,
             fingerprint(tuple(registration.input_gen_fns.items()), state=False),
-            len(self.ranks.gather(None)),
+            self.ranks.count,
         )
+        if not as_in_version_1:
+            content += behaviour.code_digest(self.call), self._own_digest
         return Question(
             op=self.call.op.name(),
             arguments=point.describe(self.call),
@@ -285,6 +373,8 @@ class Tuner:
         stack, device = contextlib.ExitStack(), self.call.device
         if device.type != "cpu":
             stack.enter_context(torch.get_device_module(device).device(device))
-        for context in (unset_fake_temporarily(), torch.no_grad(), private_random_state(device)):
+        # On equal inputs, x * world_size would pass for an all-reduce.
+        seeded = private_random_state(device, 0 if self.ranks == ALONE else dist.get_rank())
+        for context in (unset_fake_temporarily(), torch.no_grad(), seeded):
             stack.enter_context(context)
         return stack

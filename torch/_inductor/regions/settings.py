@@ -20,7 +20,7 @@ from torch._higher_order_ops.regions.phases import Phase, phase_of
 from torch.fx import GraphModule
 
 from .. import config, decisions
-from ..fingerprint import cache_key_part
+from ..self_contained import cache_key_part
 from .report import count_calls, describe_regions
 
 if TYPE_CHECKING:

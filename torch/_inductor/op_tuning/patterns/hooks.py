@@ -8,7 +8,7 @@ import torch
 from torch._higher_order_ops.regions.info import own_settings
 
 from ... import config
-from ...fingerprint import cache_key_part
+from ...self_contained import cache_key_part
 from .registry import registered
 
 if TYPE_CHECKING:
@@ -25,18 +25,16 @@ def _wants_builtins(gm: GraphModule | None) -> bool:
 
 def cache_key(gm: GraphModule | None) -> list[Any]:
     """Return the users' registrations, by content. The built-in ones are part of torch's source."""
+    # An outdated winner still computes what the matched code, which is in the key, does.
     parts = [
-        cache_key_part(f"the pattern {handle.options.name}", handle) for handle in registered()
+        cache_key_part(f"the pattern {handle.options.name}", handle, affects_results=False)
+        for handle in registered()
     ]
     if _wants_builtins(gm):
         from ...kernel.candidates import define_ops
 
         define_ops()
-    elif not parts:
-        return []
-    from ..store import Store
-
-    return [*parts, Store.current().revision()]
+    return parts
 
 
 def tune_patterns(gm: GraphModule, is_inference: bool) -> list[Record]:

@@ -31,7 +31,7 @@ from ..options import Registration
 from ..sizes import Point
 from ..tracing import Implementation
 from ..tuner import Tuner
-from .sites import Pattern, Site
+from .sites import ExpressionPattern, Pattern, Site
 from .skeleton import holds_tensors, same_shape, same_size
 
 _library = torch.library.Library("pattern", "FRAGMENT")
@@ -164,8 +164,17 @@ class SiteTuner(Tuner):
     def _body(self) -> GraphModule:  # type: ignore[override]
         return self.site_call.matched_code.gm
 
-    def _integer_ranges(self, point: Point) -> dict[int, range]:
-        return {} if self.pattern.arrange else super()._integer_ranges(point)
+    @property
+    def _own_digest(self) -> str:  # type: ignore[override]
+        return self.site_call.matched_code.digest
+
+    @property
+    def _is_from_a_user(self) -> bool:
+        """The built-in kernels have tests of their own, and each case adds to a cold start."""
+        return not isinstance(self.pattern, ExpressionPattern)
+
+    def _integer_ranges(self, point: Point, warns: bool = True) -> dict[int, range]:
+        return {} if self.pattern.arrange else super()._integer_ranges(point, warns)
 
     def _make_inputs(self, *args: Any, **kwargs: Any) -> list[Any]:
         inputs = super()._make_inputs(*args, **kwargs)

@@ -1,0 +1,132 @@
+"""Ops as serving engines define them are tuned, or say why they are not."""
+
+import pytest
+import torch
+from torch import Tensor
+from torch._inductor import decisions
+from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.op_tuning.errors import TuningWarning
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    define_op,
+    gpu,
+    isolated,  # noqa: F401
+    run_script,
+)
+
+
+def double(x: Tensor) -> Tensor:
+    return x * 2
+
+
+def tuning_record(op, x):
+    with decisions.collect() as records:
+        assert_matches_eager(lambda x: op(x), x)
+    (record,) = records
+    return record
+
+
+def test_a_triton_op_competes_with_its_own_body():
+    op = torch.library.triton_op("engine::double", double, mutates_args=())
+    register_custom_op_autotuning(op, [CustomOpConfig(lambda x: x + x)])
+    rows = tuning_record(op, torch.randn(8))["candidates"]
+    assert [(row["name"], row["verdict"]) for row in rows] == [
+        (name, "passed") for name in ("<lambda>", "default", "the op itself")
+    ]
+
+
+def test_the_kernel_of_a_library_op_is_its_body():
+    runs = []
+    with torch.library._scoped_library("engine", "FRAGMENT") as library:
+        library.define("direct(Tensor x) -> Tensor")
+        library.impl("direct", lambda x: runs.append(1) or x * 2, "CPU")
+        torch.library.register_fake("engine::direct", torch.empty_like, lib=library)
+        op = torch.ops.engine.direct.default
+        register_custom_op_autotuning(op, [CustomOpConfig()], include_fallback=False)
+        (compiled := torch.compile(lambda x: op(x)))(torch.ones(8))
+        runs.clear()
+        assert compiled(torch.ones(8)).sum() == 16 and not runs
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_an_op_that_cannot_be_tuned_says_why():
+    def positive(x: Tensor) -> Tensor:
+        return x[x > 0]
+
+    op = define_op(positive, fake=lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+    register_custom_op_autotuning(op, [CustomOpConfig()])
+    with pytest.warns(TuningWarning, match="not tuned, because the size of its result depends"):
+        assert_matches_eager(lambda x: op(x), torch.randn(8))
+
+
+@pytest.mark.slow
+def test_aot_inductor_publishes_its_decisions(tmp_path):
+    op = define_op(double)
+    register_custom_op_autotuning(op, [CustomOpConfig()], include_fallback=False)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: op(x)})()
+    program = torch.export.export(model, (torch.randn(8),))
+    with decisions.collect() as records:
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    assert [record["winner"] for record in records] == ["default"]
+
+
+@gpu
+def test_a_kernel_under_heuristics_is_a_candidate():
+    global tl
+    import triton
+    import triton.language as tl
+
+    @triton.heuristics({"BLOCK": lambda args: triton.next_power_of_2(args["n"])})
+    @triton.jit
+    def twice(source, target, n, BLOCK: tl.constexpr):
+        offsets = tl.arange(0, BLOCK)
+        tl.store(target + offsets, tl.load(source + offsets, offsets < n) * 2, offsets < n)
+
+    def launch(x):
+        twice[(1,)](x, out := torch.empty_like(x), x.numel())
+        return out
+
+    op = define_op(double)
+    register_custom_op_autotuning(op, [CustomOpConfig(launch)], include_fallback=False)
+    assert tuning_record(op, torch.randn(100, device="cuda"))["winner"] == "launch"
+
+
+MESH = """
+import os, pathlib, warnings, torch, torch.distributed as dist
+from torch._inductor import decisions
+from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch.testing._internal.compile_controls import define_op
+
+def main(rank):
+    here = pathlib.Path(__file__).parent
+    dist.init_process_group("gloo", f"file://{here}/meet", rank=rank, world_size=4)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2))
+
+    def total(x: torch.Tensor) -> torch.Tensor:
+        x = x.clone()
+        for axis in range(2):
+            dist.all_reduce(x, group=mesh.get_group(axis))
+        return x
+
+    op, same = (define_op(total, fake=torch.empty_like) for _ in range(2))
+    wrong_on_one = lambda x: same(x) + float(rank == 3)
+    candidates = lambda x: same(x), lambda x: x * 4, wrong_on_one
+    register_custom_op_autotuning(op, list(map(CustomOpConfig, candidates)))
+    with decisions.collect() as records:
+        assert torch.compile(lambda x: op(x))(torch.full([8], float(rank))).tolist() == [6] * 8
+    heard = [None] * 4
+    dist.all_gather_object(heard, (records[0]["winner"], records[0]["candidates"]))
+    assert all(record == heard[0] for record in heard)
+    if rank == 0:
+        print(*(row["verdict"] for row in records[0]["candidates"]))
+    dist.destroy_process_group()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=4)
+"""
+
+
+@pytest.mark.slow
+def test_four_ranks_of_a_mesh_agree_on_an_op_with_plain_collectives(tmp_path):
+    output = run_script(tmp_path, MESH, GLOO_SOCKET_IFNAME="lo")
+    assert output.splitlines()[-1] == "passed wrong wrong passed"

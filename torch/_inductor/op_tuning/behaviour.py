@@ -1,0 +1,70 @@
+"""What a tuned call's graph rests on. See Note [Premises of a cached graph]."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch._library.utils import lookup_op
+
+from .. import premises
+from ..fingerprint import fingerprint
+from . import candidates
+from .call import Call
+from .marks import registration_for
+from .options import Registration
+from .results import Result
+from .store import Store
+from .tracing import behaviour_digest, op_body, op_fingerprint
+from .triton_launches import with_traceable_launches
+
+
+def body_digest(call: Call) -> str | None:
+    """Return what the op's own Python code does with the call, or None if no trace shows that."""
+    body = op_body(call.op, call.device)
+    run = body and functools.partial(call.invoke, with_traceable_launches(body), {})
+    return run and behaviour_digest(call, run)
+
+
+def code_digest(call: Call) -> str:
+    return fingerprint((op_fingerprint(call.op), op_body(call.op, call.device)), state=False)
+
+
+def of_candidates(registration: Registration, call: Call, trace_body: bool) -> Sequence[object]:
+    configs = candidates.configs_for(registration, call)
+    return [
+        (
+            entrant.name,
+            entrant.unsupported or (entrant.run and behaviour_digest(call, entrant.run)),
+            fingerprint((dict(entrant.config_patches), entrant.op_arguments)),
+        )
+        for entrant in candidates.from_configs(registration.name, call, configs, trace_body)
+    ]
+
+
+def of_registered_op(subject: tuple[str, bool], arguments: dict[str, Any]) -> object:
+    name, trace_body = subject
+    call = Call(lookup_op(name), arguments, None)
+    own = code_digest(call), trace_body and body_digest(call)
+    return own, of_candidates(registration_for(call.op), call, trace_body)
+
+
+@dataclass(frozen=True)
+class _Winner:
+    result: Result
+    revision: str
+
+    def holds(self) -> bool:
+        """A store that lacks the result gets it, unless it was cleared since."""
+        store = Store.current()
+        if (stored := store.get(self.result.question)) is None:
+            if store.revision() not in ("", self.revision):
+                return False
+            stored = store.add(self.result, quietly=True)
+        return stored.winner == self.result.winner
+
+
+def note_winner(result: Result) -> None:
+    premises.note(result.question, _Winner(result, Store.current().revision()))

@@ -1,0 +1,42 @@
+"""Finds the real values of those inputs of a call that come straight from the graph's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch._higher_order_ops.regions.graphs import storages, value_of
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..virtualized import V
+from .inputs import Resolve
+
+
+def real_inputs(call: Node, arguments: Sequence[Node], resolve: Resolve) -> dict[int, torch.Tensor]:
+    """Return views of the caller's tensors, by position. They must not be written to."""
+    converter = V.fake_mode.fake_tensor_converter
+    reals = {}
+    for real in list(converter.meta_converter.describer.lookup_tensor):
+        is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_meta
+        if is_plain and isinstance(fake := converter._get_memo(real), FakeTensor):
+            reals |= dict.fromkeys(storages(fake), real)
+    for node in call.graph.nodes:
+        if node is call:
+            break
+        is_writer = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        if is_writer or isinstance(node.target, HigherOrderOperator):
+            for memory in storages([*map(value_of, node.all_input_nodes)]):
+                reals.pop(memory, None)
+    found = {}
+    for position, fake in enumerate(map(value_of, arguments)):
+        real = next((reals[memory] for memory in storages(fake) if memory in reals), None)
+        if real is not None and real.dtype == fake.dtype and not (real.is_conj() or real.is_neg()):
+            shape, strides = (list(map(resolve, x)) for x in (fake.shape, fake.stride()))
+            with _disable_current_modes():
+                found[position] = real.detach().as_strided(
+                    shape, strides, resolve(fake.storage_offset())
+                )
+    return found
