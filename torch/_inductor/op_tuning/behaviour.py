@@ -23,9 +23,9 @@ from .triton_launches import with_traceable_launches
 
 def body_digest(call: Call) -> str | None:
     """Return what the op's own Python code does with the call, or None if no trace shows that."""
-    body = op_body(call.op, call.device)
-    run = body and functools.partial(call.invoke, with_traceable_launches(body), {})
-    return run and behaviour_digest(call, run)
+    if (body := op_body(call.op, call.device)) is None:
+        return None
+    return behaviour_digest(call, functools.partial(call.invoke, with_traceable_launches(body), {}))
 
 
 def code_digest(call: Call) -> str:

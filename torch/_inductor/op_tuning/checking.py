@@ -117,13 +117,13 @@ def typical_sizes(tensor: torch.Tensor) -> torch.Tensor:
         counts += torch.bincount(_octave(piece.abs().nan_to_num(0, 0)), minlength=_EXPONENTS)
     found = {octave: n for octave, n in enumerate(counts.tolist()) if n and octave}
     scales, group, start = torch.zeros(_EXPONENTS, dtype=torch.float64, device="cpu"), [], 0
-    for octave, following in itertools.pairwise([*found, None]):
+    for octave, following in itertools.zip_longest(found, list(found)[1:], fillvalue=0):
         group.append(octave)
         total = sum(map(found.__getitem__, group))
-        if following is None or (following - octave > _GAP_OCTAVES and total > 1):
-            mean = sum(found[o] * 4.0 ** (o - octave) for o in group) / total  # type: ignore[operator]
-            scales[start:] = math.ldexp(math.sqrt(mean / 2), octave + _LOWEST_EXPONENT)  # type: ignore[operator]
-            group, start = [], octave + 1  # type: ignore[operator]
+        if not following or (following - octave > _GAP_OCTAVES and total > 1):
+            mean = sum(found[o] * 4.0 ** (o - octave) for o in group) / total
+            scales[start:] = math.ldexp(math.sqrt(mean / 2), octave + _LOWEST_EXPONENT)
+            group, start = [], octave + 1
     return scales
 
 

@@ -22,9 +22,9 @@ being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", defaul
 
 
 def registration_for(op: OpOverload) -> Registration:
-    from ..lowering import user_lowerings  # type: ignore[attr-defined]
+    from ..lowering import user_lowerings
 
-    return user_lowerings[op].registration
+    return user_lowerings[op].registration  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

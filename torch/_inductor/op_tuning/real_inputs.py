@@ -18,7 +18,7 @@ from .inputs import Resolve
 def real_inputs(call: Node, arguments: Sequence[Node], resolve: Resolve) -> dict[int, torch.Tensor]:
     """Return views of the caller's tensors, by position. They must not be written to."""
     converter = V.fake_mode.fake_tensor_converter
-    reals = {}
+    reals: dict[object, torch.Tensor] = {}
     for real in list(converter.meta_converter.describer.lookup_tensor):
         is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_meta
         if is_plain and isinstance(fake := converter._get_memo(real), FakeTensor):

@@ -81,7 +81,7 @@ def other_points(call: Call, point: Point) -> list[Point]:
             )
         )
 
-    found = []
+    found: list[Point] = []
     # Sizes that are equal now may have to be, though nothing says so.
     for now in sorted({point.value(s) for s in symbols}):
         moved = [s for s in symbols if point.value(s) == now]

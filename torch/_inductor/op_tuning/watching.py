@@ -60,11 +60,9 @@ class _Watcher(TorchDispatchMode):
 
 def _unsent(op: OpOverload, args: Sequence[Any]) -> Any:
     """Return what a plain collective does: maybe its first argument, and its finished work."""
-    from torch._C._distributed_c10d import _create_work_from_future
-
     done: torch.futures.Future[Any] = torch.futures.Future()
     done.set_result([])
-    work = _create_work_from_future(done).boxed()
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
     return (args[0], work) if len(op._schema.returns) == 2 else work
 
 

@@ -94,7 +94,7 @@ class Observer:
         kind, count = operations.kind_of(inst) or ("unknown", 0)
         taken = tx.stack[len(tx.stack) - count :]
         step = _Step(inst, [x for x in taken if type(x) is not variables.misc.NullVariable])
-        step.last_node = self._graph and next(iter(reversed(self._graph.nodes)), None)
+        step.last_node = next(iter(reversed(self._graph.nodes if self._graph else ())), None)
         self._note(tx, "before", step)
         frames = len(self._frames)
         try:
