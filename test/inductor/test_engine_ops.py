@@ -11,6 +11,7 @@ from torch.testing._internal.compile_controls import (
     define_op,
     gpu,
     isolated,  # noqa: F401
+    on_each_device,
     run_script,
 )
 
@@ -60,14 +61,27 @@ def test_an_op_that_cannot_be_tuned_says_why():
 
 
 @pytest.mark.slow
-def test_aot_inductor_publishes_its_decisions(tmp_path):
+@on_each_device
+def test_aot_inductor_publishes_its_decisions_and_picks_by_size(device, tmp_path):
+    def few(x):
+        return x * 2 * (torch.arange(x.shape[0], device=x.device) < 16)
+
+    def many(x):
+        return x * 2 * (torch.full_like(x, x.shape[0]) > 16)
+
     op = define_op(double)
-    register_custom_op_autotuning(op, [CustomOpConfig()], include_fallback=False)
-    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: op(x)})()
-    program = torch.export.export(model, (torch.randn(8),))
-    with decisions.collect() as records:
-        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
-    assert [record["winner"] for record in records] == ["default"]
+    by_size = {"dispatch_on": {"tensor_name": "x", "dim": 0}, "split_points": [16]}
+    configs = [CustomOpConfig(few), CustomOpConfig(many)]
+    register_custom_op_autotuning(op, configs, include_fallback=False, **by_size)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: op(x + 1) + 1})()
+    example, sizes = (torch.randn(8, device=device),), [{0: torch.export.Dim.DYNAMIC}]
+    program = torch.export.export(model, example, dynamic_shapes=sizes)
+    with decisions.collect() as records, pytest.warns(TuningWarning, match="drops"):
+        path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2")
+    assert [record["winner"] for record in records] == ["few", "many"]
+    loaded = torch._inductor.aoti_load_package(path)
+    for x in (torch.randn(size, device=device) for size in (3, 16, 17, 100)):
+        torch.testing.assert_close(loaded(x), model(x))
 
 
 @gpu

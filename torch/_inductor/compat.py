@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,3 +44,13 @@ def stock_replay_timer() -> Callable[[Callable[[], object]], float] | None:
     from .runtime.benchmarking import benchmarker
 
     return getattr(benchmarker, "benchmark_gpu_with_cuda_graph", None)
+
+
+def own_device_state(wrapper: Any) -> contextlib.AbstractContextManager[None]:
+    """Surround a subgraph's C++ code, in releases that track which streams are declared."""
+    return getattr(wrapper, "_preserve_device_guard_state", contextlib.nullcontext)()
+
+
+def has_two_wrappers(graph: Any) -> bool:
+    """Return whether a first wrapper must run every kernel, to tune it for the exported one."""
+    return bool(getattr(graph, "is_dual_wrapper_mode", False))

@@ -28,7 +28,7 @@ from .errors import warn
 from .marks import CHOSEN
 from .options import Registration
 from .probes import Neighbourhood
-from .size_dispatch import lower_by_size
+from .size_dispatch import lower_by_size, picks_at_run_time
 from .sizes import Point
 from .tracing import Implementation
 from .tuner import Choice, Tuner
@@ -129,7 +129,7 @@ def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool
 
 def _plan(tuner: Tuner) -> _Plan:
     size, ranges = sympy.Integer(0), [(math.inf, Point())]
-    if dispatch := tuner.registration.dispatch:
+    if dispatch := sizes.dispatch_of(tuner.registration, picks_at_run_time()):
         size = sizes.dispatched_size(tuner.call, dispatch, tuner.first_function)
         ranges = sizes.ranges(tuner.call, size, dispatch)
     plan = _Plan(size, [], [])

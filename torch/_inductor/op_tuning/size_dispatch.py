@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch._higher_order_ops.regions.info import update_info
 
-from .. import ir
+from .. import compat, ir
 from ..regions.lowering import lowered, write_back
 from ..virtualized import V
 from .inlining import inline
@@ -38,6 +38,8 @@ class SizeDispatch(ir.InvokeSubgraph):
         self.size_expr, self.ends, self.branches = size, ends, branches
 
     def codegen(self, wrapper: PythonWrapperCodegen) -> None:
+        if V.graph.cpp_wrapper:
+            return self._codegen_in_cpp(wrapper)
         for branch in self.branches:
             wrapper.codegen_subgraph_common(branch)
         *bounded, last = [lowered(branch).name for branch in self.branches]
@@ -50,10 +52,31 @@ class SizeDispatch(ir.InvokeSubgraph):
         )
         wrapper.writeline(f"{self.get_name()} = ({''.join(tests)}{last})([{arguments}])")
 
+    def _codegen_in_cpp(self, wrapper: Any) -> None:
+        from ..codegen.wrapper import EnterSubgraphLine, ExitSubgraphLine
+
+        operands = [x.codegen_reference() for x in cast("list[ir.IRNode]", self.inputs)]
+        results = [output.get_name() for output in self.outputs or ()]
+        wrapper.writelines([f"RAIIAtenTensorHandle {result};" for result in results])
+        size = wrapper.codegen_sizevar(self.size_expr)
+        for end, branch in zip(self.ends, self.branches, strict=True):
+            is_last = branch is self.branches[-1]
+            wrapper.writeline("{" if is_last else f"if ({size} <= {end}) {{")
+            with compat.own_device_state(wrapper):
+                wrapper.writeline(EnterSubgraphLine(wrapper, lowered(branch)))
+                wrapper.codegen_subgraph(branch, operands, results)
+                wrapper.writeline(ExitSubgraphLine(wrapper))
+            wrapper.writeline("}" if is_last else "} else")
+
+
+def picks_at_run_time() -> bool:
+    if V.graph.fx_wrapper or compat.has_two_wrappers(V.graph):
+        return False
+    return V.graph.aot_mode or not V.graph.cpp_wrapper
+
 
 def lower_by_size(size: sympy.Expr, branches: Branches, operands: Sequence[Any]) -> list[Any]:
-    if len(branches) == 1 or V.graph.cpp_wrapper or V.graph.fx_wrapper:
-        # Those wrappers cannot pick a function at run time, so each range gets a graph.
+    if len(branches) == 1 or not picks_at_run_time():  # each range then gets a graph of its own
         holds = V.graph.sizevars.guard_or_false
         fitting = (found for end, found in branches[:-1] if holds(sympy.Le(size, end)))
         return inline(next(fitting, branches[-1][1]), operands)

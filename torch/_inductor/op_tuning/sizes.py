@@ -15,7 +15,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..virtualized import V
 from .call import Call, tensors_in
-from .options import Dispatch, tensor_argument_names
+from .errors import warn
+from .options import Dispatch, Registration, tensor_argument_names
 
 # Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
 _MAX_ELEMENTS = 2**30
@@ -105,6 +106,14 @@ def _bounds(symbol: sympy.Expr) -> tuple[float, float]:
 
 def upper_bound(size: int | torch.SymInt) -> float:
     return _bounds(size.node.expr)[1] if isinstance(size, torch.SymInt) else size
+
+
+def dispatch_of(registration: Registration, picks_at_run_time: bool) -> Dispatch | None:
+    """An exported graph cannot be compiled again for another range, so it may need one winner."""
+    if registration.dispatch and V.aot_compilation is True and not picks_at_run_time:
+        warn(f"{registration.name} gets one winner for all sizes in this exported graph.")
+        return None
+    return registration.dispatch
 
 
 def dispatched_size(call: Call, dispatch: Dispatch, first: Any) -> sympy.Expr:

@@ -25,7 +25,7 @@ from ..candidates import THE_OP
 from ..lowering import obstacle as call_obstacle
 from ..lowering import record_choice
 from ..registry import SETTINGS
-from ..sizes import Point, guard_on_range
+from ..sizes import Point, dispatch_of, guard_on_range
 from ..tuner import Choice
 from . import padding, registry, sites
 from .sites import Site
@@ -144,7 +144,7 @@ class Rewriter:
         tuner = SiteTuner(
             options, site_call.call, entrants, node, first, replayed, site_call, handle.pattern
         )
-        dispatch = options.dispatch
+        dispatch = dispatch_of(options, picks_at_run_time=False)
         point = guard_on_range(site_call.call, dispatch, first) if dispatch else Point()
         choice = tuner.choose(point)
         return choice, record_choice(tuner, point, choice)
