@@ -13,6 +13,7 @@ from torch._inductor import config, decisions
 from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
 from torch._inductor.op_tuning.store import Store
 from torch._inductor.scheduler import register_should_partition_rule
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.compile_controls import (
     define_op,
     graph_caches,
@@ -65,6 +66,17 @@ def test_a_rule_is_asked_again_and_so_are_its_limits_on_sizes(monkeypatch):
             _, was_cached = start(fn, torch.ones(16), limit, monkeypatch, dynamic=True)
         seen.append((len(partitions.runs), was_cached))
     assert seen == [(2, False), (2, False), (1, False), (2, True)]
+
+
+def test_an_artifact_loads_after_its_rule_is_removed(monkeypatch, tmp_path):
+    monkeypatch.setenv("SETTING", "2")
+    op, x = define_op(scaled), torch.ones(4)
+    gm = make_fx(lambda x: (op(x.sin()),))(x)
+    with register_should_partition_rule(op, lambda x: True), partitioned_on_cpu():
+        compiled = torch._inductor.standalone_compile(gm, [x], dynamic_shapes="from_example_inputs")
+        compiled.save(path=str(tmp_path / "graph"))
+    loaded = torch._inductor.CompiledArtifact.load(path=str(tmp_path / "graph"))
+    torch.testing.assert_close(loaded(x)[0], x.sin() * 2)
 
 
 def test_a_regions_function_that_may_read_anything_is_not_cached(monkeypatch):

@@ -79,6 +79,11 @@ def test_the_first_calls_values_are_used_and_left_alone():
     assert x.tolist() == [1234] * 8 and out.tolist() == [1] * 8
 
 
+def test_a_candidate_that_breaks_ties_otherwise_is_kept():
+    op = op_of(lambda x: x.sigmoid().topk(2).indices)
+    assert verdicts(op, [lambda x: x.topk(2).indices], torch.randn(8, 64)) == ["passed"]
+
+
 def first_rows(x):
     return (x * (torch.arange(x.shape[0]) < 64)[:, None]).sum(0)
 

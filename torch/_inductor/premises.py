@@ -33,6 +33,10 @@ class Premise(Protocol):
     def holds(self) -> bool: ...
 
 
+class NotRegistered(Exception):
+    """There is nobody to ask. Keys name the registered ops, so the graph was loaded by its name."""
+
+
 class Unverifiable:
     def holds(self) -> bool:
         return False
@@ -58,6 +62,8 @@ class _Answer:
     def holds(self) -> bool:
         try:
             return self.given_now() == self.answer
+        except NotRegistered:
+            return True
         except Exception:  # which the compile that follows will report
             return False
 
@@ -95,9 +101,10 @@ def _log_once(reason: str) -> None:
 def of_current_graph() -> list[Premise]:
     from .compile_fx import should_use_remote_fx_graph_cache
 
-    config, noted = torch._inductor.config, _noted.get(V.fake_mode, {})
-    if not (config.fx_graph_cache or should_use_remote_fx_graph_cache()):
-        return [Unverifiable()] if noted else []
+    if not (noted := _noted.get(V.fake_mode)):
+        return []
+    if not (torch._inductor.config.fx_graph_cache or should_use_remote_fx_graph_cache()):
+        return [Unverifiable()]
     for premise in list(noted.values()):
         if isinstance(premise, _Answer) and premise.answer is None:
             try:

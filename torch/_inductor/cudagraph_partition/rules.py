@@ -105,6 +105,8 @@ def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _splits(op_name: str, arguments: dict[str, Any]) -> bool:
+    if not any(op.name() == op_name for op in _custom_should_partition_fns):
+        raise premises.NotRegistered
     return _ask(lookup_op(op_name), arguments) is not None
 
 

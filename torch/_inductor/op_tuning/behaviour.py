@@ -47,8 +47,10 @@ def of_candidates(registration: Registration, call: Call, trace_body: bool) -> S
 def of_registered_op(subject: tuple[str, bool], arguments: dict[str, Any]) -> object:
     name, trace_body = subject
     call = Call(lookup_op(name), arguments, None)
+    if (registration := registration_for(call.op)) is None:
+        raise premises.NotRegistered
     own = code_digest(call), trace_body and body_digest(call)
-    return own, of_candidates(registration_for(call.op), call, trace_body)
+    return own, of_candidates(registration, call, trace_body)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ SETTINGS = "op_tuning_settings"
 being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", default=())
 
 
-def registration_for(op: OpOverload) -> Registration:
+def registration_for(op: OpOverload) -> Registration | None:
     from ..lowering import user_lowerings
 
-    return user_lowerings[op].registration  # type: ignore[attr-defined]
+    return getattr(user_lowerings.get(op), "registration", None)
 
 
 @contextlib.contextmanager

@@ -69,5 +69,5 @@ def cache_key() -> list[str]:
 
     A graph does not show the ops that its backward will call.
     """
-    tuned = filter(is_tuned, _user_lowerings())
-    return sorted(registration_for(op).options_digest() for op in tuned)
+    tuned = filter(None, map(registration_for, _user_lowerings()))
+    return sorted(registration.options_digest() for registration in tuned)

@@ -18,22 +18,20 @@ from torch.fx import GraphModule, Node
 from .. import compat, config, premises
 from ..cudagraph_partition import splits
 from ..fingerprint import NotFingerprintable, fingerprint
-from ..op_arguments import bind
-from . import behaviour, cases, probes, timing
-from .call import Call, tensors_in
+from . import behaviour, probes, timing
+from .call import Call
 from .candidates import LEFT_OUT, THE_OP, Candidate
-from .cases import Case
+from .cases import Case, FurtherCases, MakeInputs, main_cases
 from .contest import PASSED, Contest, Outcome
 from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
 from .examination import Examination
-from .inputs import Floats, make_inputs, private_random_state
+from .inputs import make_inputs, private_random_state
 from .integer_ranges import integer_ranges, is_integer
 from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
 from .ranks import ALONE, Ranks, group_of, has_peers
-from .real_inputs import real_inputs
 from .results import Question, Result
-from .sizes import Point, other_points
+from .sizes import Point
 from .store import Store, device_name, versions
 from .tracing import Implementation, op_body, op_fingerprint
 from .triton_launches import with_traceable_launches
@@ -154,33 +152,23 @@ class Tuner:
 
     def _cases(self, point: Point) -> tuple[list[Case], list[Case]]:
         """Return those that may be the main one, and the others. This traces, so no sandbox."""
-        make = partial(self._make_inputs, point, self._integer_ranges(point))
-        mains = cases.by_floats(make, Floats.NORMAL, Floats.POSITIVE, Floats.FAR_FROM_ZERO)
-        accuracy, call = self.registration.accuracy, self.call
+
+        def maker_at(at: Point, warns: bool = False) -> MakeInputs:
+            return partial(self._make_inputs, at, self._integer_ranges(at, warns))
+
+        mains, accuracy = main_cases(maker_at(point, warns=True)), self.registration.accuracy
         if accuracy.check is not True or self.ranks != ALONE or not self._is_from_a_user:
             return mains, []
-        others, names = [mains[0]], call.input_names
-        made_up = [i for i, name in enumerate(names) if name not in self._generators]
-        if accuracy.atol is None:  # which suits one scale
-            tensors = (i for i in made_up if torch.is_tensor(call.inputs[i]))
-            floats = {i: names[i] for i in tensors if call.inputs[i].is_floating_point()}
-            others += cases.by_scale(make, floats)
-        if self._run_body and any(map(is_integer, call.inputs)):
-            padded = watch(call, [self._run_body]).padded
-            if signed := [i for i in made_up if i in padded and is_integer(call.inputs[i])]:
-                others.append(cases.with_padding(mains[0], signed))
-        if self.node is not None and not point.overrides and accuracy.atol is None:
-            arguments = call.select_inputs(bind(call.op, self.node.args, self.node.kwargs))
-            reals = real_inputs(self.node, arguments, point)
-            if reals := {i: real for i, real in reals.items() if i in made_up}:
-                others.append(cases.with_real_values(mains[0], reals))
-        # A kernel that no trace shows may need sizes to be related, and crash the device if not.
-        if call.device.type == "cpu" or self._body is not None or is_builtin(call.op):
-            for other in other_points(call, point):
-                sizes = [[*map(other, x.shape)] for x in tensors_in(call.inputs)]
-                make = partial(self._make_inputs, other, self._integer_ranges(other, warns=False))
-                others.append(Case(f"at the sizes {', '.join(map(str, sizes))}", make))
-        return mains, others
+        further = FurtherCases(
+            self.call,
+            self.node,
+            self._generators,
+            self._graphs,
+            self._body,
+            self._run_body,
+            maker_at,
+        )
+        return mains, [mains[0], *further.at(point, keeps_scale=accuracy.atol is not None)]
 
     @property
     def _is_from_a_user(self) -> bool:
