@@ -65,7 +65,8 @@ class FrameRegions:
 def _is_same(a: Any, b: Any) -> bool:
     """Return whether two are one function, or copies of one, such as each instance may be given."""
     if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
-        return a.__code__ is b.__code__ and a.__globals__ is b.__globals__
+        parts = [[*map(id, (f.__code__, f.__globals__, *(f.__closure__ or ())))] for f in (a, b)]
+        return parts[0] == parts[1]
     return a is b
 
 
