@@ -85,4 +85,4 @@ def test_llama_decodes_with_a_cache(kind, device):
             steps = [run(ids[:, i : i + 1].clone(), past_key_values=cache)[0] for i in range(3)]
         results.append((steps, [(layer.keys, layer.values) for layer in cache.layers]))
     torch.testing.assert_close(*results, **TOLERANCE)
-    assert set(regions(records)) == {(3, 1)}
+    assert regions(records) == [(3, 1)] * (1 if kind == "static" else 2)

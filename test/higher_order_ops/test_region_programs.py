@@ -3,7 +3,9 @@
 TORCH_TILLER_EXAMPLES sets how many to try.
 """
 
+import collections
 import contextlib
+import itertools
 import os
 import re
 import warnings
@@ -30,6 +32,8 @@ from torch.testing._internal.compile_controls import (
     on_each_device,
     partitioned_on_cpu,
 )
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 examples = settings(
@@ -158,9 +162,28 @@ def memory(tensors):
     return {x.untyped_storage().data_ptr() for x in tensors}
 
 
+class Provenance(TorchDispatchMode):
+    """Knows, for each piece of memory, the calls in which its contents were computed."""
+
+    def __init__(self):
+        super().__init__()
+        self.running, self.sources, self.alive = [], collections.defaultdict(set), []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and not op.is_view:
+            self.alive.append(result)
+            sources = self.of(filter(torch.is_tensor, tree_leaves(args))) | set(self.running)
+            self.sources[result.untyped_storage().data_ptr()] |= sources
+        return result
+
+    def of(self, tensors):
+        return set().union(*(self.sources[address] for address in memory(tensors)))
+
+
 def expected_regions(program):
-    """Return, from an eager run, the calls that have work to compile and what may be inlined."""
-    calls, may_inline = [], set()
+    """Return the calls with work to compile, those whose work is used, and what may be inlined."""
+    calls, may_inline, provenance, numbers = {}, set(), Provenance(), itertools.count()
     detaches = any(step[0] == "detach" for steps, _ in program.blocks for step in steps)
 
     def checkpoints_a_block(block):
@@ -170,10 +193,11 @@ def expected_regions(program):
     def observed(block):
         def run(*inputs):
             versions = [x._version for x in inputs]
-            results = block(*inputs)
+            provenance.running.append(next(numbers))
+            results, number = block(*inputs), provenance.running.pop()
             writes = versions != [x._version for x in inputs]
             if writes or not memory(results) <= memory(inputs):
-                calls.append(block.__qualname__)
+                calls[number] = block.__qualname__
             has_history = detaches and any(x._version for x in results)
             # A view that is made under a checkpoint cannot move to the caller.
             returns_view = len(memory(results) - memory(inputs)) < len(results)
@@ -184,8 +208,11 @@ def expected_regions(program):
 
         return run
 
-    program.function(observed)(*program.inputs("cpu"))
-    return calls, may_inline
+    inputs = program.inputs("cpu")
+    with provenance:
+        results = program.function(observed)(*inputs)
+    used = provenance.of([*results, *inputs]) & calls.keys()
+    return list(calls.values()), [calls[number] for number in used], may_inline
 
 
 def count_calls(gm):
@@ -207,9 +234,10 @@ def check(program, device, context=contextlib.nullcontext, mode=None):
             assume(False)  # plain torch.compile, with no region and no split, is wrong on it too
         raise
     inlined = set(re.findall(r"The region (\w+) was inlined", str([w.message for w in caught])))
-    calls, may_inline = expected_regions(program)
+    calls, used, may_inline = expected_regions(program)
     assert inlined <= may_inline
-    assert kept == sum(name not in inlined for name in calls)
+    least, most = (sum(name not in inlined for name in names) for names in (used, calls))
+    assert least <= kept <= most
 
 
 class Exported(torch.nn.Module):

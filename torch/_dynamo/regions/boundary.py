@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 from typing import TYPE_CHECKING
 
 import torch
@@ -146,6 +147,7 @@ def _remove_redundant_sizes(boundary: _Boundary) -> None:
             replace_node(placeholders[position], stand_in)
             for call in calls:
                 call.args = call.args[: 2 + position] + call.args[3 + position :]
+    _restate_sizes(body)
     for node in reversed(body.graph.nodes):
         # Which sizes Dynamo reads without using them depends on what earlier calls have read.
         is_size = isinstance(value_of(node), (torch.SymInt, torch.Size))
@@ -153,6 +155,25 @@ def _remove_redundant_sizes(boundary: _Boundary) -> None:
         if is_size and not is_needed:
             body.graph.erase_node(node)
     body.recompile()
+
+
+def _restate_sizes(body: GraphModule) -> None:
+    """Compute each size that is an input plus a constant in one way, however Dynamo came by it."""
+    placeholders = inputs_of(body)
+    sizes = [node for node in body.graph.nodes if isinstance(value_of(node), torch.SymInt)]
+    computed = [n for n in sizes if n.op != "placeholder" and not n.meta.get("unbacked_bindings")]
+    for given in (node for node in sizes if node.op == "placeholder"):
+        offsets = {n: value_of(n).node.expr - value_of(given).node.expr for n in computed}
+        for offset in sorted({int(x) for x in offsets.values() if x.is_Integer}):
+            equal = [node for node in offsets if offsets[node] == offset]
+            restated = given
+            if offset:
+                with body.graph.inserting_after(placeholders[-1]):
+                    restated = body.graph.call_function(operator.add, (given, offset))
+                restated.meta["example_value"] = value_of(equal[0])
+            for node in equal:
+                node.replace_all_uses_with(restated)
+                computed.remove(node)
 
 
 def _restore_traced_values(boundary: _Boundary) -> None:

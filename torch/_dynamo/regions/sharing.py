@@ -50,7 +50,7 @@ def same_details(a: GraphModule, b: GraphModule) -> bool:
     """Compare what Dynamo's own comparison, which pairs the nodes' arguments, does not see."""
     return (
         _context(a) == _context(b)
-        and not _exposes_size_from_data(a)
+        and not exposes_size_from_data(a)
         and len(a.graph.nodes) == len(b.graph.nodes)
         and all(
             _details(x) == _details(y) for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True)
@@ -58,7 +58,7 @@ def same_details(a: GraphModule, b: GraphModule) -> bool:
     )
 
 
-def _exposes_size_from_data(body: GraphModule) -> bool:
+def exposes_size_from_data(body: GraphModule) -> bool:
     """Return whether such a size reaches the caller, where each call needs a symbol of its own."""
     if (state := region_info(body).state) is None:
         return False

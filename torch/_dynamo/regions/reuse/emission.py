@@ -26,6 +26,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...variables.builder import wrap_fx_proxy
 from ..literals import literal_in, literals_of
+from ..sharing import exposes_size_from_data
 from .causes import Cause, MustTrace
 from .heap import same_constant
 from .matching import Match
@@ -74,7 +75,8 @@ class TracedCall:
         values = self._results if self._has_plain_results else list(map(value_of, nodes))
         # Only a size of one of its tensors is sure to be the same in a call that matches.
         tensors = list(filter(torch.is_tensor, given))
-        if unbacked_symbols([*values, *given]) - unbacked_symbols(tensors):
+        unshared = unbacked_symbols([*values, *given]) - unbacked_symbols(tensors)
+        if unshared or exposes_size_from_data(self.body):
             raise MustTrace(Cause.OPERATION, "it computes a size from data")
 
     def _find_literals(self, seen: Observations) -> list[tuple[int, Number]]:

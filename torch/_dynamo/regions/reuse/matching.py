@@ -91,7 +91,9 @@ class Match:
             if partner is MISSING or not source:
                 kind = type_of(use.thing).__name__
                 raise MustTrace(Cause.SHARING, f"it reaches a {kind} in an unknown way", use.line)
-            self._variables[key] = VariableBuilder(self.tx, self.roots.move(source))(partner)
+            # As for a lazy variable. Dynamo remembers sizes by the frame that wraps the tensor.
+            frame: Any = self.tx.output.root_tx
+            self._variables[key] = VariableBuilder(frame, self.roots.move(source))(partner)
         return self._variables[key].realize()
 
     def value(self, key: Any) -> Any:
