@@ -194,6 +194,9 @@ class Observer:
         numbers = list(map(self.seen.number, step.operands))
         if not (function and any(numbers) and all(type(x) in (int, float) for x in values)):
             return False
+        # A lazy result has yet to put guards on its operands, or may turn out to be a symbol.
+        if not isinstance(step.result.realize(), variables.ConstantVariable):
+            return False
         mixed = [number or value for number, value in zip(numbers, values, strict=False)]
         source = next(filter(None, numbers)).source
         # Dynamo may hand out one variable for equal constants, or an operand as the result.
