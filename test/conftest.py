@@ -19,13 +19,14 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=[0, 1], help="run one of two halves of the tests")
+    parser.addoption("--third", type=int, choices=[0, 1, 2], help="run a third of the tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    # By name, so that the halves are the same on every base.
-    if (half := config.getoption("half")) is not None:
-        other = {item for item in items if zlib.crc32(item.nodeid.encode()) % 2 != half}
+    # By name, so that the thirds are the same on every base.
+    if (third := config.getoption("third")) is not None:
+        sixths = [(0, 2), (1, 3), (4, 5)][third]
+        other = {item for item in items if zlib.crc32(item.nodeid.encode()) % 6 not in sixths}
         config.hook.pytest_deselected(items=list(other))
         items[:] = [item for item in items if item not in other]
 
