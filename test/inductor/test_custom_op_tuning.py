@@ -3,6 +3,7 @@ import functools
 import time
 import warnings
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
+from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._inductor import compat, config, decisions, metrics
 from torch._inductor.exc import InductorError
 from torch._inductor.kernel import custom_op
@@ -334,6 +336,49 @@ def test_host_time_counts_only_without_cuda_graphs(mode, winner):
 
     op = tune(slow_op(double), waits, works)
     assert winners(op, torch.randn(8, device="cuda"), mode=mode) == [winner]
+
+
+@gpu
+def test_device_time_decides_among_candidates_that_the_host_hides():
+    def costing(host_seconds, device_cycles):
+        def run(x: Tensor) -> Tensor:
+            torch.cuda._sleep(device_cycles)
+            time.sleep(host_seconds)
+            return x * 2
+
+        return define_op(run, fake=double)
+
+    light, heavy = costing(0.006, 1000), costing(0.004, 4_000_000)
+    register_custom_op_autotuning(heavy, [CustomOpConfig(lambda x: light(x))])
+    assert winners(heavy, torch.randn(8, device="cuda")) == ["<lambda>"]
+
+
+@gpu
+def test_only_calls_that_will_be_captured_are_timed_by_replay():
+    op = tune(slow_op(double), double)
+    options = NestedCompileRegionOptions(inductor_configs={"triton.cudagraphs": True})
+    captured = torch.compiler.nested_compile_region(lambda x: op(x + 1), backend_options=options)
+    with decisions.collect() as records, torch.no_grad():
+        assert_matches_eager(lambda x: op(captured(x)[1:]), torch.randn(8, device="cuda"))
+    timings = {r["arguments"]: r["basis"] for r in records if r["kind"] == "tuning"}
+    assert "replay" in timings["x=float32[8]"] and "launch" in timings["x=float32[7]"]
+
+
+@gpu
+def test_another_thread_may_wait_for_the_device_during_tuning():
+    value, stream = torch.ones((), device="cuda"), torch.cuda.Stream()
+
+    def read():
+        with torch.cuda.stream(stream):
+            return value.item()
+
+    def asking(x: Tensor) -> Tensor:
+        with ThreadPoolExecutor(1) as pool:
+            return x * 2 * pool.submit(read).result()
+
+    helper = define_op(asking, fake=double)
+    op = tune(slow_op(double), lambda x: helper(x))
+    assert winners(op, torch.randn(8, device="cuda"), mode="reduce-overhead") == ["<lambda>"]
 
 
 @gpu

@@ -6,6 +6,8 @@ from torch import Tensor
 from torch._inductor import decisions
 from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
 from torch._inductor.op_tuning.errors import TuningWarning
+from torch._library.opaque_object import register_opaque_type
+from torch._opaque_base import OpaqueBase
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
@@ -58,6 +60,114 @@ def test_an_op_that_cannot_be_tuned_says_why():
     register_custom_op_autotuning(op, [CustomOpConfig()])
     with pytest.warns(TuningWarning, match="not tuned, because the size of its result depends"):
         assert_matches_eager(lambda x: op(x), torch.randn(8))
+
+
+def opaque_type(**how):
+    class Scale(OpaqueBase):
+        def __init__(self, value):
+            self.value = value
+
+        def __eq__(self, other):
+            return self.value == other.value
+
+        def __hash__(self):
+            return hash(self.value)
+
+        def __fx_repr__(self):
+            return f"{name}({self.value})", {name: Scale}
+
+    name = Scale.__name__ = Scale.__qualname__ = f"Scale{len(globals())}"
+    register_opaque_type(globals().setdefault(name, Scale), **how)
+    return Scale
+
+
+def scaling_op(Scale):
+    def scaled(x: Tensor, by: Scale) -> Tensor:
+        return x * by.value
+
+    return define_op(scaled, fake=lambda x, by: torch.empty_like(x))
+
+
+OPAQUE_KINDS = {
+    "constant": {"typ": "value"},
+    "hoisted": {"typ": "value", "hoist": True},
+    "reference": {"typ": "reference"},
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch._inductor.op_tuning.errors.TuningWarning")
+@pytest.mark.parametrize("kind", OPAQUE_KINDS)
+def test_an_op_with_an_opaque_argument_is_tuned(kind):
+    Scale = opaque_type(**OPAQUE_KINDS[kind])
+    op, other = scaling_op(Scale), scaling_op(Scale)
+    candidates = [
+        lambda x, by: other(x, by),
+        lambda x, by: x * 2,
+        lambda x, by: x * by.value,
+        lambda x, by: x * {Scale(2): 2, Scale(3): 3}[by],
+    ]
+    register_custom_op_autotuning(op, list(map(CustomOpConfig, candidates)))
+    with decisions.collect() as records:
+        assert_matches_eager(lambda x, by: op(x + 1, by), torch.randn(8), Scale(3))
+    (record,) = records
+    looking_inside = "passed" if kind == "constant" else "cannot be traced"
+    verdicts = [row["verdict"] for row in record["candidates"]]
+    assert verdicts == ["passed", "wrong", looking_inside, looking_inside, "passed"]
+    assert "0x" not in record["arguments"]
+
+
+def test_a_winner_is_checked_again_for_another_value_of_an_opaque_argument():
+    Scale = opaque_type(**OPAQUE_KINDS["hoisted"])
+    op, passing_on = scaling_op(Scale), scaling_op(Scale)
+    configs = CustomOpConfig(lambda x, by: x * 2), CustomOpConfig(lambda x, by: passing_on(x, by))
+    register_custom_op_autotuning(op, configs, include_fallback=False)
+    with decisions.collect() as records, pytest.warns(TuningWarning, match="drops"):
+        assert_matches_eager(lambda x: op(op(x, Scale(2)), Scale(3)), torch.randn(8))
+    assert records[1]["winner"] == "<lambda> #2"
+
+
+def write(k: Tensor, cache: Tensor, slots: Tensor) -> None:
+    assert cache.nbytes <= 64 << 20, "the op ran on a cache of the whole size"
+    cache.index_copy_(1, slots, k)
+
+
+def tune_write(**options):
+    def by_put(k, cache, slots):
+        cache[:, slots] = k
+
+    def shifted(k, cache, slots):
+        cache[:, slots // 2] = k
+
+    op = define_op(write, ["cache"], fake=lambda *args: None)
+    configs = CustomOpConfig(by_put), CustomOpConfig(shifted)
+    register_custom_op_autotuning(op, configs, include_fallback=False, **options)
+    return op
+
+
+def assert_write_is_tuned(op, cache, dynamic=False):
+    k, slots = torch.randn_like(cache[:, :8]), torch.arange(8, device=cache.device) * 1000
+    if dynamic:
+        torch._dynamo.mark_dynamic(cache, 1)
+    with decisions.collect() as records, pytest.warns(TuningWarning, match="drops shifted"):
+        torch.compile(lambda *args: op(*args))(k, cache, slots)
+    assert records[0]["winner"] == "by_put" and torch.equal(cache[:, slots], k)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_to_a_large_cache_is_tuned_on_a_small_one(dynamic):
+    far_apart = {"slots": lambda like: torch.arange(len(like)) * 5000}
+    op = tune_write(input_gen_fns=far_apart)
+    assert_write_is_tuned(op, torch.empty(2, 40_000, 256), dynamic)
+
+
+@gpu
+@pytest.mark.whole_gpu
+def test_a_write_is_tuned_beside_a_cache_that_fills_the_card():
+    rows = int(torch.cuda.mem_get_info()[1] * 0.9) // (2 * 1024 * 2)
+    cache = torch.empty(2, rows, 1024, device="cuda", dtype=torch.bfloat16)
+    assert_write_is_tuned(tune_write(), cache)
+    del cache
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.slow

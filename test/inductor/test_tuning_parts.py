@@ -52,6 +52,24 @@ def test_a_race_interleaves_drops_losers_early_and_sees_through_noise():
     assert counts["slow"] == 2 and counts["behind"] <= 6 and counts["best"] == counts["close"] > 10
 
 
+@pytest.mark.parametrize(
+    ("launch_and_device", "winner"),
+    [
+        ({"op": (40, 30), "split": (60, 5)}, "split"),
+        ({"op": (40, 30), "split": (400, 5)}, "op"),
+        ({"op": (60, 5.0), "fused": (40, 5.05)}, "fused"),
+        ({"op": (40, 5.05), "fused": (60, 5.0)}, "op"),
+    ],
+)
+def test_close_launches_go_by_device_time_and_close_device_times_by_launch(
+    launch_and_device, winner
+):
+    contest = Contest("", list(launch_and_device))
+    contest.race({name: lambda t=times: t[0] for name, times in launch_and_device.items()})
+    contest.race_leaders_on_device(lambda name: lambda: launch_and_device[name][1])
+    assert contest.winner("op", 1.0) == winner
+
+
 def test_a_slow_start_does_not_shorten_a_candidates_batches(monkeypatch):
     def batch(slow_calls):
         costs, clock = iter([300e-6] * slow_calls), [0.0]

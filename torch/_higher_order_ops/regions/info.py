@@ -91,4 +91,6 @@ def settings_in_force(body: object) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
     from torch._inductor import config
 
+    if settings.get("triton.cudagraphs"):
+        settings = {**settings, "triton.cudagraph_regions_only": False}
     return config.patch(settings)

@@ -35,6 +35,12 @@ def captures_graphs() -> bool:
     return config.triton.cudagraphs or _unstable_customized_partition_wrapper.wrapper is not None
 
 
+def is_captured(node: Node) -> bool:
+    """Return whether the settings in force put the node in a CUDA graph. Rules are not asked."""
+    is_outside = config.triton.cudagraph_regions_only or is_from_uncaptured_region(node)
+    return captures_graphs() and not is_outside
+
+
 def region_wants_graphs(body: GraphModule) -> bool | None:
     """None if the region leaves that to its caller."""
     return own_settings(body).get("triton.cudagraphs")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +21,15 @@ from .tracing import behaviour_digest, op_body, op_fingerprint
 from .triton_launches import with_traceable_launches
 
 
+def body_runner(call: Call) -> Callable[[Sequence[Any]], Any] | None:
+    """Return the op's own Python code as a function of the call's inputs."""
+    body = op_body(call.op, call.device)
+    return body and functools.partial(call.invoke, with_traceable_launches(body), {})
+
+
 def body_digest(call: Call) -> str | None:
     """Return what the op's own Python code does with the call, or None if no trace shows that."""
-    if (body := op_body(call.op, call.device)) is None:
-        return None
-    return behaviour_digest(call, functools.partial(call.invoke, with_traceable_launches(body), {}))
+    return behaviour_digest(call, run) if (run := body_runner(call)) else None
 
 
 def code_digest(call: Call) -> str:

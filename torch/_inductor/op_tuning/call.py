@@ -9,22 +9,27 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import sympy
 import torch
 import torch.utils._pytree as pytree
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._library.utils import is_builtin
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._ordered_set import OrderedSet
 
 _Parameter = inspect.Parameter
+INPUT_TYPES = torch.Tensor, torch.SymInt, FakeScriptObject
 
 
 def _varies(value: object) -> bool:
-    return isinstance(value, (torch.Tensor, torch.SymInt))
+    return isinstance(value, INPUT_TYPES)
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Its *inputs* are the tensors and symbolic sizes among the arguments, flattened."""
+    """Its *inputs* are the tensors, symbolic sizes and opaque objects in the arguments."""
 
     op: OpOverload
     arguments: dict[str, Any]
@@ -174,6 +179,10 @@ def _match(
 
 def tensors_in(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def symbols_in(inputs: Sequence[Any]) -> OrderedSet[sympy.Symbol]:
+    return free_symbols([x for x in inputs if not isinstance(x, FakeScriptObject)])
 
 
 def _unpack(node: torch.fx.Node) -> list[torch.fx.Node]:

@@ -16,6 +16,10 @@ _T = TypeVar("_T")
 
 PASSED = "passed"
 _QUIET_SECONDS = 2.0
+# Launch times this close differ by a launch or two, which is gone once the host runs ahead of the
+# device, or the caller captures a CUDA graph.
+_CLOSE_LAUNCHES = 2.0
+_CLOSE_DEVICE_TIMES = 1.02
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Contest:
         self.rejected: dict[str, Rejected] = {}
         self.errors: dict[str, float | None] = {}
         self.seconds: dict[str, float] = {}
+        self._launch_seconds: dict[str, float] = {}
         self.started = time.monotonic()
 
     @property
@@ -74,6 +79,16 @@ class Contest:
         if samplers:
             self.seconds = race(samplers, self.ranks)
 
+    def race_leaders_on_device(self, sampler_of: Callable[[str], Sampler]) -> None:
+        """After a race of launches, give the leaders their device time, which the host may hide."""
+        limit = min(self.seconds.values(), default=0.0) * _CLOSE_LAUNCHES
+        leaders = [name for name, seconds in self.seconds.items() if seconds <= limit]
+        if len(leaders) > 1:
+            self._launch_seconds = {name: self.seconds[name] for name in leaders}
+            on_device = race({name: sampler_of(name) for name in leaders})
+            # A candidate that waits for the device is no slower there than it was with its launch.
+            self.seconds |= {name: min(on_device[name], self.seconds[name]) for name in leaders}
+
     def outcomes(self) -> list[Outcome]:
         def outcome(name: str) -> Outcome:
             if rejected := self.rejected.get(name):
@@ -88,8 +103,14 @@ class Contest:
         if baseline in remaining and not self.seconds:
             return baseline
         best = min(remaining, key=lambda name: self.seconds.get(name, 0.0), default=None)
+        tied: dict[str, float] = {}
+        if best in self._launch_seconds:
+            limit = self.seconds[best] * _CLOSE_DEVICE_TIMES
+            tied = {n: t for n, t in self._launch_seconds.items() if self.seconds[n] <= limit}
+            best = min(tied, key=tied.__getitem__)
         if baseline in self.seconds and best is not None:
-            gains_enough = self.seconds[baseline] >= self.seconds[best] * min_speedup
+            times = self._launch_seconds if {baseline, best} <= tied.keys() else self.seconds
+            gains_enough = times[baseline] >= times[best] * min_speedup
             return best if gains_enough else baseline
         return best
 

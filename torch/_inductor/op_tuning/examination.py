@@ -46,10 +46,8 @@ class Examination:
         Raises ``Rejected`` if the op cannot be run, or compared with.
         """
         main, trial = self._main_trial(mains)
-        if self.accuracy.check is False:
-            self.contest.errors = self._check(trial, None)
-            return main
-        self._typical = {k: float(typical_sizes(x)[0]) for k, x in trial.expected.items()}
+        if self.accuracy.check is not False:
+            self._typical = {k: float(typical_sizes(x)[0]) for k, x in trial.expected.items()}
         self.contest.errors = self._check(trial, None)
         del trial
         for case in others:

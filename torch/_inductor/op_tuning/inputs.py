@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._library.fake_class_registry import FakeScriptObject
 
 from .call import Call
+from .opaque import real_copy
 from .options import InputGenerator
 
 # Gives a possibly symbolic size its value for one tuning run.
@@ -75,7 +77,7 @@ def make_value(
     fake: Any, resolve: Resolve, span: range = _ZERO, floats: Floats = Floats.NORMAL
 ) -> Any:
     if not isinstance(fake, torch.Tensor):
-        return resolve(fake)
+        return real_copy(fake) if isinstance(fake, FakeScriptObject) else resolve(fake)
     shape, strides = list(map(resolve, fake.shape)), list(map(resolve, fake.stride()))
     length = _storage_length(shape, strides)
     if fake.dtype == torch.bool:

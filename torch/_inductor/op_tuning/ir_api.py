@@ -70,7 +70,7 @@ def tune_ir_call(
         for name, fn, named, settings in zip(names, decompositions, keywords, patches, strict=True)
     ]
     kept_out = splits.reason_for_call(op, args, kwargs) if splits.captures_graphs() else None
-    replayed = splits.captures_graphs() and not kept_out
+    replayed = splits.is_captured(V.graph.current_node) and not kept_out
     tuner = Tuner(registration, call, candidates, None, next(iter(decompositions), None), replayed)
     choice = tuner.choose(Point())
     record_choice(tuner, Point(), choice, calls=1)

@@ -6,21 +6,17 @@ device, that measures the host, so a kernel could be configured one way in tunin
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 
-import torch
 from torch.fx import Node
 
 from ..virtualized import V
+from .timing import queued_sampler
 
 # In a node's meta, and in the inductor_meta of the kernels that it ends up in.
 BACK_TO_BACK = "benchmark_back_to_back"
 
-_BATCH_MILLISECONDS = 1.0
-_MAX_LAUNCHES = 16
 _SAMPLES = 3
-_FIRST_WAIT_CYCLES, _LONGEST_WAIT_CYCLES = 1 << 20, 1 << 27
 
 
 def mark(nodes: Iterable[Node]) -> None:
@@ -46,20 +42,5 @@ def device_milliseconds(launch: Callable[[], object]) -> float | None:
         launch()
     except RuntimeError:
         return None
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    fastest, launches, cycles, taken = math.inf, 1, _FIRST_WAIT_CYCLES, 0
-    while taken <= _SAMPLES and cycles <= _LONGEST_WAIT_CYCLES:
-        torch.cuda._sleep(cycles)
-        start.record()
-        for _ in range(launches):
-            launch()
-        end.record()
-        host_was_late = start.query()
-        end.synchronize()
-        fastest = min(fastest, start.elapsed_time(end) / launches)
-        if host_was_late:
-            cycles *= 2
-        else:
-            taken += 1
-            launches = min(_MAX_LAUNCHES, math.ceil(_BATCH_MILLISECONDS / max(fastest, 1e-3)))
-    return fastest
+    sample = queued_sampler(launch)
+    return min(sample() for _ in range(_SAMPLES)) * 1e3

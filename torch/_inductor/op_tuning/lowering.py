@@ -14,6 +14,7 @@ import sympy
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import may_overlap
+from torch._library.fake_class_registry import FakeScriptObject
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
@@ -23,9 +24,10 @@ from ..cudagraph_partition import splits
 from ..op_arguments import bind
 from ..virtualized import V
 from . import behaviour, candidates, launch_configs, sizes
-from .call import Call, tensors_in
+from .call import INPUT_TYPES, Call, tensors_in
 from .errors import warn
 from .marks import CHOSEN
+from .opaque import can_be_copied
 from .options import Registration
 from .probes import Neighbourhood
 from .size_dispatch import lower_by_size, picks_at_run_time
@@ -86,8 +88,10 @@ def obstacle(inputs: Sequence[Node], nodes: Sequence[Node], call: Call) -> str |
     """Return why ``nodes``, which read ``inputs`` and make up the call, cannot be tuned."""
     sources = [source.meta.get("val") for source in inputs]
     written = [call.inputs[position] for position in call.mutated]
-    if not all(isinstance(value, (torch.Tensor, torch.SymInt)) for value in sources):
-        return "an argument is neither a tensor, a size nor a constant"
+    if not all(isinstance(value, INPUT_TYPES) for value in sources):
+        return "an argument is neither a tensor, a size, an opaque object nor a constant"
+    if not all(can_be_copied(value) for value in sources if isinstance(value, FakeScriptObject)):
+        return "an opaque argument cannot be deep-copied, and a trial run might change it"
     if any(node.meta.get("unbacked_bindings") for node in nodes):
         return "the size of its result depends on data"
     if len(call.outputs) != sum(leaf is not None for leaf in pytree.tree_leaves(call.result)):
@@ -109,7 +113,7 @@ def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool
     layouts = pytree.tree_map_only(
         torch.Tensor, lambda x: (x.dtype, x.device, x.shape, x.stride()), call.arguments
     )
-    replayed = splits.captures_graphs() and not kept_out
+    replayed = splits.is_captured(node) and not kept_out
     key = id(registration), repr(layouts), kept_out, replayed, config.max_autotune
     plans = _plans.setdefault(decisions.root_graph(), {})
     if key not in plans:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch._ops import OpOverload
-
     from .call import Call
     from .options import Registration
 
@@ -21,7 +19,7 @@ SETTINGS = "op_tuning_settings"
 being_inlined: ContextVar[tuple[Call, ...]] = ContextVar("being_inlined", default=())
 
 
-def registration_for(op: OpOverload) -> Registration | None:
+def registration_for(op: Any) -> Registration | None:
     from ..lowering import user_lowerings
 
     return getattr(user_lowerings.get(op), "registration", None)

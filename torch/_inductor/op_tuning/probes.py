@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
+import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +14,6 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
 
 from .. import compat, config
@@ -22,8 +23,9 @@ from ..op_arguments import bind
 from ..utils import convert_to_symint
 from ..virtualized import V
 from . import launch_configs
-from .call import Call
-from .inputs import Resolve, make_value
+from .call import Call, symbols_in, tensors_in
+from .candidates import THE_OP
+from .inputs import Resolve, copy_with_layout, make_value
 from .marks import CHOSEN
 from .timing import Run
 from .tracing import Implementation
@@ -31,6 +33,9 @@ from .tracing import Implementation
 aten = torch.ops.aten
 _RESHAPES = {aten.view, aten.reshape, aten.permute, aten.expand, aten.squeeze, aten.unsqueeze}
 _MAX_NEIGHBOURS = 16  # on each side
+# Smaller tensors are activations, which the kernel before has just written.
+_SMALLEST_COLD_BYTES = 128 << 10
+_MAX_TURNS = 128
 
 _STANDALONE = {
     "graph_partition": False,
@@ -40,6 +45,9 @@ _STANDALONE = {
     "fx_wrapper": False,
     "benchmark_kernel": False,
 }
+# These take seconds for each matmul, so only the winner gets them, when it is inlined. The op
+# itself keeps them, so that a candidate has to beat what the program would run without tuning.
+_NO_SEARCH = {"max_autotune": False, "max_autotune_gemm": False, "benchmark_fusion": False}
 
 
 def _fuses(node: Node) -> bool:
@@ -112,7 +120,7 @@ class Neighbourhood:
         """The probe's inputs as fakes. Symbols come first: a size such as 2*s0 does not bind s0."""
         own = dict(zip(self.arguments, self.call.inputs, strict=True))
         values = [own.get(source, source.meta["val"]) for source in self.sources]
-        symbols = sorted(free_symbols(values), key=str)
+        symbols = sorted(symbols_in(values), key=str)
         return [*map(convert_to_symint, symbols), *values]
 
     def graph(self, implementation: Implementation) -> GraphModule:
@@ -164,8 +172,9 @@ class Probe:
         # Cached for the real graph too, so made while guards still count.
         _ = implementation.lowerable
         shape_env, examples = V.graph.sizevars.shape_env, neighbourhood.examples
+        settings = _STANDALONE if implementation.name == THE_OP else _STANDALONE | _NO_SEARCH
         # The probe runs at one size, so what Inductor assumes for it must not bind the real graph.
-        with shape_env.suppress_guards(), config.patch(_STANDALONE), V.set_extern_kernel_nodes([]):
+        with shape_env.suppress_guards(), config.patch(settings), V.set_extern_kernel_nodes([]):
             graph = GraphLowering(
                 neighbourhood.graph(implementation),
                 example_inputs=examples,
@@ -179,7 +188,7 @@ class Probe:
                 code = graph.codegen()[0].value
         if GraphLowering.save_output_code is not None:
             GraphLowering.save_output_code(code)
-        return Probe(code, graph.constants)
+        return Probe(code, {**graph.constants, **graph.opaque_value_type_classes})
 
     def load(self) -> Callable[[list[Any]], object]:
         key, path = PyCodeCache.write(self.code)
@@ -201,13 +210,28 @@ def start_loading(
     return {name: distinct[probe.code].result for name, probe in probes.items()}
 
 
-def bound(compiled: Callable[[list[Any]], object], values: list[Any], written: list[Any]) -> Run:
+def cold_turns(values: list[Any], stored: list[Any], device: torch.device) -> list[list[Any]]:
+    """Return sets of inputs to take turns among, so that the large ones of ``stored`` are cold."""
+    large = [x for x in tensors_in(stored) if x.untyped_storage().nbytes() >= _SMALLEST_COLD_BYTES]
+    if device.type != "cuda" or not large:
+        return [values]
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    total = sum(x.untyped_storage().nbytes() for x in large)
+    copies = min(math.ceil(3 * cache_bytes / total), _MAX_TURNS) - 1
+    return [values] + [
+        [copy_with_layout(x) if any(x is y for y in large) else x for x in values]
+        for _ in range(copies)
+    ]
+
+
+def bound(compiled: Callable[[list[Any]], Any], turns: list[list[Any]], written: list[Any]) -> Run:
     """A repeatable call. Integers that it updates are reset, or they would leave their range."""
     counters = [(x, x.clone()) for x in written if not _takes_any_value(x)]
+    inputs = itertools.cycle(turns)
 
     def run() -> object:
         for counter, start in counters:
             counter.copy_(start)
-        return compiled(values.copy())
+        return compiled(next(inputs).copy())
 
     return run

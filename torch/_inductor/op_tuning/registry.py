@@ -61,7 +61,7 @@ def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def is_tuned(op: object) -> bool:
-    return isinstance(_user_lowerings().get(op), TunedLowering)
+    return registration_for(op) is not None
 
 
 def cache_key() -> list[str]:

@@ -11,11 +11,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ..virtualized import V
-from .call import Call, tensors_in
+from .call import Call, symbols_in, tensors_in
 from .errors import warn
+from .opaque import stable_repr
 from .options import Dispatch, Registration, tensor_argument_names
 
 # Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
@@ -43,7 +43,7 @@ class Point:
 
     def describe(self, call: Call) -> str:
         """The same text for the same call in any graph. Dynamic sizes go up to a power of two."""
-        symbols = free_symbols(call.inputs)
+        symbols = symbols_in(call.inputs)
         names = {s: sympy.Symbol(f"n{index}") for index, s in enumerate(symbols)}
 
         def show(value: Any) -> str:
@@ -52,7 +52,7 @@ class Point:
             if isinstance(value, (list, tuple)):
                 return f"[{', '.join(map(show, value))}]"
             if not isinstance(value, torch.Tensor):
-                return value.type if isinstance(value, torch.device) else repr(value)
+                return value.type if isinstance(value, torch.device) else stable_repr(value)
             text = f"{str(value.dtype).removeprefix('torch.')}{show(value.shape)}"
             dense = torch._prims_common.is_contiguous_or_false(value)
             place = "" if value.device == call.device else f" on {value.device.type}"
@@ -65,7 +65,7 @@ class Point:
 
 def other_points(call: Call, point: Point) -> list[Point]:
     """Return a smaller and a larger point for each dynamic size, that the graph accepts."""
-    symbols = free_symbols(call.inputs)
+    symbols = symbols_in(call.inputs)
     guards = [g.expr for g in V.graph.sizevars.shape_env.guards if g.expr.free_symbols & symbols]
     tensors = tensors_in([call.inputs, call.outputs])
     budget = max(_CHECKED_ELEMENTS, *(point(x.numel()) for x in tensors))

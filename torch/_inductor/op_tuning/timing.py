@@ -6,8 +6,7 @@ import contextlib
 import functools
 import math
 import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -19,8 +18,10 @@ Run = Callable[[], object]
 Sampler = Callable[[], float]
 
 _BATCH_SECONDS = 1e-3
+_MAX_CALLS = 16
 _MAX_ROUNDS = 30
 _MAX_SECONDS = 2.0
+_FIRST_WAIT_CYCLES, _LONGEST_WAIT_CYCLES = 1 << 20, 1 << 27
 
 
 def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Sampler:
@@ -48,6 +49,29 @@ def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Samp
     return functools.partial(sample, calls)
 
 
+def queued_sampler(run: Run) -> Sampler:
+    """Device time of calls that are all queued before the first starts. Nothing is captured."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    calls, cycles = 1, _FIRST_WAIT_CYCLES
+
+    def sample() -> float:
+        nonlocal cycles
+        while True:
+            torch.cuda._sleep(cycles)
+            start.record()
+            for _ in range(calls):
+                run()
+            end.record()
+            host_was_late = start.query()
+            end.synchronize()
+            if not host_was_late or cycles >= _LONGEST_WAIT_CYCLES:
+                return start.elapsed_time(end) * 1e-3 / calls
+            cycles *= 2
+
+    calls = min(_MAX_CALLS, math.ceil(_BATCH_SECONDS / max(sample(), 1e-6)))
+    return sample
+
+
 def replay_sampler(
     run: Run, estimate: Callable[[Run], float] | None = None, period: int = 1
 ) -> Sampler:
@@ -61,13 +85,12 @@ def replay_sampler(
     with torch.cuda.stream(stream):
         run()
         start.record()
-        with _refusing_host_syncs():
-            run()
+        run()
         end.record()
     end.synchronize()
     milliseconds = estimate(run) if estimate else start.elapsed_time(end)
     # Several calls to a graph, so that the gap between two replays does not count.
-    calls = min(16, math.ceil(4 / max(milliseconds, 1e-3)))
+    calls = min(_MAX_CALLS, math.ceil(4 / max(milliseconds, 1e-3)))
     calls = period * math.ceil(calls / period)
     graph = _capture(run, calls, stream)
 
@@ -117,20 +140,6 @@ def _typical(samples: list[float]) -> float:
 def _capture_stream(device_index: int) -> torch.cuda.Stream:
     # One for all tuning, because cuBLAS keeps a workspace for every stream that it has seen.
     return torch.cuda.Stream(device_index)
-
-
-@contextlib.contextmanager
-def _refusing_host_syncs() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        except RuntimeError as error:
-            raise Rejected.because("cannot be captured", error) from error
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
 
 
 def _capture(run: Run, calls: int, stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:

@@ -34,6 +34,7 @@ from ..fingerprint import NotFingerprintable, fingerprint, tensor_digest
 from ..virtualized import V
 from .call import Call, tensors_in
 from .errors import Rejected
+from .opaque import sealed, stable_repr
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,8 +107,9 @@ def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
     def with_writes(*inputs: Any) -> tuple[torch.Tensor, ...]:
         return run_with_writes_last(checked, *inputs)
 
+    inputs = list(map(sealed, call.inputs))
     with V.fake_mode, torch.no_grad(), enable_python_dispatcher(), _on_trial(call):
-        gm = make_fx(with_writes, decomposition_table=select_decomp_table())(*call.inputs)
+        gm = make_fx(with_writes, decomposition_table=select_decomp_table())(*inputs)
     gm.graph.eliminate_dead_code()
     gm.recompile()
     values = [node.meta.get("val") for node in gm.graph.nodes]
@@ -125,7 +127,7 @@ def behaviour_digest(call: Call, run: Callable[[Sequence[Any]], Any]) -> str | N
     try:
         with V.fake_mode, torch.no_grad(), enable_python_dispatcher():
             with V.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
-                gm = make_fx(functional)(*call.inputs)
+                gm = make_fx(functional)(*map(sealed, call.inputs))
     except Exception:
         return None
     gm.graph.eliminate_dead_code()
@@ -227,7 +229,7 @@ def _describe(gm: GraphModule) -> Iterator[object]:
             return f"%{position[value]}"
         if isinstance(value, OpOverload):
             return op_fingerprint(value)
-        return value.type if isinstance(value, torch.device) else repr(value)
+        return value.type if isinstance(value, torch.device) else stable_repr(value)
 
     for node in gm.graph.nodes:
         if node.op == "get_attr":

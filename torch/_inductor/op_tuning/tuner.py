@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +19,8 @@ from torch.fx import GraphModule, Node
 from .. import compat, config, premises
 from ..cudagraph_partition import splits
 from ..fingerprint import NotFingerprintable, fingerprint
-from . import behaviour, probes, timing
+from ..virtualized import V
+from . import behaviour, probes, shrinking, timing
 from .call import Call
 from .candidates import LEFT_OUT, THE_OP, Candidate
 from .cases import Case, FurtherCases, MakeInputs, main_cases
@@ -33,9 +35,10 @@ from .ranks import ALONE, Ranks, group_of, has_peers
 from .results import Question, Result
 from .sizes import Point
 from .store import Store, device_name, versions
-from .tracing import Implementation, op_body, op_fingerprint
-from .triton_launches import with_traceable_launches
+from .tracing import Implementation, op_fingerprint
 from .watching import watch
+
+log = logging.getLogger(__name__)
 
 _UNTIMED = "not timed, since deterministic is set"
 
@@ -69,7 +72,7 @@ class Tuner:
             premises.note_unverifiable(f"{self.registration.name} is tuned in step across ranks")
         question, store = self._question(point), Store.current()
         if config.deterministic and not config.custom_op_tuning_stored_only:
-            result = self._tune(question, point, is_timed=False)
+            result = self._stand_in(point)._tune(question, point, is_timed=False)
             return Choice(self._implementation(result.winner), _UNTIMED, result.candidates)
         if stored := self._recall(question, point):
             behaviour.note_winner(stored)
@@ -83,7 +86,7 @@ class Tuner:
             )
         # The ranks agree on the new result, which an older one on some of them must not undo.
         replaces = self.ranks != ALONE or store.get(question, report=False) is not None
-        result = self._tune(question, point)
+        result = self._stand_in(point)._tune(question, point)
         if not any(outcome.verdict == "out of memory" for outcome in result.candidates):
             result = store.add(result, replace=replaces)  # memory may be there the next time
             behaviour.note_winner(result)
@@ -102,10 +105,28 @@ class Tuner:
             return None
         if all(sure for _, sure in answers) or stored.winner == THE_OP:
             return stored
-        contest, to_check = self._contest([stored.winner, THE_OP]), self._cases(point)
-        with self._sandbox(), self._dispatching_as_at_run_time(), contextlib.suppress(Rejected):
-            self._examination(contest).run(*to_check)
-        return None if stored.winner in contest.rejected else stored
+        return stored if self._stand_in(point)._still_passes(stored.winner, point) else None
+
+    def _still_passes(self, winner: str, point: Point) -> bool:
+        contest, to_check = self._contest([winner, THE_OP]), self._cases(point)
+        try:
+            with self._sandbox(), self._dispatching_as_at_run_time():
+                self._examination(contest).run(*to_check)
+        except Rejected:
+            return False
+        return winner not in contest.rejected
+
+    def _stand_in(self, point: Point) -> Tuner:
+        """Return the tuner of the call to check and time: this one, unless it is on a large pool."""
+        if self.ranks != ALONE or not (found := shrinking.smaller_call(self.call, point)):
+            return self
+        call, size = found
+        log.info("Tuning %s as %s", self.registration.name, point.describe(call))
+        generators = shrinking.with_indices_below(size, self.registration.input_gen_fns)
+        registration = replace(self.registration, input_gen_fns=generators)
+        smaller = replace(self, registration=registration, call=call, node=None)
+        smaller.traced.update({n: t for n, t in self.traced.items() if isinstance(t, Rejected)})
+        return smaller
 
     @cached_property
     def traced(self) -> dict[str, Implementation | Rejected]:
@@ -124,12 +145,14 @@ class Tuner:
         if is_builtin(self.call.op):
             return self.call.op.name()
         # An op that is kept out of CUDA graphs reads state, which would be part of its trace.
-        return None if splits.may_split(self.call.op) else behaviour.body_digest(self.call)
+        if splits.may_split(self.call.op):
+            return None
+        with V.graph.sizevars.shape_env.suppress_guards():  # the graph does not rest on this trace
+            return behaviour.body_digest(self.call)
 
     @cached_property
     def _run_body(self) -> Callable[[Sequence[Any]], Any] | None:
-        body = op_body(self.call.op, self.call.device)
-        return body and partial(self.call.invoke, with_traceable_launches(body), {})
+        return behaviour.body_runner(self.call)
 
     @cached_property
     def ranks(self) -> Ranks:
@@ -248,14 +271,13 @@ class Tuner:
         loading = probes.start_loading(remaining, self.call.device)
         compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
         written = [inputs[position] for position in self.call.mutated]
-        sampler = self._samplers(values, written)
-        contest.race(contest.stage("timing", "raises", lambda name: sampler(compiled[name])))
-
-    def _samplers(
-        self, values: list[Any], written: list[Any]
-    ) -> Callable[[Callable[[list[Any]], object]], timing.Sampler]:
-        """Return a function that makes the sampler for a compiled probe."""
-        return lambda compiled: self._sampler(probes.bound(compiled, values, written))
+        turns = probes.cold_turns(values, values, self.call.device)
+        runs = {name: probes.bound(run, turns, written) for name, run in compiled.items()}
+        contest.race(
+            contest.stage("timing", "raises", lambda n: self._sampler(runs[n], len(turns)))
+        )
+        if self.call.device.type == "cuda" and not self.replayed and self.ranks == ALONE:
+            contest.race_leaders_on_device(lambda name: timing.queued_sampler(runs[name]))
 
     def _implementation(self, name: str) -> Implementation:
         if isinstance(traced := self.traced[name], Rejected):
@@ -275,7 +297,7 @@ class Tuner:
                 )
         return generators
 
-    def _sampler(self, run: timing.Run, period: int = 1) -> timing.Sampler:
+    def _sampler(self, run: timing.Run, period: int) -> timing.Sampler:
         if not self.replayed:
             return timing.launch_sampler(run, self.call.device, self.ranks)
         asked = self.registration.benchmark_with_cudagraphs

@@ -115,7 +115,7 @@ class Rewriter:
             if cause:
                 log.info("Not tuning a match of %s, because %s", name, cause)
                 continue
-            call, replayed = site_call.call, splits.captures_graphs()
+            call, replayed = site_call.call, splits.is_captured(site.nodes[0])
             sizes = [getattr(value, "shape", value) for value in call.inputs]
             code = site_call.matched_code.digest
             key = (

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -22,11 +21,10 @@ from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
 
 from ...virtualized import V
-from .. import candidates, probes, timing
+from .. import candidates
 from ..call import Call, tensors_in
 from ..candidates import THE_OP, Candidate
 from ..errors import Rejected
-from ..inputs import copy_with_layout
 from ..options import Registration
 from ..sizes import Point
 from ..tracing import Implementation
@@ -36,10 +34,6 @@ from .skeleton import holds_tensors, same_shape, same_size
 
 _library = torch.library.Library("pattern", "FRAGMENT")
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", torch.dtype: "ScalarType"}
-
-# Smaller tensors are activations, which the kernel before has just written.
-_SMALLEST_COLD_BYTES = 128 << 10
-_MAX_COPIES = 128
 
 
 @functools.cache
@@ -173,6 +167,9 @@ class SiteTuner(Tuner):
         """The built-in kernels have tests of their own, and each case adds to a cold start."""
         return not isinstance(self.pattern, ExpressionPattern)
 
+    def _stand_in(self, point: Point) -> Tuner:
+        return self  # the matched code holds its sizes
+
     def _integer_ranges(self, point: Point, warns: bool = True) -> dict[int, range]:
         return {} if self.pattern.arrange else super()._integer_ranges(point, warns)
 
@@ -181,29 +178,6 @@ class SiteTuner(Tuner):
         if self.pattern.arrange:
             self.pattern.arrange(self.site_call.named(inputs))
         return inputs
-
-    def _samplers(
-        self, values: list[Any], written: list[Any]
-    ) -> Callable[[Callable[[list[Any]], object]], timing.Sampler]:
-        """Take turns among copies of the large inputs: in a model, they are not in the cache."""
-        if self.call.device.type != "cuda":
-            return super()._samplers(values, written)
-        large = [
-            x for x in tensors_in(values) if x.untyped_storage().nbytes() >= _SMALLEST_COLD_BYTES
-        ]
-        cache_bytes = torch.cuda.get_device_properties(self.call.device).L2_cache_size
-        total = sum(x.untyped_storage().nbytes() for x in large)
-        count = min(math.ceil(3 * cache_bytes / total), _MAX_COPIES) if large else 1
-        turns = [values] + [
-            [copy_with_layout(x) if any(x is y for y in large) else x for x in values]
-            for _ in range(count - 1)
-        ]
-
-        def sampler(compiled: Callable[[list[Any]], object]) -> timing.Sampler:
-            runs = itertools.cycle([probes.bound(compiled, turn, written) for turn in turns])
-            return self._sampler(lambda: next(runs)(), period=count)
-
-        return sampler
 
 
 def gain(outcomes: Sequence[Any], winner: str) -> float:
