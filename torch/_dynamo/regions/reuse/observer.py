@@ -262,6 +262,11 @@ class Observer:
     def _load_attribute(self, step: _Step) -> None:
         self._read(step.operands[-1], step.inst.argval, step.result)
 
+    def _load_inherited(self, step: _Step) -> None:
+        """Note ``super().name``, which is one instruction from Python 3.12 on."""
+        _, kind, instance = step.operands
+        self._read(variables.SuperVariable(kind, instance), step.inst.argval, step.result)
+
     def _get_by_name(self, step: _Step) -> None:
         self._read(step.operands[0], self._name(step), step.result)
 

@@ -35,7 +35,7 @@ MOVES = _names("""
 _KINDS = {
     ("load_global", 0): "LOAD_GLOBAL",
     ("load_attribute", 1): "LOAD_ATTR LOAD_METHOD",
-    ("load_attribute", 3): "LOAD_SUPER_ATTR",
+    ("load_inherited", 3): "LOAD_SUPER_ATTR",
     ("store_attribute", 2): "STORE_ATTR",
     ("load_item", 2): "BINARY_SUBSCR",
     ("store_item", 3): "STORE_SUBSCR",
