@@ -12,11 +12,14 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 120
+    strategy:
+      matrix:
+        python: ["3.11", "3.13"]  # trace reuse reads bytecode, which differs between them
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - name: Make room for two CUDA builds of torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
       - run: .ci/run --all

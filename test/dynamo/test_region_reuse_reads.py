@@ -115,8 +115,15 @@ def two():
     return 2
 
 
+class Table(collections.UserDict):
+    def scale(self):
+        return super().get("scale", 1)
+
+
+SCALES = Table(scale=3)
 # Each gives the body, and makes the state.
 REUSED = {
+    "a method of super()": (lambda layer, y, _: y * SCALES.scale(), list),
     "an object in a list": (update_slot, slots),
     "an object in a tuple": (update_slot, lambda: tuple(slots())),
     "an item of a list": (replace_item, tensors),

@@ -117,7 +117,7 @@ class Tuner:
         return winner not in contest.rejected
 
     def _stand_in(self, point: Point) -> Tuner:
-        """Return the tuner of the call to check and time: this one, unless it is on a large pool."""
+        """Return the tuner of the call to check and time: this one, except on a large pool."""
         if self.ranks != ALONE or not (found := shrinking.smaller_call(self.call, point)):
             return self
         call, size = found
