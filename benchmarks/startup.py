@@ -5,6 +5,7 @@ Without a GPU the models are narrow, which shows that the script works and no mo
 
 from __future__ import annotations
 
+import functools
 import json
 import resource
 import sys
@@ -34,14 +35,10 @@ def training_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], tor
 
     with torch.no_grad():
         expected = loss()
-    if way == "each layer":
-        for layer in model.model.layers:
-            layer.compile()
-    compiled = loss if way == "each layer" else compile_whole(loss, way)
 
     def step() -> torch.Tensor:
         model.zero_grad()
-        (result := compiled()).backward()
+        (result := compiled(loss, model, way)()).backward()
         return result.detach()
 
     return step, expected
@@ -60,11 +57,16 @@ def decoding_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], tor
     def logits(own: Any) -> torch.Tensor:
         return model(token, position_ids=position, past_key_values=own).logits
 
-    compiled = compile_whole(logits, way)
-    return lambda: compiled(cache), logits(control)
+    return lambda: compiled(logits, model, way)(cache), logits(control)
 
 
-def compile_whole(fn: Any, way: str) -> Any:
+@functools.cache
+def compiled(fn: Any, model: Any, way: str) -> Any:
+    """The first step calls this, since the ways differ in what they import before they run."""
+    if way == "each layer":
+        for layer in model.model.layers:
+            layer.compile()
+        return fn
     mode = "regional" if way == "regional" else None
     return torch.compile(fn, fullgraph=True, dynamic=False, mode=mode)
 

@@ -100,6 +100,37 @@ def test_a_function_of_intermediates_is_traced_once():
     assert reused() == DEPTH - 1
 
 
+def test_only_the_first_call_runs_the_body_on_fake_tensors():
+    runs = []
+
+    @torch.compiler.allow_in_graph
+    def noted(y):
+        runs.append(None)
+        return y.cos()
+
+    def count(depth):
+        layers = nn.Sequential(*(Layer(0, lambda _, y: noted(y.t()).t() + 1) for _ in range(depth)))
+        runs.clear()
+        torch.compile(lambda x: layers(x * 2), backend=lambda gm, _: lambda *_: [0])(x)
+        return len(runs)
+
+    x = torch.randn(3, 4, requires_grad=True)
+    assert count(2) == count(6)
+    assert reused() == 1 + 5
+
+
+def test_a_write_to_a_tensor_of_known_value_is_seen_after_each_call():
+    block = nested_compile_region(lambda x, count: x * count.add_(1))
+
+    def run(x):
+        for _ in range(DEPTH):
+            count = torch.tensor(1.0)
+            x = block(x * 2, count) + count.item()
+        return x
+
+    assert_matches_eager(run, torch.randn(4), backend="aot_eager")
+
+
 def test_a_copy_of_forward_on_each_instance_is_traced_once():
     layers, run = stack()
     plain = Layer.forward.__marked_compile_region_fn__

@@ -54,7 +54,8 @@ def _node(x: Proxy | Node) -> Node:
 
 
 class TracedCall:
-    def __init__(self, seen: Observations, call: Node) -> None:
+    def __init__(self, seen: Observations, call: Node, handed_out: set[int]) -> None:
+        """Dynamo makes each intermediate a result. Code sees only those ``handed_out``."""
         output = seen.heap.output
         self.call, self.identifier = call, identifier_of(call)
         self.body = output.nn_modules[self.identifier]
@@ -70,7 +71,11 @@ class TracedCall:
         ]
         if any(given[position].requires_grad for position in self._written):
             raise MustTrace(Cause.OPERATION, "it writes to a tensor that needs a gradient")
-        self._has_plain_results = _are_plain(self._results, storages(given))
+        self._handed_out = handed_out
+        visible = [self._results[index] for index in handed_out]
+        # Only running the body would bring the known value of a small tensor up to date.
+        has_known_values = any(getattr(x, "constant", None) is not None for x in given)
+        self._has_plain_results = _are_plain(visible, storages(given)) and not has_known_values
         nodes = [node for graph in graphs_in(self.body) for node in graph.graph.nodes]
         values = self._results if self._has_plain_results else list(map(value_of, nodes))
         # Only a size of one of its tensors is sure to be the same in a call that matches.
@@ -131,7 +136,9 @@ class TracedCall:
         given = [value_of(operand.node) for operand in operands]
         with tx.fake_mode, enable_python_dispatcher(), torch._C.DisableTorchFunction():
             if self._has_plain_results:
-                values = list(map(_fresh, self._results))
+                values = list(self._results)
+                for index in self._handed_out:
+                    values[index] = _fresh(values[index])
                 for position in self._written:  # so Dynamo forgets what item() gave for it
                     torch.autograd.graph.increment_version(given[position])
             else:

@@ -34,6 +34,7 @@ class Outcome:
     def __init__(self, seen: Observations, arguments: Sequence[Any], result: Any, call: Node):
         self._seen, self._heap, self._call = seen, seen.heap, call
         self._made: set[int] = set()
+        self.handed_out: set[int] = set()  # the positions among the call's results
         self._earlier = self._reachable(arguments)
         self.result, self.stores = self._value(result), self._find_stores()
 
@@ -63,6 +64,7 @@ class Outcome:
         if type(variable) is variables.TensorVariable and not self._heap.state(thing).attributes:
             node = variable.proxy.node
             if node.target is operator.getitem and node.args[0] is self._call:
+                self.handed_out.add(index_of(node))
                 return "result", index_of(node)
         elif type_of(thing) in (tuple, list) and id(thing) not in self._made:
             self._made |= {id(thing)} if type_of(thing) is list else set()

@@ -52,7 +52,7 @@ class _Trace:
         self.outcome = Outcome(self.seen, call.arguments, result, node)
         if self.outcome.stores and output.current_tracer is not output.root_tracer:
             raise MustTrace(Cause.RESULT, "it changes an object under a checkpoint or a region")
-        self.traced = TracedCall(self.seen, node)
+        self.traced = TracedCall(self.seen, node, self.outcome.handed_out)
         for guard in output.guards:
             source = guard.originating_source
             if guard not in observer.first_guards and source in output.input_source_to_var:
