@@ -1,4 +1,8 @@
-"""The ops, candidates and shapes of the regret benchmark."""
+"""The ops, candidates and shapes of the regret benchmark.
+
+Stock must be able to tune them too, so no input is computed next to the call, and no candidate
+makes a constant or launches a Triton kernel.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,8 +11,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import Tensor
 
 
@@ -43,16 +45,6 @@ def norm_by_dot(x: Tensor, w: Tensor) -> Tensor:
     return (x * torch.rsqrt(squares / x.shape[-1] + 1e-6) * w).to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return rms_norm(total, w), total
-
-
-def add_norm_in_parts(x: Tensor, residual: Tensor, w: Tensor, parts: int) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return norm_in_parts(total, w, parts), total
-
-
 def silu_and_mul(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, -1)
     return F.silu(gate) * up
@@ -73,40 +65,17 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def rotary_by_roll(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return x * torch.cat([cos, cos], -1) + x.roll(cos.shape[-1], -1) * torch.cat([-sin, sin], -1)
+def rotary_by_swap(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return x * torch.cat([cos, cos], -1) + torch.cat([-b, a], -1) * torch.cat([sin, sin], -1)
 
 
-def rotary_by_flip(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    pairs, signs = x.unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device)[:, None]
-    return (pairs * cos[..., None, :] + pairs.flip(-2) * sin[..., None, :] * signs).flatten(-2)
+def rotary_by_stack(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    pairs, signed = x.unflatten(-1, (2, -1)), torch.stack([-sin, sin], -2)
+    return (pairs * cos[..., None, :] + pairs.flip(-2) * signed).flatten(-2)
 
 
-def softmax(x: Tensor) -> Tensor:
-    return x.softmax(-1)
-
-
-@triton.jit
-def softmax_kernel(x, out, COLUMNS: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    row = tl.program_id(0) * COLUMNS + tl.arange(0, BLOCK)
-    largest, total = -float("inf"), 0.0
-    for start in range(0, COLUMNS, BLOCK):
-        values = tl.load(x + row + start).to(tl.float32)
-        new_largest = tl.maximum(largest, tl.max(values))
-        total = total * tl.exp(largest - new_largest) + tl.sum(tl.exp(values - new_largest))
-        largest = new_largest
-    for start in range(0, COLUMNS, BLOCK):
-        values = tl.load(x + row + start).to(tl.float32)
-        tl.store(out + row + start, tl.exp(values - largest) / total)
-
-
-def softmax_in_triton(x: Tensor, block: int) -> Tensor:
-    out = torch.empty_like(x)
-    torch.library.wrap_triton(softmax_kernel)[(x.shape[0],)](x, out, x.shape[1], block)
-    return out
-
-
-ROWS = (1, 32, 1024, 8192)
+ROWS = (1, 256, 8192)
 MATMULS = [(32, 32768, 32), (16, 16384, 128), (64, 131072, 64), (256, 8192, 256)]
 MATMULS += [(1, 8192, 2048), (2048, 4096, 1024)]
 
@@ -120,14 +89,8 @@ FAMILIES = {
     "RMSNorm": Family(
         rms_norm,
         [(rms_norm, {}), (norm_in_parts, {"parts": 16}), (norm_by_dot, {})],
-        lambda op, x, w: op(x * 1.5, w) + 1,
+        lambda op, x, w: op(x, w) + 1,
         {f"{n} x 4096": [(n, 4096), (4096,)] for n in ROWS},
-    ),
-    "add + RMSNorm": Family(
-        add_rms_norm,
-        [(add_rms_norm, {}), *((add_norm_in_parts, {"parts": n}) for n in (4, 64))],
-        lambda op, x, residual, w: op(x * 1.5, residual, w),
-        {f"{n} x 4096": [(n, 4096), (n, 4096), (4096,)] for n in ROWS},
     ),
     "SiLU-and-mul": Family(
         silu_and_mul,
@@ -137,15 +100,9 @@ FAMILIES = {
     ),
     "rotary embedding": Family(
         rotary,
-        [(rotary, {}), (rotary_by_roll, {}), (rotary_by_flip, {})],
+        [(rotary, {}), (rotary_by_swap, {}), (rotary_by_stack, {})],
         lambda op, x, cos, sin: op(x, cos, sin) * 0.125,
         {f"{n} x 32 x 128": [(n, 32, 128), (n, 1, 64), (n, 1, 64)] for n in ROWS},
-    ),
-    "softmax, in Triton": Family(
-        softmax,
-        [(softmax, {}), *((softmax_in_triton, {"block": n}) for n in (512, 2048, 8192))],
-        lambda op, x: op(x),
-        {f"{n} x 8192": [(n, 8192)] for n in ROWS},
     ),
 }
 
