@@ -108,12 +108,13 @@ def test_eight_runs_at_once_after_a_killed_build_leave_one_good_tree(sandbox):
     assert len(list(tree.glob("torch/m*.py"))) == 4000
 
 
-def test_unchanged_files_keep_their_bytecode_and_patched_ones_do_not(sandbox):
+def test_no_file_is_compiled_at_import_and_patched_ones_have_bytecode_of_their_own(sandbox):
     sandbox.install(other="x = 1\n")
     subprocess.run([sys.executable, "-m", "compileall", "-q", sandbox.site], check=True)
-    log = sandbox.run("run", "-v", "-c", "import torch.other").stderr
-    matched = [line for line in log.splitlines() if " matches " in line and "the cache" in line]
-    assert [Path(line).name for line in matched] == ["other.py"]
+    done = sandbox.run("run", "-B", "-v", "-c", "import torch.other; print(torch.greeting)")
+    lines = done.stderr.splitlines()
+    matched = [Path(line).name for line in lines if " matches " in line and "the cache" in line]
+    assert (done.stdout, matched) == ("HELLO", ["__init__.py", "other.py"])
 
 
 def test_status_says_whether_the_series_is_active(sandbox):

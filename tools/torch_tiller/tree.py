@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import fcntl
 import hashlib
 import os
@@ -117,6 +118,8 @@ class Tree:
                 os.utime(f"{root}/{path}", ns=(stat.st_atime_ns, stat.st_mtime_ns))
         for path, content in changes.items():
             (root / path).write_bytes(content)
+            # As pip does, for read-only images and for PYTHONDONTWRITEBYTECODE.
+            compileall.compile_file(root / path, quiet=2)
         (root / MARKER).write_text(f"{self.base.site}\n")
 
     def _link_bytecode(self, directory: str, root: Path, changes: dict[str, bytes]) -> None:
