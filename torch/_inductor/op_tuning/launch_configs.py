@@ -42,5 +42,5 @@ def device_milliseconds(launch: Callable[[], object]) -> float | None:
         launch()
     except RuntimeError:
         return None
-    sample = queued_sampler(launch, apart=True)
+    sample = queued_sampler(launch)
     return min(sample() for _ in range(_SAMPLES)) * 1e3

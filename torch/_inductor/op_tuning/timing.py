@@ -49,12 +49,8 @@ def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Samp
     return functools.partial(sample, calls)
 
 
-def queued_sampler(run: Run, *, apart: bool = False) -> Sampler:
-    """Device time of calls that are all queued before the first starts. Nothing is captured.
-
-    The device takes up a launch while the one before it runs, so all kernels that are shorter than
-    that seem equally fast. With ``apart`` each call ends first, which adds a constant instead.
-    """
+def queued_sampler(run: Run) -> Sampler:
+    """Device time of calls that are all queued before the first starts. Nothing is captured."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     calls, cycles = 1, _FIRST_WAIT_CYCLES
 
@@ -65,8 +61,6 @@ def queued_sampler(run: Run, *, apart: bool = False) -> Sampler:
             start.record()
             for _ in range(calls):
                 run()
-                if apart:
-                    end.record()
             end.record()
             host_was_late = start.query()
             end.synchronize()
