@@ -91,7 +91,7 @@ def test_a_slow_host_does_not_decide_between_launch_configs():
         time.sleep(host_seconds)
         torch.cuda._sleep(device_cycles)
 
-    quick = device_milliseconds(lambda: launch(2e-3, 1_000))
+    quick = device_milliseconds(lambda: launch(8e-3, 1_000))
     assert quick < device_milliseconds(lambda: launch(0, 1_000_000))
     assert device_milliseconds(mock.Mock(side_effect=RuntimeError("invalid configuration"))) is None
 

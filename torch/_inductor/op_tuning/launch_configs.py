@@ -17,6 +17,15 @@ from .timing import queued_sampler
 BACK_TO_BACK = "benchmark_back_to_back"
 
 _SAMPLES = 3
+# Each timed launch gets a copy of all that the kernel writes in place.
+_LARGEST_COPY_BYTES = 64 << 20
+_ONE_CONFIG = {
+    "autotune_pointwise": False,
+    "coordinate_descent_tuning": False,
+    "deterministic": True,  # leaves one for a reduction
+    "max_autotune": False,
+    "max_autotune_pointwise": False,
+}
 
 
 def mark(nodes: Iterable[Node]) -> None:
@@ -30,7 +39,24 @@ def kernel_meta() -> dict[str, bool]:
     if current is None or getattr(current.get_device(), "type", None) != "cuda":
         return {}
     origins = (origin for part in current.get_nodes() if part.node for origin in part.node.origins)
-    return {BACK_TO_BACK: True} if any(BACK_TO_BACK in node.meta for node in origins) else {}
+    if not any(BACK_TO_BACK in node.meta for node in origins):
+        return {}
+    outputs = current.get_outputs()
+    if _bytes(name for x in outputs for name in x.get_mutations()) > _LARGEST_COPY_BYTES:
+        return {BACK_TO_BACK: True, **_ONE_CONFIG}  # as for a KV cache, which may fill the card
+    if _bytes(x.get_name() for x in outputs) > _LARGEST_COPY_BYTES:
+        return {BACK_TO_BACK: True}
+    # To save memory Inductor would keep the copy on the host, which takes longer than most kernels.
+    return {BACK_TO_BACK: True, "optimize_mem": False}
+
+
+def _bytes(names: Iterable[str]) -> int:
+    buffers = map(V.graph.get_buffer, names)
+    return sum(
+        V.graph.sizevars.optimization_hint(x.get_numel()) * x.get_dtype().itemsize
+        for x in buffers
+        if x.has_tensor_output()
+    )
 
 
 def device_milliseconds(launch: Callable[[], object]) -> float | None:

@@ -55,7 +55,7 @@ def queued_sampler(run: Run) -> Sampler:
     calls, cycles = 1, _FIRST_WAIT_CYCLES
 
     def sample() -> float:
-        nonlocal cycles
+        nonlocal calls, cycles
         while True:
             torch.cuda._sleep(cycles)
             start.record()
@@ -64,9 +64,12 @@ def queued_sampler(run: Run) -> Sampler:
             end.record()
             host_was_late = start.query()
             end.synchronize()
-            if not host_was_late or cycles >= _LONGEST_WAIT_CYCLES:
+            if host_was_late and cycles < _LONGEST_WAIT_CYCLES:
+                cycles *= 2
+            elif host_was_late and calls > 1:
+                calls //= 2
+            else:
                 return start.elapsed_time(end) * 1e-3 / calls
-            cycles *= 2
 
     calls = min(_MAX_CALLS, math.ceil(_BATCH_SECONDS / max(sample(), 1e-6)))
     return sample

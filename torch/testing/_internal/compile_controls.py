@@ -164,6 +164,7 @@ class Partitions:
         def run(args: list[Any]) -> Any:
             self.runs.append((metadata.partition_index, metadata.num_partitions))
             self.arguments.append(list(args))
+            assert not any(isinstance(x, (list, tuple)) for x in args), "a tuple crossed a split"
             self.running = True
             try:
                 return partition(args)

@@ -1,0 +1,36 @@
+"""Keeps a tuple of results inside the CUDA graph that makes it.
+
+CUDA graphs follow only the tensors that enter and leave a partition. One that crossed inside a tuple
+would have its memory handed out again while it is still in use.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING
+
+from .. import config, ir
+from .splits import captures_graphs
+
+if TYPE_CHECKING:
+    from ..scheduler import BaseSchedulerNode, Scheduler
+
+
+def unpack_before_splits(scheduler: Scheduler) -> list[BaseSchedulerNode]:
+    """Return the nodes in order, with each result taken from its tuple before the next split."""
+    has_tuples = any(isinstance(node.node, ir.MultiOutput) for node in scheduler.nodes)
+    if not (has_tuples and config.graph_partition and captures_graphs()):
+        return scheduler.nodes
+    runs: list[list[BaseSchedulerNode]] = []
+    captured_in: dict[str, list[BaseSchedulerNode]] = {}
+    by_kind = itertools.groupby(scheduler.nodes, lambda node: not scheduler.should_partition(node))
+    for is_captured, nodes in by_kind:
+        runs.append([])
+        for node in nodes:
+            run = runs[-1]
+            if is_captured:
+                if isinstance(node.node, ir.MultiOutput):
+                    run = captured_in.get(node.node.input_name(0), run)
+                captured_in.update(dict.fromkeys(node.get_buffer_names(), run))
+            run.append(node)
+    return list(itertools.chain.from_iterable(runs))
