@@ -24,7 +24,7 @@ LLAMA |= {"num_attention_heads": 32, "num_hidden_layers": 32}
 MODELS = {"train": LLAMA, "decode": SHAPES["Qwen3-0.6B"]}
 # The first way of each job is its baseline.
 WAYS = {"train": ["each layer", "whole model", "regional"], "decode": ["whole model", "regional"]}
-DEPTHS = [(32, {}), (80, {}), (80, SMALL), (800, SMALL)]
+DEPTHS = [(32, {}), (80, {}), *[(80, SMALL)] * ON_GPU, (800, SMALL)]
 
 
 def training_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
