@@ -1,4 +1,4 @@
-"""What tuning adds to a cold compile, for our tuner and for stock's, with many generated configs."""
+"""What tuning adds to a cold compile, for our tuner and stock's, with many generated configs."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Keeps a tuple of results inside the CUDA graph that makes it.
 
-CUDA graphs follow only the tensors that enter and leave a partition. One that crossed inside a tuple
+CUDA graphs follow only the tensors that enter and leave a partition. One that crossed in a tuple
 would have its memory handed out again while it is still in use.
 """
 
