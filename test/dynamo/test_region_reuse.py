@@ -200,6 +200,25 @@ def test_a_late_layer_that_differs_is_noticed(change, when):
     check(layers, run, compiled)
 
 
+def test_what_layers_reach_through_their_class_is_guarded_once():
+    def module_class(factor):
+        return type("Scale", (nn.Module,), {"shift": 1.0, "forward": lambda self, y: y * factor})
+
+    layers, run = stack(lambda layer, y: layer.scale(y) + layer.scale.shift)
+    first = module_class(2.0)
+    for layer in layers:
+        layer.scale = first()
+    compiled = check(layers, run)
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(run.__code__)
+    assert reused() == DEPTH - 1 and str(entry.guard_manager).count("cell_contents == 2.0") == 1
+    first.shift = 5.0
+    check(layers, run, compiled)
+    layers[4].scale.shift = 7.0
+    check(layers, run, compiled)
+    layers[3].scale = module_class(3.0)()
+    check(layers, run, compiled)
+
+
 @pytest.mark.slow
 def test_a_late_layer_with_a_hook_runs_it():
     layers, run = stack()

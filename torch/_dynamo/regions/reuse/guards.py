@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ...guards import GuardBuilder, install_guard
-from ...source import CallMethodItemSource, TensorPropertySource
+from ...source import CallMethodItemSource, TensorPropertySource, TypeSource
 from .causes import Cause, MustTrace
 from .heap import MISSING, Heap, is_constant, same_constant
 
@@ -42,6 +42,12 @@ class Roots:
             self.targets.setdefault(old.name, new)
             self._moved.clear()
 
+    def except_for(self, sources: Iterable[Source]) -> Roots:
+        """Return the same roots, but for these sources and all that is reached through them."""
+        roots = Roots()
+        roots.targets, roots._moved = self.targets, {source: source for source in sources}
+        return roots
+
     def covers(self, source: Source | None) -> bool:
         while source is not None and source.name not in self.targets:
             source = getattr(source, "base", None)
@@ -65,7 +71,7 @@ class TracedGuards:
         self._all, self._earlier = list(output.guards), earlier
         self._ordered = list(output.guard_on_key_order)
         self._dynamic = _dynamic_sources(output, body)
-        self._under: dict[frozenset[str], list[Guard]] = {}
+        self._under: dict[frozenset[str], tuple[list[Guard], list[TypeSource]]] = {}
 
     def moved(self, heap: Heap, roots: Roots, free: Iterable[Source]) -> list[Guard]:
         """Return the guards for another call. ``free`` are the numbers that differ in it."""
@@ -74,10 +80,18 @@ class TracedGuards:
                 raise MustTrace(Cause.NUMBER, f"{source.name} is dynamic")
         key = frozenset(roots.targets)
         if key not in self._under:
-            self._under[key] = [g for g in self._all if roots.covers(g.originating_source)]
+            under = [g for g in self._all if roots.covers(g.originating_source)]
+            self._under[key] = under, list(filter(roots.covers, _classes_behind(under)))
+        under, classes = self._under[key]
         guards = [roots.move(source).make_guard(GuardBuilder.EQUALS_MATCH) for source in free]
         names = {source.name for source in free}
-        for guard in self._under[key]:
+        # What both calls reach through one class is guarded already, and guards slow each step.
+        shared = [source for source in classes if _is_same_class(source, heap, roots)]
+        roots = roots.except_for(shared)
+        for instance in (source.base for source in shared):
+            both = instance, roots.move(instance)
+            guards += (source.make_guard(GuardBuilder.TYPE_MATCH) for source in both)
+        for guard in under:
             source = guard.originating_source
             if guard.create_fn_name() == "TENSOR_MATCH" or source.name in names:
                 continue  # a tensor gets its guard with its variable
@@ -90,6 +104,22 @@ class TracedGuards:
     def install(self, output: OutputGraph, roots: Roots, guards: list[Guard]) -> None:
         install_guard(*guards)
         output.guard_on_key_order.update(map(roots.move, filter(roots.covers, self._ordered)))
+
+
+def _classes_behind(guards: Iterable[Guard]) -> list[TypeSource]:
+    """Return the ``type(...)`` steps on the ways to what the guards check."""
+    found: dict[TypeSource, None] = {}
+    for guard in guards:
+        source: Source | None = guard.originating_source
+        while source := getattr(source, "base", None):
+            if isinstance(source, TypeSource):
+                found[source] = None
+    return list(found)
+
+
+def _is_same_class(source: TypeSource, heap: Heap, roots: Roots) -> bool:
+    old, new = heap.value(source.base), heap.value(roots.move(source.base))
+    return old is not MISSING and type(old) is type(new)
 
 
 def _dynamic_sources(output: OutputGraph, body: GraphModule) -> list[Source]:
@@ -120,6 +150,8 @@ def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:
     keywords = getattr(create, "keywords", {})
     if kind == "DUPLICATE_INPUT":
         other = roots.move(keywords["source_b"])
+        if (moved, other) == (source, keywords["source_b"]):
+            return guard
         holds, create = heap.value(other) is new, functools.partial(create, source_b=other)
     elif kind == "HASATTR":
         holds = (old is MISSING) == (new is MISSING)
