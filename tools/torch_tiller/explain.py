@@ -1,4 +1,4 @@
-"""Runs a program, and reports the regions, partitions and tuning decisions of its compiles."""
+"""Runs a program, and reports the regions, memory plans, partitions and tuning of its compiles."""
 
 from __future__ import annotations
 
@@ -29,6 +29,9 @@ td { padding: .2rem .5rem; border-top: 1px solid #ddd }
 .chart div { height: 1rem; background: #aaa }
 .captured, .chart .winner { background: #2166ac }
 .outside { background: #e08214 }
+svg { width: 100%; height: 12rem; fill: #2166ac }
+svg path { stroke: #aaa; stroke-width: 2; vector-effect: non-scaling-stroke }
+svg .limit { stroke: #e08214 }
 """
 
 
@@ -73,6 +76,23 @@ def _region(record: Record) -> Iterator[str]:
     yield f"<table>{''.join(rows)}</table>"
 
 
+def _memory(record: Record) -> Iterator[str]:
+    levels, limit = [int(level) for level in record["levels"]], int(record["limit"])
+    top, width = max(*levels, min(limit, 2 * max(levels)), 1), max(len(levels) - 1, 1)
+    points = " ".join(f"{i / width:.4f},{1 - level / top:.4f}" for i, level in enumerate(levels))
+    middle, ceiling = min(int(record["backward_from"]) / width, 1), 1 - limit / top
+    yield (
+        '<svg viewBox="0 -0.02 1 1.02" preserveAspectRatio="none" role="img" '
+        f'aria-label="Memory over the step"><polygon points="0,1 {points} 1,1"/>'
+        f'<path class="limit" d="M0,{ceiling:.4f}H1"/><path d="M{middle:.4f},0V1"/></svg>'
+    )
+    yield (
+        f"<p>Memory after each allocation, from 0 to {top / 2**20:,.1f} MiB. Backward starts at the "
+        f"grey line.{' The orange one is the limit.' * (limit <= top)}</p>"
+    )
+    yield from _region(record)
+
+
 def _partitions(record: Record) -> Iterator[str]:
     blocks, rows = [], []
     for index, partition in enumerate(record["partitions"]):
@@ -102,6 +122,7 @@ _SECTIONS = {
     "region": _region,
     "inlined": _region,
     "traces": _region,
+    "memory": _memory,
     "partitions": _partitions,
     "tuning": _tuning,
 }

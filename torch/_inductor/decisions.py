@@ -8,6 +8,7 @@ is set, each process also appends them to a file there.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
 import os
@@ -28,12 +29,14 @@ _logs = {
     "region": getArtifactLogger(__name__, "compile_regions"),
     "inlined": getArtifactLogger(__name__, "compile_regions"),
     "traces": getArtifactLogger(__name__, "compile_regions"),
+    "memory": getArtifactLogger(__name__, "compile_regions"),
     "partitions": getArtifactLogger(__name__, "cudagraph_partitions"),
     "tuning": getArtifactLogger(__name__, "custom_op_tuning"),
 }
 _pending: weakref.WeakKeyDictionary[GraphLowering, list[Record]] = weakref.WeakKeyDictionary()
 _collectors: dict[int, list[Record]] = {}
 _offered: list[Record] = []
+_held: list[list[Record]] = []
 
 
 @contextlib.contextmanager
@@ -93,6 +96,17 @@ def offering_traces(records: Sequence[Record]) -> Iterator[None]:
     publish(rest)
 
 
+@contextlib.contextmanager
+def withdrawn_on_failure() -> Iterator[None]:
+    """Publishes the records of the block only when it ends, and only if it does not raise."""
+    _held.append([])
+    try:
+        yield
+    finally:
+        records = _held.pop()
+    publish(records)
+
+
 def _with_traces(entry: Record) -> Record:
     for traces in _offered if entry["kind"] == "region" else ():
         if traces["name"] == entry["name"]:
@@ -102,7 +116,9 @@ def _with_traces(entry: Record) -> Record:
 
 
 def publish(records: Sequence[Record]) -> None:
-    if not records:
+    if _held:
+        _held[-1].extend(records)
+    if _held or not records:
         return
     records = list(map(_with_traces, records))
     for collector in _collectors.values():
@@ -129,6 +145,7 @@ def describe(entry: Record) -> str:
         "region": _region,
         "inlined": _inlined,
         "traces": _traces,
+        "memory": _memory,
         "partitions": _partitions,
         "tuning": _tuning,
     }
@@ -167,6 +184,24 @@ def _region(entry: Record) -> Iterator[str]:
         yield f"saves {entry['saved_bytes']:,} bytes for backward, over all calls"
     for key, value in entry["settings"].items():
         yield f"{key} = {value}"
+
+
+def _memory(entry: Record) -> Iterator[str]:
+    def budget(value: float | None) -> str:
+        return "as without a limit" if value is None else f"with a budget of {value:.2g}"
+
+    yield f"memory: peak {entry['peak']:,} bytes, limit {entry['limit']:,}"
+    yield f"the peak is {entry['basis']}"
+    if entry["sizes"]:
+        yield f"holds for dynamic sizes up to {entry['sizes']}"
+    yield f"the graph is partitioned {budget(entry['budget'])}"
+    for call, equal in itertools.groupby(enumerate(entry["calls"], 1), lambda pair: pair[1]):
+        first, *rest = (number for number, _ in equal)
+        numbers = f"calls {first} to {rest[-1]}" if rest else f"call {first}"
+        saved = f"{call['saved_bytes']:,} bytes saved"
+        yield f"{numbers} ({call['name']}): {budget(call['budget'])}, {saved}{' each' * bool(rest)}"
+    for tensor in entry["largest"]:
+        yield f"at the peak: {tensor['what']}, {tensor['bytes']:,} bytes"
 
 
 def _partitions(entry: Record) -> Iterator[str]:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch._functorch import config
 from torch._higher_order_ops.regions.graphs import attribute_of, graphs_in, value_of
 from torch._inductor.op_arguments import bind
 from torch._ops import HigherOrderOperator, OpOverload
@@ -72,7 +73,7 @@ def sparing_random_ops_and_regions(choose: ChooseSavedValues) -> ChooseSavedValu
             node
             for node in (joint_graph.nodes if memory_budget < 1 else ())
             if node_info.is_required_fw(node) and node.meta.get("recompute") not in _RECOMPUTE
-            if _is_region_call(node) or is_random(node)
+            if _is_region_call(node) or is_random(node) or _is_saved_under_limit(node)
         ]
         if not spared:
             return choose(joint_graph, node_info, memory_budget)
@@ -90,6 +91,12 @@ def sparing_random_ops_and_regions(choose: ChooseSavedValues) -> ChooseSavedValu
         return list(dict.fromkeys(result for node in chosen for result in results_of(node)))
 
     return run
+
+
+def _is_saved_under_limit(node: Node) -> bool:
+    """A budget of 0 ignores these tags, which a checkpoint's policy or the memory plan has set."""
+    is_tagged = node.meta.get("recompute") is CheckpointPolicy.MUST_SAVE
+    return is_tagged and getattr(config, "memory_limit", None) is not None
 
 
 def _is_region_call(node: Node) -> bool:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
-from torch.fx import GraphModule, Node
+from torch.fx import CodeGen, GraphModule, Node
 from torch.fx.node import map_arg
 
 from .graphs import attribute_of, index_of, inputs_of, operands_of, owner_of, value_key, value_of
@@ -41,7 +41,11 @@ def replace_node(node: Node, value: Any) -> None:
 
 def copy_body(body: GraphModule) -> GraphModule:
     """Return a module with a graph of its own. It shares the body's subgraphs and constants."""
-    duplicate = GraphModule(body, copy.deepcopy(body.graph))
+    graph = copy.copy(body.graph)
+    graph._codegen = CodeGen()  # a deep copy of a pytree spec warns
+    graph = copy.deepcopy(graph)
+    graph._codegen = body.graph._codegen
+    duplicate = GraphModule(body, graph)
     duplicate.meta.update(body.meta)
     return duplicate
 

@@ -152,6 +152,20 @@ def _copy_leaf(x: torch.Tensor) -> torch.Tensor:
     return copy.copy_(x.detach()).requires_grad_(x.requires_grad)
 
 
+def peak_bytes(step: Callable[[], object], device: str = "cpu") -> int:
+    """Returns the most that the step holds above what was allocated at its start."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - start
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(changes, initial=0))
+
+
 @dataclass
 class Partitions:
     """Watches partitions run. An op that reads ``running`` knows whether it would be captured."""

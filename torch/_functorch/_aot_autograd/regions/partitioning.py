@@ -28,6 +28,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
 from ..random_ops import is_random
+from .memory.calls import copy_with_subgraphs, planned_call
 from .saved_values import recompute_scalars, relabel_calls, saved_bytes, take_sizes_from_forward
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
@@ -68,16 +69,30 @@ def partitioner_for(
 ) -> tuple[bool, Partitioner]:
     """Return whether the region that ``call`` runs has its own partitioner, and what to use."""
     body = body_of(owner_of(call), call)
-    info = region_info(body)
+    info, outer = region_info(body), getattr(outer, "for_regions", outer)
     own = getattr(info.options, "partitioner", None)
-    # A saved view would have to be made again outside the region, for every call.
-    overrides: dict[str, object] = {"recompute_views": True}
-    if (budget := getattr(info.options, "activation_memory_budget", None)) is not None:
-        overrides["activation_memory_budget"] = budget
+    own_budget = getattr(info.options, "activation_memory_budget", None)
 
     def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+        if (planned := planned_call(call)) is None:
+            return with_budget(own_budget, joint, *args, **kwargs)
+
+        def again(budget: float | None) -> tuple[GraphModule, GraphModule]:
+            return with_budget(budget, copy_with_subgraphs(joint), *args, **kwargs)
+
+        planned.partition = again if own is None and own_budget is None else None
+        planned.halves = again(planned.budget if planned.partition else own_budget)
+        return copy_with_subgraphs(planned.halves[0]), copy_with_subgraphs(planned.halves[1])
+
+    def with_budget(
+        budget: float | None, joint: GraphModule, *args: Any, **kwargs: Any
+    ) -> tuple[GraphModule, GraphModule]:
         from torch._inductor.compile_fx import partition_fn
 
+        # A saved view would have to be made again outside the region, for every call.
+        overrides: dict[str, object] = {"recompute_views": True}
+        if budget is not None:
+            overrides["activation_memory_budget"] = budget
         chosen = outer
         with contextlib.ExitStack() as stack:
             stack.enter_context(settings_in_force(body))
@@ -119,3 +134,4 @@ def _label_halves(forward: GraphModule, backward: GraphModule, info: RegionInfo)
     for half, own in (forward, options), (backward, options and for_backward(options)):
         update_info(half, identity=info.identity, name=info.name, options=own)
     update_info(forward, recomputed_by_caller=info.recomputed_by_caller)
+    update_info(forward, static_inputs=info.static_inputs)

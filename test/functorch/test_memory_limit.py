@@ -1,0 +1,274 @@
+"""A step stays within memory_limit, as measured, and gives eager's gradients."""
+
+import contextlib
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
+from torch._functorch import config
+from torch._functorch._aot_autograd.regions.memory.limit import limit_in_bytes
+from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
+from torch._inductor import decisions
+from torch.compiler import mark_region
+from torch.testing._internal.compile_controls import (
+    graph_caches,
+    isolated,  # noqa: F401
+    on_each_device,
+    peak_bytes,
+    strict_regions,  # noqa: F401
+)
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+ROWS, WIDTH = 1024, 32
+
+
+class Block(nn.Module):
+    def __init__(self, inner=128, dropout=0.0):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, inner), nn.Linear(inner, WIDTH)
+        self.dropout, self.run = dropout, lambda fn, x: fn(x)
+
+    def body(self, x):
+        return self.down(F.dropout(F.gelu(self.up(F.layer_norm(x, (WIDTH,)))), self.dropout))
+
+    def forward(self, x):
+        return x + self.run(self.body, x)
+
+
+class Job:
+    def __init__(self, blocks=None, device="cpu", context=contextlib.nullcontext, **how):
+        self.model = nn.Sequential(*(blocks or (Block() for _ in range(6)))).to(device)
+        self.x, self.device = torch.randn(ROWS, WIDTH, device=device), device
+        self.how, self.context = how or {"mode": "regional"}, context
+
+    def loss(self, x):
+        return self.model(x).float().square().mean()
+
+    def step(self, fn):
+        torch.manual_seed(1)
+        with self.context():
+            loss = fn(self.x)
+        loss.backward()
+
+    def measure(self, fn):
+        self.model.zero_grad()
+        peak = peak_bytes(lambda: self.step(fn), self.device)
+        return peak, [weight.grad.clone() for weight in self.model.parameters()]
+
+    def compile(self, limit):
+        torch.compiler.reset()
+        fn = torch.compile(self.loss, fullgraph=True, **self.how)
+        with decisions.collect() as self.records, config.patch(memory_limit=limit):
+            self.step(fn)
+        return fn
+
+    @functools.cached_property
+    def free(self):
+        return self.measure(self.compile(None))
+
+    def fit(self, share=None, limit=None, against_eager=True, tolerance=1e-4):
+        """Return the record of a compile under the limit."""
+        limit = limit or int(self.free[0] * share)
+        want = self.measure(self.loss)[1] if against_eager else self.free[1]
+        self.fn = self.compile(limit)
+        peak, got = self.measure(self.fn)
+        (record,) = [record for record in self.records if record["kind"] == "memory"]
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+        assert peak <= limit and 0.95 * peak <= record["peak"] <= min(1.05 * peak, limit)
+        assert "mode" not in self.how or "dry run" in record["basis"]
+        return record
+
+
+def budgets(record):
+    return [call["budget"] for call in record["calls"]]
+
+
+@on_each_device
+def test_early_calls_recompute_and_no_more_of_them_than_needed(device):
+    job = Job(device=device)
+    record = job.fit(0.8)
+    assert budgets(record)[0] is not None and budgets(record)[-2:] == [None, None]
+    assert [r["kind"] for r in job.records].count("region") == 2  # of forward and of backward
+    assert "to 6 (Block.forward): as without a limit" in decisions.describe(record)
+    tighter = job.fit(0.45)
+    assert sum(call["saved_bytes"] for call in tighter["calls"]) < 0.4 * job.free[0]
+
+
+@pytest.mark.slow
+@on_each_device
+@pytest.mark.parametrize("share", [0.6, 0.35])
+def test_a_graph_without_regions_fits(device, share):
+    record = Job([Block() for _ in range(8)], device, mode="default").fit(share)
+    assert record["budget"] < 1 and not record["calls"]
+
+
+@pytest.mark.parametrize("regions", [False, True])
+def test_a_backend_that_fuses_nothing_fits(regions):
+    with torch._dynamo.config.patch(auto_compile_regions=regions):
+        record = Job(backend="aot_eager").fit(0.5)
+    assert bool(record["calls"]) == regions and "as if nothing were fused" in record["basis"]
+
+
+def test_a_roomy_limit_changes_nothing():
+    job = Job()
+    record = job.fit(limit=1 << 30)
+    assert record["budget"] is None and set(budgets(record)) == {None}
+    assert job.measure(job.fn)[0] == job.free[0]
+
+
+@pytest.mark.slow
+@on_each_device
+@pytest.mark.parametrize("mode", ["regional", "default"])
+def test_dropout_keeps_its_mask(device, mode):
+    Job([Block(dropout=0.3) for _ in range(6)], device, mode=mode).fit(0.6, against_eager=False)
+
+
+@pytest.mark.slow
+@on_each_device
+def test_autocast(device):
+    context = functools.partial(torch.autocast, device, torch.bfloat16)
+    Job(device=device, context=context).fit(0.6, tolerance=2e-2)
+
+
+@pytest.mark.slow
+def test_blocks_of_several_sizes_and_gradients_that_accumulate():
+    job = Job([Block(inner) for inner in (64, 256, 64, 256, 64, 256)])
+    record = job.fit(0.5)
+    once = [weight.grad.clone() for weight in job.model.parameters()]
+    assert peak_bytes(lambda: job.step(job.fn)) <= record["limit"]
+    torch.testing.assert_close([p.grad for p in job.model.parameters()], [2 * x for x in once])
+
+
+@pytest.mark.slow
+def test_a_region_keeps_its_own_budget_and_the_rest_is_planned_around_it():
+    job = Job()
+    options = NestedCompileRegionOptions(activation_memory_budget=1.0)
+    mark_region(job.model[0], backend_options=options)
+    first, *rest = job.fit(0.6)["calls"]
+    assert first["budget"] is None and first["saved_bytes"] > 2 * rest[0]["saved_bytes"]
+
+
+@pytest.mark.slow
+def test_what_a_checkpoint_must_save_is_saved():
+    def policy(context, op, *args, **kwargs):
+        is_matmul = op in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
+        return CheckpointPolicy.MUST_SAVE if is_matmul else CheckpointPolicy.PREFER_RECOMPUTE
+
+    job, contexts = Job(), functools.partial(create_selective_checkpoint_contexts, policy)
+    selective = lambda fn, x: checkpoint(fn, x, use_reentrant=False, context_fn=contexts)
+    for block in job.model[:3]:
+        block.run = selective
+    calls = job.fit(0.8)["calls"]
+    assert (
+        min(call["saved_bytes"] for call in calls[:3]) >= ROWS * 128 * 4 > calls[3]["saved_bytes"]
+    )
+
+
+@pytest.mark.slow
+def test_regions_inside_regions():
+    job = Job([nn.Sequential(mark_region(Block()), mark_region(Block())) for _ in range(3)])
+    for pair in job.model:
+        mark_region(pair)
+    assert len(job.fit(0.5)["calls"]) == 3
+
+
+@pytest.mark.slow
+@on_each_device
+def test_too_small_a_limit_names_one_that_is_met(device):
+    job = Job(device=device)
+    with pytest.raises(BackendCompilerFailed, match=r"peak: \d+ of float32\[1024, ") as caught:
+        job.compile("1KB")
+    smallest = caught.value.inner_exception.smallest
+    assert f"{smallest:,} bytes" in str(caught.value) and smallest < 0.45 * job.free[0]
+    job.fit(limit=smallest)
+
+
+@pytest.mark.slow
+def test_larger_sizes_plan_again():
+    job = Job(mode="regional", dynamic=True)
+    limit = job.fit(0.7)["limit"]
+    for rows, graphs in (ROWS // 2, 1), (ROWS * 3 // 2, 2):
+        job.x, before = torch.randn(rows, WIDTH), counters["stats"]["unique_graphs"]
+        with config.patch(memory_limit=limit):
+            job.step(job.fn)
+        assert counters["stats"]["unique_graphs"] - before == graphs - 1
+        assert job.measure(job.fn)[0] <= limit
+
+
+@pytest.mark.slow
+def test_a_plan_covers_larger_sizes_that_fit_and_a_declared_range():
+    job = Job(mode="regional", dynamic=True)
+    assert job.fit(2.5)["sizes"] == [2 * ROWS]
+    job = Job()
+    torch._dynamo.mark_dynamic(job.x, 0, min=ROWS // 2, max=2 * ROWS)
+    limit = job.free[0]
+    fn, job.x = job.compile(limit), torch.randn(2 * ROWS, WIDTH)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert job.measure(fn)[0] <= limit
+
+
+@pytest.mark.slow
+def test_a_warm_start_plans_nothing_and_reports_the_plan():
+    job = Job()
+    with graph_caches(), config.patch(enable_autograd_cache=True):
+        cold = job.fit(0.6)
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        assert job.fit(0.6) == cold and counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
+        assert job.fit(0.45)["peak"] < cold["peak"]
+
+
+@pytest.mark.parametrize("breaks", [0, 2])
+def test_a_step_of_several_graphs_warns_once(breaks):
+    def loss(x):
+        x = x.sin()
+        if breaks:
+            torch._dynamo.graph_break()
+            x = x.cos()
+            torch._dynamo.graph_break()
+        return x.exp().sum()
+
+    with warnings.catch_warnings(record=True) as caught, config.patch(memory_limit="1MiB"):
+        warnings.simplefilter("always")
+        torch.compile(loss, backend="aot_eager")(torch.randn(8, requires_grad=True)).backward()
+    assert sum("not for their sum" in str(w.message) for w in caught) == bool(breaks)
+
+
+@pytest.mark.parametrize(
+    ("value", "size"),
+    [("8GiB", 8 << 30), ("8GB", 8 * 10**9), (" 1.5 mib ", 3 << 19), ("100", 100), (2e9, 2 * 10**9)],
+)
+def test_sizes(value, size):
+    with config.patch(memory_limit=value):
+        assert limit_in_bytes() == size
+
+
+@pytest.mark.parametrize("value", ["plenty", "8G", "1,5GB", "", 0, -1, 0.5, True, float("nan")])
+def test_a_value_that_is_no_size_is_a_value_error(value):
+    with config.patch(memory_limit=value), pytest.raises(ValueError, match="is no size"):
+        torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
+
+
+@pytest.mark.slow
+@on_each_device
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_transformers_model(device, checkpointed):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=4, vocab_size=128, use_cache=False, **sizes)
+    )
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    job = Job([model], device)
+    job.x = torch.randint(128, (4, 128), device=device)
+    job.loss = lambda tokens: model(tokens, labels=tokens).loss
+    assert len(job.fit(1.0 if checkpointed else 0.55)["calls"]) == 4

@@ -1,0 +1,66 @@
+"""Gives each region call in a joint graph the budget that a plan has for it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._higher_order_ops.regions.graphs import direct_calls, graphs_in, identifier_of
+from torch._higher_order_ops.regions.surgery import copy_body
+from torch.fx import GraphModule, Node
+
+from ..saved_values import pair_calls
+
+_KEY = "planned_call"
+
+Halves = tuple[GraphModule, GraphModule]
+
+
+@dataclasses.dataclass
+class PlannedCall:
+    """In the meta of a call's forward and backward nodes, until the caller is partitioned."""
+
+    number: int
+    body: str  # equal for the calls that share a partition when they share a budget
+    budget: float | None
+    # Set for the first call of each partition: its halves, and a way to make them for any budget.
+    halves: Halves | None = None
+    partition: Callable[[float], Halves] | None = None
+
+
+def planned_call(call: Node) -> PlannedCall | None:
+    return call.meta.get(_KEY)
+
+
+def plan_calls(joint: GraphModule, budgets: Sequence[float | None]) -> list[PlannedCall]:
+    """Label the calls that have a backward, in forward's order. No budgets means the usual ones."""
+    calls = direct_calls(joint)
+    forwards, backwards = (
+        [c for c in calls if identifier_of(c).startswith(half)] for half in ("fw", "bw")
+    )
+    pairs = sorted(
+        (forward, backward) for backward, forward in pair_calls(forwards, backwards).items()
+    )
+    planned = []
+    for number, (forward, backward) in enumerate(pairs):
+        budget = budgets[number] if budgets else None
+        planned.append(PlannedCall(number, identifier_of(backward), budget))
+        forward.meta[_KEY] = backward.meta[_KEY] = planned[-1]
+        if budget is not None:  # calls share a partition by their backward's identifier
+            backward.update_arg(1, f"{identifier_of(backward)}budget{round(budget * 100)}")
+    return planned
+
+
+def forget_plans(*graphs: GraphModule) -> None:
+    for node in (node for gm in graphs for node in gm.graph.nodes):
+        node.meta.pop(_KEY, None)
+
+
+def copy_with_subgraphs(gm: GraphModule) -> GraphModule:
+    """Return a copy that passes may change at any depth. Constants are shared."""
+    copies: dict[Any, GraphModule] = {graph: copy_body(graph) for graph in graphs_in(gm)}
+    for duplicate in copies.values():
+        for name, child in list(duplicate._modules.items()):
+            duplicate._modules[name] = copies.get(child, child)
+    return copies[gm]

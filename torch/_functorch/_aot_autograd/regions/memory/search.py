@@ -1,0 +1,213 @@
+"""Compiles plans until one is seen to fit. See Note [A memory limit]."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._functorch import config, partitioners
+from torch._higher_order_ops.regions.graphs import direct_calls, identifier_of, inputs_of
+from torch._higher_order_ops.regions.info import region_info
+from torch._inductor import decisions
+from torch._inductor.dry_run import CannotDryRun, Compiled, Usage, dry_run, saved_positions
+from torch.fx import GraphModule
+
+from .calls import Halves, PlannedCall, copy_with_subgraphs, forget_plans, plan_calls, planned_call
+from .estimate import Estimate, estimate_step
+from .limit import MemoryLimitError
+from .plans import Body, Budget, Outline, Plan, Planner
+from .report import describe_excess, record_of
+from .segments import save_segment_borders
+from .sizes import Sizes
+
+if TYPE_CHECKING:
+    from ...schemas import AOTGraphCapture, AOTState
+
+log = logging.getLogger(__name__)
+
+_MOST_CORRECTIONS = 3
+_WORTH_COMPILING_AGAIN = 0.98  # of the work
+_LARGER_SIZES = 2, 4, 8
+
+
+class _PlanAgain(BaseException):
+    """Ends an attempt. No handler for a compiler's errors may take it for one."""
+
+
+class Search:
+    """One graph's way through AOTAutograd's second stage, as often as it takes."""
+
+    def __init__(self, limit: int, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        from torch._inductor.compile_fx import partition_fn
+
+        self.limit, self.stage = limit, stage
+        self.arguments = inspect.signature(stage).bind(*args, **kwargs).arguments
+        self.capture: AOTGraphCapture = self.arguments["aot_graph_capture"]
+        self.partition = self.arguments["partition_fn"]
+        partitioner = getattr(self.partition, "func", self.partition)
+        self.is_inductor = partitioner is partition_fn
+        self.takes_budgets = (
+            torch._inductor.config.custom_partitioner_fn is None
+            if self.is_inductor
+            else partitioner is partitioners.min_cut_rematerialization_partition
+        )
+        self.sizes = Sizes.of(self.capture.graph_module)
+        self.plan: Plan | None = None
+        self.usages: dict[Plan, Usage] = {}
+
+    def run(self) -> Any:
+        while True:
+            try:
+                with decisions.withdrawn_on_failure():
+                    return self._attempt()
+            except _PlanAgain:
+                log.debug("Planning again, with %s", self.plan)
+
+    def _attempt(self) -> Any:
+        state: AOTState = self.arguments["aot_state"]
+        self.metadata = copy.copy(state.fw_metadata)
+        self.metadata.dynamic_saved_tensors_idxs = dict(self.metadata.dynamic_saved_tensors_idxs)
+        eager_backward = dataclasses.replace(
+            state.aot_config, force_non_lazy_backward_lowering=True
+        )
+        joint = copy_with_subgraphs(self.capture.graph_module)
+        self.calls = plan_calls(joint, self.plan.calls if self.plan else ())
+
+        def partition(*args: Any, **kwargs: Any) -> Halves:
+            return self._partition(*args, **kwargs)
+
+        partition.for_regions = self.partition  # type: ignore[attr-defined]
+        own = {
+            "aot_state": dataclasses.replace(
+                state, fw_metadata=self.metadata, aot_config=eager_backward
+            ),
+            "aot_graph_capture": dataclasses.replace(self.capture, graph_module=joint),
+            "partition_fn": partition,
+            "fw_compiler": self._compile_forward,
+            "bw_compiler": self._compile_backward,
+        }
+        return self.stage(**self.arguments | own)
+
+    def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> Halves:
+        @functools.cache
+        def halves(budget: Budget) -> Halves:
+            duplicate = copy_with_subgraphs(joint)
+            if budget is None:
+                return self.partition(duplicate, *args, **kwargs)
+            _save_borders(duplicate, halves(None), kwargs["num_fwd_outputs"], self.sizes)
+            with config.patch(activation_memory_budget=budget):
+                return self.partition(duplicate, *args, **kwargs)
+
+        if self.plan is None:
+            bodies = {call.body: self._body(call) for call in self.calls if call.halves}
+            outline = lambda budget: self._outline(*halves(budget))
+            self.planner = Planner(
+                [bodies[c.body] for c in self.calls], outline, self.takes_budgets
+            )
+            self.plan = self.planner.within(self.limit)
+            if any(budget is not None for budget in self.plan.calls):
+                raise _PlanAgain
+        forward, backward = map(copy_with_subgraphs, halves(self.plan.graph))
+        forget_plans(forward, backward)
+        self.halves = halves(self.plan.graph)
+        return forward, backward
+
+    def _estimate(self, halves: Halves, own_inputs: Any = ()) -> Estimate:
+        return estimate_step(*halves, self.sizes, fuses=self.is_inductor, own_inputs=own_inputs)
+
+    def _body(self, call: PlannedCall) -> Body:
+        usual, partition = call.halves, call.partition
+        assert usual is not None
+
+        def estimate(budget: Budget) -> Estimate:
+            if budget is None or partition is None:
+                halves = usual
+            else:
+                halves = partition(budget)
+            static = region_info(halves[0]).static_inputs
+            return self._estimate(halves, set(range(len(inputs_of(halves[0])))) - set(static))
+
+        return Body(estimate, is_free=self.takes_budgets and partition is not None)
+
+    def _outline(self, forward: GraphModule, backward: GraphModule) -> Outline:
+        estimate = self._estimate((forward, backward))
+        spans = [
+            (label.number, identifier_of(call).startswith("partitioned_bw"), estimate.spans[call])
+            for call in (*direct_calls(forward), *direct_calls(backward))
+            if (label := planned_call(call))
+        ]
+        return Outline(estimate, spans)
+
+    def _compile_forward(self, gm: GraphModule, inputs: list[Any]) -> Any:
+        examples = list(inputs)
+        self.forward = Compiled(self.arguments["fw_compiler"](gm, inputs), examples)
+        return self.forward.code
+
+    def _compile_backward(self, gm: GraphModule, inputs: list[Any]) -> Any:
+        compiler = self.arguments.get("bw_compiler") or self.arguments["fw_compiler"]
+        examples = list(inputs)
+        self.backward = Compiled(compiler(gm, inputs), examples)
+        assert self.plan is not None
+        usage, basis = self._usage()
+        self.usages[self.plan] = usage
+        if (better := self._next_plan(self.plan, usage)) != self.plan:
+            self.plan = better
+            raise _PlanAgain
+        sizes = self._largest_sizes()
+        sizes.guard()
+        self.metadata.memory_plan = record_of(  # type: ignore[attr-defined]
+            self.limit, self.plan, usage, basis, self.halves[0], sizes
+        )
+        return self.backward.code
+
+    def _dry_run(self, sizes: Sizes, give_up_above: float = float("inf")) -> Usage:
+        saved = saved_positions(*self.halves)
+        return dry_run(self.forward, self.backward, saved, sizes, give_up_above)
+
+    def _usage(self) -> tuple[Usage, str]:
+        try:
+            return self._dry_run(self.sizes), "from a dry run of the generated code"
+        except CannotDryRun as cause:
+            estimate = estimate_step(*self.halves, self.sizes, fuses=False)
+            usage = Usage(estimate.levels, estimate.backward_from, [])
+            return usage, f"from the graph, as if nothing were fused, since {cause}"
+
+    def _next_plan(self, plan: Plan, usage: Usage) -> Plan:
+        """Return the plan to compile next, or this one if it is to be kept."""
+        may_correct = len(self.usages) <= _MOST_CORRECTIONS
+        if may_correct and (usage.peak > self.limit or plan != self.planner.usual):
+            corrected = self.planner.within(self.limit - (usage.peak - plan.peak))
+            gains = usage.peak > self.limit or corrected.work < plan.work * _WORTH_COMPILING_AGAIN
+            if gains and corrected not in self.usages:
+                return corrected
+        if fitting := [tried for tried, seen in self.usages.items() if seen.peak <= self.limit]:
+            return min(fitting, key=lambda tried: (tried.work, tried != plan))
+        if (smallest := self.planner.smallest) not in self.usages:
+            return smallest
+        least = self.usages[smallest]
+        raise MemoryLimitError(describe_excess(self.limit, least), least.peak)
+
+    def _largest_sizes(self) -> Sizes:
+        """Look for room above this call's dynamic sizes, since larger ones compile again."""
+        fitting = self.sizes
+        for factor in _LARGER_SIZES if self.sizes.open_ended else ():
+            try:
+                self._dry_run(self.sizes.times(factor), self.limit)
+            except CannotDryRun:
+                break
+            fitting = self.sizes.times(factor)
+        return fitting
+
+
+def _save_borders(joint: GraphModule, usual: Halves, num_fwd_outputs: int, sizes: Sizes) -> None:
+    """Regions are borders already, since their results are always saved."""
+    if not direct_calls(joint):
+        required = partitioners.classify_nodes(joint, [], num_fwd_outputs).required_fw_nodes
+        saved = {node.name for node in inputs_of(usual[1])}
+        save_segment_borders(list(required), saved, sizes)
