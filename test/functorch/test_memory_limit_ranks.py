@@ -42,6 +42,7 @@ def main(rank, way):
             fully_shard(stage, mesh=init_device_mesh("cpu", (2,)))
         wrapped = fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     else:
+        dist._DEFAULT_FIRST_BUCKET_BYTES = 130_000
         wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.13)
     with decisions.collect() as records, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,6 +6,8 @@ from html.parser import HTMLParser
 
 import pytest
 
+from torch_tiller.explain import as_page
+
 NAME = "<script>alert('x')</script>\x1b[2J"
 
 PROGRAM = """
@@ -69,6 +71,13 @@ def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
     page = Page((tmp_path / "out.html").read_text(encoding="utf-8"))
     assert NAME in page.text and "script" not in page.tags
     assert [page.classes.count(name) for name in ("captured", "outside", "winner")] == [2, 1, 1]
+
+
+def test_the_page_plots_memory_over_the_step():
+    record = {"kind": "memory", "levels": [0, 50, 100, 25, 0], "limit": 200, "backward_from": 2}
+    page = as_page([record | {"text": f"memory\n  call 1 ({NAME})"}])
+    assert "0.2500,0.7500 0.5000,0.5000" in page and 'd="M0,0.0000H1"' in page
+    assert NAME in Page(page).text and "script" not in Page(page).tags
 
 
 def test_a_program_that_compiles_nothing_is_told_so(sandbox):

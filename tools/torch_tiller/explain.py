@@ -87,8 +87,8 @@ def _memory(record: Record) -> Iterator[str]:
         f'<path class="limit" d="M0,{ceiling:.4f}H1"/><path d="M{middle:.4f},0V1"/></svg>'
     )
     yield (
-        f"<p>Memory after each allocation, from 0 to {top / 2**20:,.1f} MiB. Backward starts at the "
-        f"grey line.{' The orange one is the limit.' * (limit <= top)}</p>"
+        f"<p>Memory after each allocation, from 0 to {top / 2**20:,.1f} MiB. Backward starts at "
+        f"the grey line.{' The orange one is the limit.' * (limit <= top)}</p>"
     )
     yield from _region(record)
 

@@ -40,6 +40,10 @@ def is_inductor(output: OutputGraph) -> bool:
 
 def _settings(output: OutputGraph) -> dict[str, object]:
     if "backend_settings" not in vars(output):
-        read = getattr(_later_backend.get() or output.compiler_fn, "get_compiler_config", dict)
+        backend = _later_backend.get() or output.compiler_fn
+        # Under DDP, a method of DDPOptimizer stands before the backend.
+        optimizer = getattr(getattr(backend, "__wrapped__", backend), "__self__", None)
+        backend = getattr(optimizer, "backend_compile_fn", backend)
+        read = getattr(backend, "get_compiler_config", dict)
         vars(output)["backend_settings"] = read() or {}
     return vars(output)["backend_settings"]

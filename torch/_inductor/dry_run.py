@@ -1,6 +1,6 @@
 """Runs the generated code of a training step without its kernels, to see what it allocates.
 
-The wrapper is executed on fake tensors. So buffers are reused and freed just as they will be, inside
+The wrapper is executed on fake tensors. So buffers are reused and freed just as they will be, in
 subgraphs too, and nothing that Inductor decides has to be predicted.
 """
 
@@ -51,14 +51,13 @@ class Compiled:
 
 
 def saved_positions(forward: GraphModule, backward: GraphModule) -> dict[int, int]:
-    """Return, by position, the output of forward that each saved input of backward is."""
+    """Return, by position, the output of forward that each saved tensor of backward is."""
     taken = [(i, n) for i, n in enumerate(inputs_of(backward)) if not n.name.startswith(_NOT_SAVED)]
     tensors = [i for i, node in taken if isinstance(value_of(node), torch.Tensor)]
     outputs = list(enumerate(outputs_of(forward)))
     first = len(outputs) - len(taken)
     given = [i for i, node in outputs[first:] if isinstance(value_of(node), torch.Tensor)]
-    others = dict(zip((i for i, _ in taken if i not in tensors), range(first, len(outputs))))
-    return dict(zip(tensors, given, strict=True)) | others
+    return dict(zip(tensors, given, strict=True))
 
 
 def dry_run(
@@ -91,7 +90,7 @@ def dry_run(
                 outputs = list(run_forward(inputs.copy()))
                 backward_from = len(tracker.levels)
                 taken = [
-                    outputs[saved[index]] if index in saved and torch.is_tensor(x) else like(x)
+                    outputs[saved[index]] if index in saved else like(x)
                     for index, x in enumerate(backward.inputs)
                 ]
                 kept = [x for index, x in enumerate(outputs) if index not in saved.values()]

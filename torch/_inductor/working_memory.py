@@ -68,7 +68,7 @@ def _peak_of(
 
 
 def _allocated_on_device(run: Callable[[], object], device: torch.device) -> int:
-    """The sum of all allocations bounds the peak, and leaves the user's statistics of peaks alone."""
+    """The sum of all allocations bounds the peak, and the user's record of peaks is not reset."""
 
     def total() -> int:
         return torch.accelerator.memory_stats(device)["allocated_bytes.all.allocated"]

@@ -63,7 +63,7 @@ def splice(call: Node, replacement: GraphModule) -> None:
     for user in list(call.users):
         replace_node(user, results[index_of(user)])
     gm.graph.erase_node(call)
-    _drop_if_unused(body_node)
+    drop_if_unused(body_node)
 
 
 def retarget(call: Node, body: GraphModule, identifier: str) -> None:
@@ -72,7 +72,7 @@ def retarget(call: Node, body: GraphModule, identifier: str) -> None:
     with call.graph.inserting_before(call):
         new = call.graph.get_attr(adopt(owner_of(call), identifier, body))
     call.args = new, identifier, *operands_of(call)
-    _drop_if_unused(old)
+    drop_if_unused(old)
 
 
 def adopt(gm: GraphModule, stem: str, value: object) -> str:
@@ -83,7 +83,7 @@ def adopt(gm: GraphModule, stem: str, value: object) -> str:
     return name
 
 
-def _drop_if_unused(attribute: Node) -> None:
+def drop_if_unused(attribute: Node) -> None:
     gm = owner_of(attribute)
     if not attribute.users:
         gm.graph.erase_node(attribute)

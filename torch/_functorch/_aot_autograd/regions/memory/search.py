@@ -126,10 +126,7 @@ class Search:
         assert usual is not None
 
         def estimate(budget: Budget) -> Estimate:
-            if budget is None or partition is None:
-                halves = usual
-            else:
-                halves = partition(budget)
+            halves = usual if budget is None or partition is None else partition(budget)
             static = region_info(halves[0]).static_inputs
             return self._estimate(halves, set(range(len(inputs_of(halves[0])))) - set(static))
 

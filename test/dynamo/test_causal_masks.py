@@ -1,0 +1,190 @@
+"""Attention loses its mask only while that is causal, and always gives eager's results."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch._higher_order_ops.regions.graphs import direct_calls, graphs_in
+from torch.compiler import nested_compile_region
+from torch.testing._internal.compile_controls import (
+    assert_matches_eager,
+    isolated,  # noqa: F401
+    on_each_device,
+    strict_regions,  # noqa: F401
+)
+from torch.utils.checkpoint import checkpoint
+
+MODE = "regional-autotune-no-cudagraphs"
+
+
+class Backend:
+    """Has the mode's setting, and runs the graph without Inductor."""
+
+    def __init__(self, fn, dynamic=False):
+        self.fn, self.graphs = fn, []
+        self.compiled = torch._dynamo.optimize(self, nopython=True, dynamic=dynamic)(fn)
+
+    def check(self, *args):
+        assert_matches_eager(self.fn, *args, compiled=self.compiled)
+        return self.causal()
+
+    def get_compiler_config(self):
+        return {"builtin_candidates": True}
+
+    def __call__(self, gm, inputs):
+        self.graphs.append(gm)
+        return torch._dynamo.lookup_backend("aot_eager")(gm, inputs)
+
+    def causal(self):
+        """Return, for each graph, whether each attention in it is causal."""
+        is_attention = lambda node: node.target is F.scaled_dot_product_attention
+        found = [[n for g in graphs_in(gm) for n in g.graph.nodes] for gm in self.graphs]
+        return [[bool(n.kwargs.get("is_causal")) for n in filter(is_attention, x)] for x in found]
+
+
+def attend(x, mask):
+    return F.scaled_dot_product_attention(x, x * 2, x.sin(), mask[..., : x.shape[-2]])
+
+
+def lower(n):
+    return torch.arange(n)[None] <= torch.arange(n)[:, None]
+
+
+def queries(length=8):
+    return torch.randn(2, 2, length, 4, requires_grad=True)
+
+
+def written(mask):
+    mask[3, 1] = False
+    return mask
+
+
+MASKS = {
+    "causal": (lower, True),
+    "added": (lambda n: torch.where(lower(n), 0.0, -torch.inf), True),
+    "added, finite": (lambda n: (~lower(n)).float() * torch.finfo().min, True),
+    "a bias": (lambda n: torch.where(lower(n), torch.arange(n) * 0.5, -torch.inf), False),
+    "only damped": (lambda n: torch.where(lower(n), 0.0, -3.0), False),
+    "a window": (lambda n: lower(n) & ~lower(n).tril(-3), False),
+    "transposed": (lambda n: lower(n).T, False),
+    "one row": (lambda n: lower(n)[-1:], False),
+    "written to": (lambda n: written(lower(n)), False),
+    "random": (lambda n: lower(n) | (torch.rand(n, n) < 0), False),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_constant_mask(name):
+    make, is_causal = MASKS[name]
+    assert Backend(lambda x: attend(x, make(8))).check(queries()) == [[is_causal]]
+
+
+def test_a_write_between_two_calls_is_seen():
+    def fn(x):
+        mask = lower(8)
+        return attend(attend(x, mask), written(mask))
+
+    assert Backend(fn).check(queries().detach()) == [[False, False]]
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_write_by_a_region_whose_trace_is_reused_is_seen(trains):
+    @nested_compile_region
+    def hide(x, mask):
+        written(mask)
+        return x * 2
+
+    def fn(x):
+        other, mask = lower(8), lower(8)
+        return attend(hide(hide(x * 2, other), mask), mask)
+
+    assert Backend(fn).check(queries().detach().requires_grad_(trains)) == [[False]]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_calls_of_a_region_share_a_body_for_each_kind_of_mask(checkpointed):
+    region = nested_compile_region(lambda x, mask: attend(x, mask) + x)
+
+    def fn(x):
+        masks = lower(8), lower(8) & ~lower(8).tril(-3)
+        x = x * 2
+        for mask in masks * 2:
+            x = (
+                checkpoint(region, x, mask, use_reentrant=False)
+                if checkpointed
+                else region(x, mask)
+            )
+        return x
+
+    backend = Backend(fn)
+    assert sorted(backend.check(queries())[0]) == [False, True]
+    assert counters["compile_regions"]["causal_masks"] == 2
+    assert checkpointed or len(direct_calls(backend.graphs[0])) == 4
+
+
+def padded(x, kept):
+    return attend(x, lower(x.shape[-2]) & kept.bool()[:, None, None])
+
+
+def batch(length, padding):
+    kept = torch.ones(2, length, dtype=torch.long)
+    kept[0, length - padding :] = 0
+    return queries(length), kept
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_batch_takes_the_graph_that_its_mask_allows(dynamic):
+    backend = Backend(padded, dynamic)
+    for step, padding in enumerate([0, 3, 0, 1, 0]):
+        backend.check(*batch(8 + step * dynamic, padding))
+    assert backend.causal() == [[True], [False]]
+
+
+def test_a_window_is_causal_while_the_sequence_fits_in_it():
+    fn = lambda x: attend(x, lower(x.shape[-2]) & ~lower(x.shape[-2]).tril(-9))
+    backend = Backend(fn, dynamic=True)
+    for length in 8, 9, 10, 7:
+        backend.check(queries(length))
+    assert backend.causal() == [[True], [False]]
+
+
+def test_a_mask_that_shows_later_positions_gets_no_guard():
+    backend = Backend(lambda x, mask: attend(x, mask))
+    for mask in ~lower(8).tril(-4), lower(8):
+        assert backend.check(queries(), mask) == [[False]]
+
+
+def test_without_its_guards_a_padded_batch_fails_loudly():
+    options = {"builtin_candidates": True, "guard_filter_fn": lambda guards: [False] * len(guards)}
+    compiled = torch.compile(padded, options=options, fullgraph=True)
+    assert_matches_eager(padded, *batch(8, 0), compiled=compiled)
+    with pytest.raises(RuntimeError, match="causal attention mask"):
+        compiled(*batch(8, 3))
+
+
+def test_inference_waits_for_no_guard_and_other_modes_change_nothing():
+    assert Backend(padded).check(queries().detach(), batch(8, 0)[1]) == [[False]]
+    torch.compile(lambda x: attend(x, lower(8)), backend="aot_eager")(queries())
+    assert not counters["compile_regions"]["causal_masks"]
+
+
+@pytest.mark.slow
+@on_each_device
+def test_a_transformers_model_with_plain_padded_and_packed_batches(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(num_hidden_layers=3, vocab_size=64, use_cache=False, **sizes)
+    model = transformers.LlamaForCausalLM(config).to(device)
+    tokens, weights = torch.randint(64, (2, 32), device=device), list(model.parameters())
+    loss = lambda **more: model(tokens, labels=tokens, **more).loss
+    compiled, places = torch.compile(loss, mode=MODE, fullgraph=True), torch.arange(32).to(device)
+    for more, causal in [
+        ({}, 3),
+        ({"attention_mask": (places >= 0).repeat(2, 1)}, 3),
+        ({"attention_mask": (places >= 5).repeat(2, 1)}, 0),
+        ({"position_ids": (places % 16).repeat(2, 1)}, 0),
+    ]:
+        counters.clear()
+        got, want = (torch.autograd.grad(fn(**more), weights) for fn in (compiled, loss))
+        torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
+        assert counters["compile_regions"]["causal_masks"] == causal
