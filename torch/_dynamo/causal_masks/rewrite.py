@@ -87,7 +87,7 @@ class _Rewriter:
 
             def CAUSAL_MASKS(builder: GuardBuilder, guard: Guard) -> None:
                 reason = "an attention mask is causal and was not, or the reverse"
-                holds = lambda frame_locals: evaluate(frame_locals) == expected
+                holds: Any = lambda frame_locals: evaluate(frame_locals) == expected
                 builder.guard_manager.root.add_epilogue_lambda_guard(holds, [reason], None)
 
             self.output.guards.add(GlobalStateSource().make_guard(CAUSAL_MASKS))

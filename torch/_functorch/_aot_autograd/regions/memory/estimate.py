@@ -13,7 +13,14 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch._functorch.partitioners import get_default_op_list
-from torch._higher_order_ops.regions.graphs import attribute_of, inputs_of, outputs_of, value_of
+from torch._higher_order_ops.regions.graphs import (
+    attribute_of,
+    index_of,
+    inputs_of,
+    operands_of,
+    outputs_of,
+    value_of,
+)
 from torch._inductor.dry_run import saved_positions
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -129,9 +136,9 @@ class _Step:
     def _evaluate(self, node: Node, values: dict[Node, _Value]) -> _Value:
         read = [values.get(source, _NOTHING) for source in node.all_input_nodes]
         if node.target is operator.getitem:
-            return read[0][node.args[1]] if isinstance(read[0], tuple) else read[0]
+            return read[0][index_of(node)] if isinstance(read[0], tuple) else read[0]
         if node.target is torch.ops.higher_order.invoke_subgraph:
-            start, operands = self.advance(), [values.get(x, _NOTHING) for x in node.args[2:]]  # type: ignore[arg-type]
+            start, operands = self.advance(), [values.get(x, _NOTHING) for x in operands_of(node)]
             results = self.run(attribute_of(node.all_input_nodes[0]), operands)
             self.hold([] if self.fuses else operands)
             self.spans[node] = range(start, self.advance())
