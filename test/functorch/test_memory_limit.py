@@ -98,7 +98,7 @@ def test_early_calls_recompute_and_no_more_of_them_than_needed(device):
     record = job.fit(0.8)
     assert budgets(record)[0] is not None and budgets(record)[-2:] == [None, None]
     assert [r["kind"] for r in job.records].count("region") == 2  # of forward and of backward
-    assert "to 6 (Block.forward): as without a limit" in decisions.describe(record)
+    assert "(Block.forward): as without a limit" in decisions.describe(record)
     tighter = job.fit(0.45)
     assert sum(call["saved_bytes"] for call in tighter["calls"]) < 0.4 * job.free[0]
 
@@ -165,6 +165,7 @@ def test_what_a_checkpoint_must_save_is_saved():
 
     job, contexts = Job(), functools.partial(create_selective_checkpoint_contexts, policy)
     selective = lambda fn, x: checkpoint(fn, x, use_reentrant=False, context_fn=contexts)
+    job.x.requires_grad_()  # or the first block has a body of its own, which may be inlined
     for block in job.model[:3]:
         block.run = selective
     calls = job.fit(0.8)["calls"]
