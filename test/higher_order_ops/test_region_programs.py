@@ -192,11 +192,11 @@ def expected_regions(program):
 
     def observed(block):
         def run(*inputs):
-            versions = [x._version for x in inputs]
+            versions, computed = [x._version for x in inputs], len(provenance.alive)
             provenance.running.append(next(numbers))
             results, number = block(*inputs), provenance.running.pop()
             writes = versions != [x._version for x in inputs]
-            if writes or not memory(results) <= memory(inputs):
+            if writes or len(provenance.alive) > computed:  # even if nothing reads that
                 calls[number] = block.__qualname__
             has_history = detaches and any(x._version for x in results)
             # A view that is made under a checkpoint cannot move to the caller.
