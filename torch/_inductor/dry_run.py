@@ -17,8 +17,9 @@ from typing import Any
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import inputs_of, outputs_of, value_of
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .working_memory import working_bytes
@@ -73,8 +74,8 @@ def dry_run(
     """
     devices = [x.device for x in forward.inputs if isinstance(x, torch.Tensor)]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    tracker, fakes = _Tracker(device, give_up_above), FakeTensorMode(allow_non_fake_inputs=True)
-    fakes.allow_fallback_kernels = False
+    fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    tracker = _Tracker(device, give_up_above, fakes)
 
     def like(x: Any) -> Any:
         if not isinstance(x, torch.Tensor):
@@ -84,7 +85,7 @@ def dry_run(
 
     try:
         with _disable_current_modes(), torch._guards.tracing(None), fakes, torch.no_grad():
-            run_forward, run_backward = _load(forward.code), _load(backward.code)
+            run_forward, run_backward = (_load(x.code, tracker) for x in (forward, backward))
             inputs = tracker.ignore([*map(like, forward.inputs)])
             with tracker:
                 outputs = list(run_forward(inputs.copy()))
@@ -115,9 +116,9 @@ def _accumulate(gradients: list[Any], inputs: Sequence[Any]) -> None:
 class _Tracker(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device, give_up_above: float) -> None:
+    def __init__(self, device: torch.device, give_up_above: float, fakes: FakeTensorMode) -> None:
         super().__init__()
-        self.device, self.give_up_above = device, give_up_above
+        self.device, self.give_up_above, self.fakes = device, give_up_above, fakes
         self.live: dict[int, tuple[str, int]] = {}
         self.held, self.peak, self.levels = 0, 0, [0]
         self._at_peak: list[tuple[str, int]] = []
@@ -140,15 +141,36 @@ class _Tracker(TorchDispatchMode):
         kwargs = kwargs or {}
         result = kwargs["out"] if "out" in kwargs else op(*args, **kwargs)
         made = sum(map(self._note, filter(torch.is_tensor, pytree.tree_leaves(result))))
-        extra = working_bytes(op, args, kwargs, self.device, made)
-        if made or extra:
-            self.levels.append(self.held + extra)
-            if self.levels[-1] > self.give_up_above:
-                raise CannotDryRun("it needs more than the limit")
-            if self.levels[-1] > self.peak:
-                self.peak = self.levels[-1]
-                self._at_peak = [*self.live.values(), (f"working memory of {op}", extra)]
+        if (extra := working_bytes(op, args, kwargs, self.device, made)) or made:
+            self._add_level(f"working memory of {op}", extra)
         return result
+
+    # These two are most of a wrapper's calls, so they go around the modes, which are slow.
+    def allocate(self, device_type: str, shape: Any, strides: Any, dtype: torch.dtype) -> Any:
+        device = self.device if device_type == self.device.type else torch.device(device_type)
+        with no_dispatch():
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            x = FakeTensor(self.fakes, meta, device)
+        if self._note(x):
+            self._add_level("", 0)
+        return x
+
+    def reinterpret(self, x: torch.Tensor, shape: Any, strides: Any, offset: int = 0) -> Any:
+        device, start = x.device, x.storage_offset() + offset
+        if not isinstance(x, FakeTensor):  # a constant
+            return x.as_strided(shape, strides, start)
+        with no_dispatch():
+            meta = torch.empty(0, dtype=x.dtype, device="meta")
+            return FakeTensor(
+                self.fakes, meta.set_(x.untyped_storage(), start, shape, strides), device
+            )
+
+    def _add_level(self, label: str, extra: int) -> None:
+        self.levels.append(self.held + extra)
+        if self.levels[-1] > self.give_up_above:
+            raise CannotDryRun("it needs more than the limit")
+        if self.levels[-1] > self.peak:
+            self.peak, self._at_peak = self.levels[-1], [*self.live.values(), (label, extra)]
 
     def _note(self, x: torch.Tensor) -> int:
         storage = x.untyped_storage()
@@ -175,25 +197,17 @@ class _Nothing:
         return self
 
 
-def _allocate(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _reinterpret(x: torch.Tensor, shape: Any, strides: Any, offset: int = 0) -> torch.Tensor:
-    return x.as_strided(shape, strides, x.storage_offset() + offset)
-
-
-def _stand_in(name: str, value: Any) -> Any:
+def _stand_in(name: str, value: Any, tracker: _Tracker) -> Any:
     if name == "AsyncCompile" or name.startswith("assert_"):
         return _Nothing()
     if name.startswith("empty_strided_") and name != "empty_strided_p2p":
-        return functools.partial(_allocate, name.split("_")[2])
+        return functools.partial(tracker.allocate, name.split("_")[2])
     if name == "copy_if_misaligned":
         return lambda x: x
-    return _reinterpret if name == "reinterpret_tensor" else value
+    return tracker.reinterpret if name == "reinterpret_tensor" else value
 
 
-def _load(code: Any) -> Callable[[list[Any]], Sequence[Any]]:
+def _load(code: Any, tracker: _Tracker) -> Callable[[list[Any]], Sequence[Any]]:
     source = getattr(code, "source_code", None)
     if not source or "async_compile = AsyncCompile()" not in source or "CppWrapper" in source:
         raise CannotDryRun("it is no Python wrapper of Inductor's")
@@ -201,6 +215,8 @@ def _load(code: Any) -> Callable[[list[Any]], Sequence[Any]]:
     for statement in ast.parse(source).body:
         before = set(names)
         exec(compile(ast.Module([statement], []), "<dry run>", "exec"), names)
-        names.update({name: _stand_in(name, names[name]) for name in names.keys() - before})
+        names.update(
+            {name: _stand_in(name, names[name], tracker) for name in names.keys() - before}
+        )
     names.update(code.constants or {})
     return names["call"]

@@ -39,13 +39,13 @@ def replace_node(node: Node, value: Any) -> None:
     node.graph.erase_node(node)
 
 
-def copy_body(body: GraphModule) -> GraphModule:
+def copy_body(body: GraphModule, module_type: type[GraphModule] = GraphModule) -> GraphModule:
     """Return a module with a graph of its own. It shares the body's subgraphs and constants."""
     graph = copy.copy(body.graph)
     graph._codegen = CodeGen()  # a deep copy of a pytree spec warns
     graph = copy.deepcopy(graph)
     graph._codegen = body.graph._codegen
-    duplicate = GraphModule(body, graph)
+    duplicate = module_type(body, graph)
     duplicate.meta.update(body.meta)
     return duplicate
 

@@ -6,9 +6,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._higher_order_ops.regions.graphs import direct_calls, graphs_in, identifier_of
+from torch._higher_order_ops.regions.graphs import (
+    direct_calls,
+    graphs_in,
+    identifier_of,
+    operands_of,
+)
 from torch._higher_order_ops.regions.surgery import copy_body
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from ..saved_values import pair_calls
 
@@ -24,6 +30,7 @@ class PlannedCall:
     number: int
     body: str  # equal for the calls that share a partition when they share a budget
     budget: float | None
+    operands: tuple[str, ...]
     # Set for the first call of each partition: its halves, and a way to make them for any budget.
     halves: Halves | None = None
     partition: Callable[[float], Halves] | None = None
@@ -45,7 +52,8 @@ def plan_calls(joint: GraphModule, budgets: Sequence[float | None]) -> list[Plan
     planned = []
     for number, (forward, backward) in enumerate(pairs):
         budget = budgets[number] if budgets else None
-        planned.append(PlannedCall(number, identifier_of(backward), budget))
+        operands = tuple(map(str, operands_of(forward)))
+        planned.append(PlannedCall(number, identifier_of(backward), budget, operands))
         forward.meta[_KEY] = backward.meta[_KEY] = planned[-1]
         if budget is not None:  # calls share a partition by their backward's identifier
             backward.update_arg(1, f"{identifier_of(backward)}budget{round(budget * 100)}")
@@ -59,7 +67,7 @@ def forget_plans(*graphs: GraphModule) -> None:
 
 def copy_with_subgraphs(gm: GraphModule) -> GraphModule:
     """Return a copy that passes may change at any depth. Constants are shared."""
-    copies: dict[Any, GraphModule] = {graph: copy_body(graph) for graph in graphs_in(gm)}
+    copies: dict[Any, GraphModule] = {x: copy_body(x, _LazyGraphModule) for x in graphs_in(gm)}
     for duplicate in copies.values():
         for name, child in list(duplicate._modules.items()):
             duplicate._modules[name] = copies.get(child, child)

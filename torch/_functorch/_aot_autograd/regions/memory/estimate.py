@@ -27,6 +27,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
+from ...random_ops import is_random
 from .sizes import Sizes
 
 # How many operations of a matmul take as long as moving a byte. Only plans are compared by it.
@@ -70,9 +71,17 @@ def estimate_step(
     *,
     fuses: bool,
     own_inputs: Iterable[int] = (),
+    shared_inputs: Iterable[int] = (),
 ) -> Estimate:
-    """Return the estimate. Of forward's inputs, only those at ``own_inputs`` count."""
+    """Return the estimate. Of forward's inputs, only those at ``own_inputs`` count.
+
+    What a region computes from ``shared_inputs`` alone is saved once for all calls, so it is free.
+    """
     step, inputs = _Step(sizes, fuses), inputs_of(forward)
+    shared = step.uncounted = {inputs[position] for position in shared_inputs}
+    for node in forward.graph.nodes if shared else ():
+        if isinstance(node.target, OpOverload) and shared.issuperset(node.all_input_nodes):
+            shared.update([] if is_random(node) else [node])
     operands = [_NOTHING] * len(inputs)
     for position in own_inputs:
         operands[position] = step.allocate(value_of(inputs[position]))
@@ -99,6 +108,7 @@ class _Step:
         self.buffers: list[_Buffer] = []
         self.spans: dict[Node, range] = {}
         self.now, self.work = 0, 0.0
+        self.uncounted: set[Node] = set()
         self._stored: dict[Node, bool] = {}
 
     def advance(self) -> int:
@@ -143,7 +153,7 @@ class _Step:
             self.hold([] if self.fuses else operands)
             self.spans[node] = range(start, self.advance())
             return tuple(results)
-        if _is_view(node) or not self._is_stored(node):
+        if _is_view(node) or node in self.uncounted or not self._is_stored(node):
             return _buffers_in(read)
         self.advance()
         self.hold(read)

@@ -13,7 +13,7 @@ from .estimate import Estimate
 # None stands for the budget that holds without a limit.
 Budget = float | None
 
-_REGION_BUDGETS = 0.8, 0.6, 0.45, 0.3, 0.15, 0.0
+_REGION_BUDGETS = 0.8, 0.6, 0.4, 0.2, 0.0
 _GRAPH_BUDGETS = tuple(n / 32 for n in reversed(range(32)))
 _MOST_PLANS_A_BODY = 2  # each is compiled
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -63,11 +64,8 @@ class Search:
 
     def run(self) -> Any:
         while True:
-            try:
-                with decisions.withdrawn_on_failure():
-                    return self._attempt()
-            except _PlanAgain:
-                log.debug("Planning again, with %s", self.plan)
+            with contextlib.suppress(_PlanAgain), decisions.withdrawn_on_failure():
+                return self._attempt()
 
     def _attempt(self) -> Any:
         state: AOTState = self.arguments["aot_state"]
@@ -118,22 +116,23 @@ class Search:
         self.halves = halves(self.plan.graph)
         return forward, backward
 
-    def _estimate(self, halves: Halves, own_inputs: Any = ()) -> Estimate:
-        return estimate_step(*halves, self.sizes, fuses=self.is_inductor, own_inputs=own_inputs)
-
     def _body(self, call: PlannedCall) -> Body:
         usual, partition = call.halves, call.partition
         assert usual is not None
+        columns = zip(*(c.operands for c in self.calls if c.body == call.body), strict=True)
+        shared = {i for i, names in enumerate(columns) if len(set(names)) == 1 < len(names)}
+        own = set(range(len(call.operands))) - shared - set(region_info(usual[0]).static_inputs)
 
         def estimate(budget: Budget) -> Estimate:
             halves = usual if budget is None or partition is None else partition(budget)
-            static = region_info(halves[0]).static_inputs
-            return self._estimate(halves, set(range(len(inputs_of(halves[0])))) - set(static))
+            return estimate_step(
+                *halves, self.sizes, fuses=self.is_inductor, own_inputs=own, shared_inputs=shared
+            )
 
         return Body(estimate, is_free=self.takes_budgets and partition is not None)
 
     def _outline(self, forward: GraphModule, backward: GraphModule) -> Outline:
-        estimate = self._estimate((forward, backward))
+        estimate = estimate_step(forward, backward, self.sizes, fuses=self.is_inductor)
         spans = [
             (label.number, identifier_of(call).startswith("partitioned_bw"), estimate.spans[call])
             for call in (*direct_calls(forward), *direct_calls(backward))
@@ -153,6 +152,7 @@ class Search:
         assert self.plan is not None
         usage, basis = self._usage()
         self.usages[self.plan] = usage
+        log.debug("%s needs %d bytes", self.plan, usage.peak)
         if (better := self._next_plan(self.plan, usage)) != self.plan:
             self.plan = better
             raise _PlanAgain
