@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_FIRST_AIM = 0.985  # of the limit, since an estimate that is too low costs a second compile
 _MOST_CORRECTIONS = 3
 _WORTH_COMPILING_AGAIN = 0.98  # of the work
 _LARGER_SIZES = 2, 4, 8
@@ -108,7 +109,8 @@ class Search:
             self.planner = Planner(
                 [bodies[c.body] for c in self.calls], outline, self.takes_budgets
             )
-            self.plan = self.planner.within(self.limit)
+            is_roomy = self.planner.usual.peak <= self.limit
+            self.plan = self.planner.within(int(self.limit * (1 if is_roomy else _FIRST_AIM)))
             if any(budget is not None for budget in self.plan.calls):
                 raise _PlanAgain
         forward, backward = map(copy_with_subgraphs, halves(self.plan.graph))
