@@ -10,7 +10,10 @@ import torch
 import torch.utils._pytree as pytree
 from torch._C._profiler import ProfilerConfig, ProfilerState
 from torch._ops import OpOverload
+from torch._prims_common import compute_required_storage_length
 from torch.utils._python_dispatch import _disable_current_modes
+
+from .op_tuning.inputs import private_random_state
 
 aten = torch.ops.aten
 
@@ -51,19 +54,18 @@ def _peak_of(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> int:
     def real(x: torch.Tensor) -> torch.Tensor:
-        length = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)) + 1
+        length = compute_required_storage_length(x.shape, x.stride(), 0)
         value = 0.5 if x.is_floating_point() else 0
-        flat = torch.full([max(length, 0)], value, dtype=x.dtype, device=x.device)
+        flat = torch.full([length], value, dtype=x.dtype, device=x.device)
         return flat.as_strided(x.shape, x.stride())
 
-    devices = [] if device.type == "cpu" else [device]
     with (
         _disable_current_modes(),
         torch._C._DisablePythonDispatcher(),
-        torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"),
+        private_random_state(device),
     ):
         args, kwargs = pytree.tree_map_only(torch.Tensor, real, (args, kwargs))
-        measure = _allocated_on_device if devices else _peak_on_host
+        measure = _peak_on_host if device.type == "cpu" else _allocated_on_device
         return measure(lambda: op(*args, **kwargs), device)
 
 

@@ -41,12 +41,18 @@ class Recipes:
     """Adds nodes to the end of the outermost graph, and knows which ones."""
 
     def __init__(self, gm: GraphModule) -> None:
-        self.graph = gm.graph
+        self.gm, self.graph = gm, gm.graph
         self.added: dict[str, Node] = {}
-        self._written = storages([*map(value_of, _unseen_writes(gm))])
-        self._sizes = {
+
+    @functools.cached_property
+    def _written(self) -> set[Any]:
+        return storages([*map(value_of, _unseen_writes(self.gm))])
+
+    @functools.cached_property
+    def _sizes(self) -> dict[object, Node]:
+        return {
             value_of(node).node.expr: node
-            for node in reversed(gm.graph.nodes)
+            for node in reversed(self.graph.nodes)
             if isinstance(value_of(node), torch.SymInt)
         }
 

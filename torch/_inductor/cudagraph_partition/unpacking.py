@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 def unpack_before_splits(scheduler: Scheduler) -> list[BaseSchedulerNode]:
     """Return the nodes in order, with each result taken from its tuple before the next split."""
-    has_tuples = any(isinstance(node.node, ir.MultiOutput) for node in scheduler.nodes)
-    if not (has_tuples and config.graph_partition and captures_graphs()):
+    is_partitioned = config.graph_partition and captures_graphs()
+    if not (is_partitioned and any(isinstance(x.node, ir.MultiOutput) for x in scheduler.nodes)):
         return scheduler.nodes
     runs: list[list[BaseSchedulerNode]] = []
     captured_in: dict[str, list[BaseSchedulerNode]] = {}

@@ -54,14 +54,17 @@ def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node
     return pairs
 
 
+def paired_calls(joint: GraphModule) -> dict[Node, Node]:
+    """Return ``pair_calls`` of all the calls in a joint graph."""
+    calls = direct_calls(joint)
+    return pair_calls(*([c for c in calls if identifier_of(c).startswith(p)] for p in ("fw", "bw")))
+
+
 def relabel_calls(joint: GraphModule) -> None:
     """Give each pair of inner calls an id of its own. They were traced under the outer call's."""
     calls = direct_calls(joint)
     if any("call_id" in call.meta.get("custom", {}) for call in calls):
-        forwards, backwards = (
-            [c for c in calls if identifier_of(c).startswith(p)] for p in ("fw", "bw")
-        )
-        pairs = pair_calls(forwards, backwards)
+        pairs = paired_calls(joint)
         for call in calls:
             label = calls.index(pairs.get(call, call))
             call.meta["custom"] = {**call.meta.get("custom", {}), "call_id": label}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._higher_order_ops.regions.graphs import (
-    direct_calls,
     graphs_in,
     identifier_of,
     operands_of,
@@ -16,7 +15,7 @@ from torch._higher_order_ops.regions.surgery import copy_body
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from ..saved_values import pair_calls
+from ..saved_values import paired_calls
 
 _KEY = "planned_call"
 
@@ -42,13 +41,7 @@ def planned_call(call: Node) -> PlannedCall | None:
 
 def plan_calls(joint: GraphModule, budgets: Sequence[float | None]) -> list[PlannedCall]:
     """Label the calls that have a backward, in forward's order. No budgets means the usual ones."""
-    calls = direct_calls(joint)
-    forwards, backwards = (
-        [c for c in calls if identifier_of(c).startswith(half)] for half in ("fw", "bw")
-    )
-    pairs = sorted(
-        (forward, backward) for backward, forward in pair_calls(forwards, backwards).items()
-    )
+    pairs = sorted((forward, backward) for backward, forward in paired_calls(joint).items())
     planned = []
     for number, (forward, backward) in enumerate(pairs):
         budget = budgets[number] if budgets else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -120,7 +119,7 @@ class _Step:
             return tuple(map(self.allocate, example))
         if not isinstance(example, torch.Tensor):
             return _NOTHING
-        self.buffers.append(_Buffer(self._bytes(example), self.now, self.now))
+        self.buffers.append(_Buffer(self.sizes.bytes_of(example), self.now, self.now))
         return frozenset(self.buffers[-1:])
 
     def hold(self, values: Sequence[_Value]) -> None:
@@ -158,7 +157,8 @@ class _Step:
         self.advance()
         self.hold(read)
         result = self.allocate(value_of(node))
-        self.work += sum(map(self._bytes_read, node.all_input_nodes)) + self._arithmetic(node)
+        self.work += sum(self.sizes.bytes_of(value_of(source)) for source in node.all_input_nodes)
+        self.work += self._arithmetic(node)
         self.work += sum(buffer.size for buffer in _buffers_in([result]))
         return result
 
@@ -181,12 +181,6 @@ class _Step:
             for user in node.users
             if not isinstance(value_of(user), torch.SymInt)
         )
-
-    def _bytes(self, x: torch.Tensor) -> int:
-        return math.prod(map(self.sizes, x.shape)) * x.dtype.itemsize
-
-    def _bytes_read(self, node: Node) -> int:
-        return self._bytes(x) if isinstance(x := value_of(node), torch.Tensor) else 0
 
     def _arithmetic(self, node: Node) -> float:
         if (count := flop_registry.get(getattr(node.target, "overloadpacket", None))) is None:

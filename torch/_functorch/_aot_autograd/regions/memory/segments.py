@@ -11,7 +11,6 @@ import math
 import statistics
 from collections.abc import Sequence
 
-import torch
 from torch._higher_order_ops.regions.graphs import value_of
 from torch.fx import Node
 
@@ -27,9 +26,7 @@ def save_segment_borders(forward: Sequence[Node], saved: set[str], sizes: Sizes)
     """
 
     def size_of(node: Node) -> int:
-        x = value_of(node)
-        is_new = isinstance(x, torch.Tensor) and node.op == "call_function"
-        return math.prod(map(sizes, x.shape)) * x.dtype.itemsize if is_new else 0
+        return sizes.bytes_of(value_of(node)) if node.op == "call_function" else 0
 
     position = {node: index for index, node in enumerate(forward)}
     last_use = {n: max(position.get(user, 0) for user in [n, *n.users]) for n in forward}

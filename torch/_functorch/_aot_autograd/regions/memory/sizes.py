@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,6 +59,11 @@ class Sizes:
                 "has no upper bound. Give it one with torch._check(size <= ...)."
             )
         return node.pytype(bound)
+
+    def bytes_of(self, value: object) -> int:
+        if not isinstance(value, torch.Tensor):
+            return 0
+        return math.prod(map(self, value.shape)) * value.dtype.itemsize
 
     def times(self, factor: int) -> Sizes:
         larger = {x.node.expr: self(x) * factor for x in self.open_ended}
