@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,14 @@ def tracing_for_backend(compile_ahead: Callable[..., Any]) -> Callable[..., Any]
 def backend_setting(output: OutputGraph, name: str) -> bool:
     """Return whether the backend of this compile has the setting on. Only Inductor has any."""
     return bool(_settings(output).get(name))
+
+
+def backend_settings_in_force(output: OutputGraph) -> AbstractContextManager[None]:
+    """Put Inductor's settings in force as they will be when it compiles this graph."""
+    from torch._inductor import config
+
+    now = config.get_config_copy()
+    return config.patch({k: v for k, v in _settings(output).items() if now.get(k, v) != v})
 
 
 def is_inductor(output: OutputGraph) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 
 def regional_modes() -> dict[str, dict[str, bool]]:
     regional = {"auto_compile_regions": True}
-    tuned = dict.fromkeys(["builtin_candidates", "hoist_from_regions", "dynamic_counters"], True)
+    settings = "builtin_candidates", "hoist_from_regions", "dynamic_counters", "tune_with_gradients"
+    tuned = dict.fromkeys(settings, True)
     return {
         "regional": regional,
         "regional-autotune": {**regional, **tuned, "triton.cudagraphs": True},

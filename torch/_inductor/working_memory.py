@@ -21,6 +21,12 @@ aten = torch.ops.aten
 _TAKE_ZEROS = {aten.index_put_, aten.index_put, aten.embedding_dense_backward, aten.randint}
 
 _measured: dict[str, int] = {}
+_measurable: set[OpOverload] = set()
+
+
+def allow_measuring(op: OpOverload) -> None:
+    """Declare that a custom op has no effects, and takes any floats and integers that are zero."""
+    _measurable.add(op)
 
 
 def working_bytes(
@@ -30,13 +36,14 @@ def working_bytes(
 
     PyTorch's own ops are run once on made-up values. Any other is given as much again as it makes.
     """
-    if not isinstance(op, OpOverload) or op.namespace != "aten":
+    if not isinstance(op, OpOverload) or not (op.namespace == "aten" or op in _measurable):
         return made
     tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     if op.is_view or not op._schema.returns or all(x.device != device for x in tensors):
         return 0
     takes_integers = any(not x.is_floating_point() and x.dtype != torch.bool for x in tensors)
-    if takes_integers and "attention" not in op.name() and op.overloadpacket not in _TAKE_ZEROS:
+    takes_zeros = "attention" in op.name() or op.overloadpacket in _TAKE_ZEROS or op in _measurable
+    if takes_integers and not takes_zeros:
         return made
     layouts = pytree.tree_map_only(
         torch.Tensor, lambda x: (x.shape, x.stride(), x.dtype, x.device), (args, kwargs)

@@ -4,15 +4,30 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.utils._triton import has_triton_package
 
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+    from ...op_tuning.training.sites import Site
+
 
 def define_ops() -> None:
     """Define the kernels' ops, which a graph that is loaded from a cache may call."""
+    from . import loss  # noqa: F401
+
     if has_triton_package():
         from . import attention_kernel, linear_kernel  # noqa: F401
+
+
+def training_sites(gm: GraphModule) -> list[Site]:
+    """Return the matches of the patterns for training in one of Dynamo's graphs."""
+    from . import embedding, loss_pattern
+
+    return [*embedding.find(gm), *loss_pattern.find(gm)]
 
 
 def takes_rows_of(x: Tensor) -> bool:

@@ -43,18 +43,22 @@ class _Tuned:
     record: decisions.Record
 
 
+def host_graph(is_inference: bool) -> GraphLowering:
+    """The tuner lowers its probes on behalf of a graph, and the real one does not exist yet."""
+    empty = Graph()
+    empty.output(())
+    return GraphLowering(
+        GraphModule({}, empty),
+        example_inputs=[],
+        shape_env=V.fake_mode.shape_env,
+        is_inference=is_inference,
+        **compat.unpartitioned(),
+    )
+
+
 class Rewriter:
     def __init__(self, is_inference: bool) -> None:
-        # The tuner lowers its probes on behalf of a graph, and the real one does not exist yet.
-        empty = Graph()
-        empty.output(())
-        self.host = GraphLowering(
-            GraphModule({}, empty),
-            example_inputs=[],
-            shape_env=V.fake_mode.shape_env,
-            is_inference=is_inference,
-            **compat.unpartitioned(),
-        )
+        self.host = host_graph(is_inference)
         self.choices: dict[object, tuple[Choice, decisions.Record] | None] = {}
         self.matches: dict[str, int] = {}
 
@@ -141,8 +145,11 @@ class Rewriter:
         # The code around a call would compute other inputs than those that the pattern arranges.
         node = None if handle.pattern.arrange else _as_one_call(site_call)
         first = options.configs[0].decomposition if options.configs else None
+        arrange = handle.pattern.arrange
         tuner = SiteTuner(
-            options, site_call.call, entrants, node, first, replayed, site_call, handle.pattern
+            *(options, site_call.call, entrants, node, first, replayed, site_call.matched_code),
+            arrange=arrange and (lambda inputs: arrange(site_call.named(inputs))),
+            is_builtin=isinstance(handle.pattern, sites.ExpressionPattern),
         )
         dispatch = dispatch_of(options, picks_at_run_time=False)
         point = guard_on_range(site_call.call, dispatch, first) if dispatch else Point()

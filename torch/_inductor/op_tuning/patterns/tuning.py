@@ -29,7 +29,7 @@ from ..options import Registration
 from ..sizes import Point
 from ..tracing import Implementation
 from ..tuner import Tuner
-from .sites import ExpressionPattern, Pattern, Site
+from .sites import Site
 from .skeleton import holds_tensors, same_shape, same_size
 
 _library = torch.library.Library("pattern", "FRAGMENT")
@@ -37,7 +37,7 @@ _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", torch.dty
 
 
 @functools.cache
-def _define(name: str, signature: str) -> OpOverload:
+def define_op(name: str, signature: str) -> OpOverload:
     """Return an op that has a schema and no kernel. It never runs."""
     stem = "match_" + re.sub(r"\W", "", name, flags=re.ASCII)  # which is never a keyword
     overload = "s" + hashlib.sha256((name + signature).encode()).hexdigest()[:8]
@@ -67,7 +67,7 @@ class SiteCall:
         self.inputs = [value for value in arguments.values() if isinstance(value, Node)]
         results = [node.meta["val"] for node in site.outputs]
         self.as_found = Call(
-            _define(name, self._signature(len(sizes))),
+            define_op(name, self._signature(len(sizes))),
             {k: v.meta["val"] if isinstance(v, Node) else v for k, v in arguments.items()},
             results[0] if len(results) == 1 else tuple(results) or None,
         )
@@ -115,7 +115,7 @@ class SiteCall:
             outputs = tensors_in(run(whole.select_inputs(self.named(inputs))))
             if len(outputs) != len(whole.outputs):
                 return outputs  # which tracing reports
-            return [_as_matched(x, y, inputs) for x, y in zip(outputs, whole.outputs, strict=True)]
+            return [as_matched(x, y, inputs) for x, y in zip(outputs, whole.outputs, strict=True)]
 
         configs = candidates.configs_for(registration, whole)
         return [
@@ -134,7 +134,7 @@ def copy_node(node: Node, graph: Graph, lookup: Callable[[Node], Any]) -> Node:
     return copy
 
 
-def _as_matched(output: torch.Tensor, matched: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
+def as_matched(output: torch.Tensor, matched: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
     """Give a result the shape and strides that it has in the graph, which may have reshaped it."""
     if not same_shape(output.shape, matched.shape) and same_size(output.numel(), matched.numel()):
         output = output.reshape(matched.shape)
@@ -148,35 +148,36 @@ def _as_matched(output: torch.Tensor, matched: torch.Tensor, inputs: Sequence[An
 
 @dataclass(frozen=True)
 class SiteTuner(Tuner):
-    site_call: SiteCall
-    pattern: Pattern
+    matched_code: Implementation
+    arrange: Callable[[list[Any]], None] | None  # makes random inputs like real ones, in place
+    is_builtin: bool
 
     def _the_op(self) -> Implementation | Rejected:
-        return self.site_call.matched_code
+        return self.matched_code
 
     @property
     def _body(self) -> GraphModule:  # type: ignore[override]
-        return self.site_call.matched_code.gm
+        return self.matched_code.gm
 
     @property
     def _own_digest(self) -> str:  # type: ignore[override]
-        return self.site_call.matched_code.digest
+        return self.matched_code.digest
 
     @property
     def _is_from_a_user(self) -> bool:
         """The built-in kernels have tests of their own, and each case adds to a cold start."""
-        return not isinstance(self.pattern, ExpressionPattern)
+        return not self.is_builtin
 
     def _stand_in(self, point: Point) -> Tuner:
         return self  # the matched code holds its sizes
 
     def _integer_ranges(self, point: Point, warns: bool = True) -> dict[int, range]:
-        return {} if self.pattern.arrange else super()._integer_ranges(point, warns)
+        return {} if self.arrange else super()._integer_ranges(point, warns)
 
     def _make_inputs(self, *args: Any, **kwargs: Any) -> list[Any]:
         inputs = super()._make_inputs(*args, **kwargs)
-        if self.pattern.arrange:
-            self.pattern.arrange(self.site_call.named(inputs))
+        if self.arrange:
+            self.arrange(inputs)
         return inputs
 
 

@@ -1,0 +1,197 @@
+"""Device time and memory of a training step: stock's ways, and ours at the memory of each.
+
+Arguments name the models, and ``--layers`` makes them shallower. Without a GPU they are narrow,
+which shows that the script works and no more.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import fcntl
+import functools
+import json
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import common
+import torch
+from decode_models import SHAPES
+from startup import ON_GPU, SMALL
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+MODE = "regional-autotune-no-cudagraphs"
+MODELS = {
+    "Llama": SHAPES["Llama-3.2-1B"] | {"num_hidden_layers": 32},
+    "Qwen3": SHAPES["Qwen3-0.6B"],
+    "Gemma3": SHAPES["Gemma-3-1B"] | {"vocab_size": 32000},
+}
+WHOLE, EACH, CHECKPOINTS, OURS = "whole model", "each layer", "checkpoints", "no limit"
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    mode: str | None = None  # None is stock
+    limit: int | None = None  # 1 stands for the smallest that can be met
+    each_layer: bool = False
+    checkpoints: str | None = None
+    budget: float = 1.0
+
+
+SPEED = {WHOLE: Setup(), EACH: Setup(each_layer=True), OURS: Setup(MODE)}
+SAVING = {
+    CHECKPOINTS: Setup(checkpoints="full"),
+    "selective checkpoints": Setup(checkpoints="selective"),
+    **{f"budget {budget}": Setup(budget=budget) for budget in (0.7, 0.4, 0.2)},
+}
+
+
+def prepare(model: Any, setup: Setup) -> None:
+    if setup.checkpoints == "full":
+        model.gradient_checkpointing_enable()
+    elif setup.checkpoints:
+        attention = (f"_scaled_dot_product_{k}_attention" for k in ("cudnn", "flash", "efficient"))
+        saved = [aten.mm.default, *(getattr(aten, name).default for name in attention)]
+        contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    for layer in model.model.layers if setup.each_layer else ():
+        layer.compile()
+    torch._functorch.config.activation_memory_budget = setup.budget
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # type: ignore[attr-defined]
+    if setup.limit:
+        torch._functorch.config.memory_limit = setup.limit  # type: ignore[attr-defined]
+
+
+def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**sizes | ({} if ON_GPU else SMALL))
+    with torch.device(device := "cuda" if ON_GPU else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        tokens = torch.randint(config.vocab_size, (4, 1024 if ON_GPU else 8))
+    prepare(model, setup)
+    about: dict[str, Any] = {"limit": setup.limit}
+
+    def loss() -> torch.Tensor:
+        return model(tokens, labels=tokens, use_cache=False).loss
+
+    compiled = loss if setup.each_layer else torch.compile(loss, fullgraph=True, mode=setup.mode)
+
+    def step() -> None:
+        (result := compiled()).backward()
+        about["loss"] = result.item()
+        gradients = (model.model.embed_tokens.weight.grad, model.model.norm.weight.grad)
+        about["gradient"] = sum(float(x.norm()) for x in gradients)
+        model.zero_grad()
+
+    if setup.limit == 1:
+        try:
+            step()
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            about["limit"] = error.inner_exception.smallest  # type: ignore[attr-defined]
+        torch.compiler.reset()
+        prepare(model, dataclasses.replace(setup, limit=about["limit"]))
+    with open(lock_path) as lock:  # the card cannot hold the first steps of all at once
+
+        @torch._dynamo.on_compile_end
+        def wait_for_room(_: object) -> None:
+            torch.cuda.empty_cache()
+            fcntl.flock(lock, fcntl.LOCK_EX)
+
+        step()
+        about["compile"] = torch._dynamo.utils.calculate_time_spent()["entire_frame_compile"]
+        about["above"] = peak_above_start(step, device)
+        torch.cuda.empty_cache()
+    common.serve(about, {"device": functools.partial(device_seconds, step)})
+
+
+def peak_above_start(step: Any, device: str) -> int:
+    if device == "cpu":
+        return 2**30
+    torch.cuda.reset_peak_memory_stats()
+    start = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - start
+
+
+def device_seconds(step: Any) -> float:
+    if not ON_GPU:
+        return common.wall_seconds(step, 1)
+    step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        common.wall_seconds(step, 1)
+    torch.cuda.empty_cache()
+    return sum(event.device_time_total for event in profile.key_averages()) / 1e6
+
+
+def measure(sizes: dict[str, Any], setups: Mapping[str, Setup]) -> dict[str, dict[str, Any]]:
+    with tempfile.NamedTemporaryFile() as lock:
+        children = {
+            name: common.start(
+                json.dumps([sizes, dataclasses.asdict(setup), lock.name]),
+                stock=setup.mode is None,
+                TORCHINDUCTOR_COMPILE_THREADS="4",
+            )
+            for name, setup in setups.items()
+        }
+        about, best = common.measure_in_turns(children, rounds=3)
+    return {name: about[name] | best[name] for name in setups}
+
+
+def compare(name: str, layers: int | None) -> None:
+    sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
+    has_curve = name != "Gemma3"
+    first = measure(sizes, SPEED | SAVING if has_curve else SPEED)
+    limits = {way: first[way]["above"] for way in SAVING if has_curve}
+    second = {way: Setup(MODE, limit) for way, limit in limits.items()}
+    if has_curve:
+        halfway = (first[WHOLE]["above"] + first[CHECKPOINTS]["above"]) // 2
+        second |= {"smallest limit": Setup(MODE, 1)}
+        second |= {"unplanned": Setup("regional"), "planned": Setup("regional", halfway)}
+    ours = measure(sizes, second)
+    for result in (*first.values(), *ours.values()):
+        for key in ("loss", "gradient"):
+            assert abs(result[key] / first[WHOLE][key] - 1) < 0.02, (key, result, first[WHOLE])
+
+    def cells(result: Mapping[str, Any]) -> list[str]:
+        return [f"{result['above'] / 2**30:.2f}", f"{result['device'] * 1e3:.1f}"]
+
+    rows = []
+    for way, stock in first.items():
+        if way != OURS:
+            own = ours.get(way, first[OURS])
+            ratio = f"{own['device'] / stock['device']:.3f}"
+            limit = "stock's peak" if way in limits else "none"
+            rows.append([way, *cells(stock), limit, *cells(own), ratio])
+    if has_curve:
+        least = ours["smallest limit"]
+        share = least["limit"] / first[CHECKPOINTS]["above"]
+        rows.append(["", "", "", f"smallest: {share:.2f} of checkpoints'", *cells(least), ""])
+    header = ["stock, GiB", "stock, ms", "our limit", "ours, GiB", "ours, ms", "ours / stock"]
+    common.table([name, *header], rows)
+    if has_curve:
+        used = [result["above"] / result["limit"] for result in ours.values() if result["limit"]]
+        planned, unplanned = (ours[way]["compile"] for way in ("planned", "unplanned"))
+        print(
+            f"Peak over limit: at most {max(used):.4f}. Under `regional`, a cold compile takes "
+            f"{unplanned:.1f} s, and {planned:.1f} s with a limit ({planned / unplanned:.2f}).\n",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] and sys.argv[1].startswith("["):
+        sizes, setup, lock_path = json.loads(sys.argv[1])
+        child(sizes, Setup(**setup), lock_path)
+    else:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+        parser.add_argument("--layers", type=int)
+        arguments = parser.parse_args()
+        print(f"{common.hardware()}\n")
+        for model in arguments.models:
+            compare(model, arguments.layers)

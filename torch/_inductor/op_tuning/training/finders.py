@@ -1,0 +1,97 @@
+"""Finds what users have registered in one of Dynamo's graphs. See Note [Tuning with gradients]."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.regions.functional import run_with_writes_last
+from torch._higher_order_ops.regions.graphs import inputs_of, outputs_of, value_of
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ... import config
+from ...cudagraph_partition import splits
+from ...decomposition import select_decomp_table
+from ...op_arguments import bind
+from ...virtualized import V
+from ..marks import registration_for
+from ..options import Registration
+from ..patterns import registry, sites
+from ..patterns.skeleton import Skeleton
+from ..tracing import simplify
+from .sites import Site, States, as_function, is_pure, like, nodes_in
+
+log = logging.getLogger(__name__)
+
+_CAST = torch.ops.prims.convert_element_type.default
+
+
+def _can_check_gradients(options: Registration) -> bool:
+    """A user's checker knows only forward's results, and a choice by size is made in lowering."""
+    return options.accuracy.check is True and options.dispatch is None
+
+
+def op_sites(gm: GraphModule) -> Iterator[Site]:
+    for node in gm.graph.nodes:
+        op = node.target
+        if isinstance(op, OpOverloadPacket) and len(names := op.overloads()) == 1:
+            op = getattr(op, names[0])
+        if isinstance(op, OpOverload) and (options := registration_for(op)):
+            if _can_check_gradients(options) and not splits.may_split(op):
+                yield Site(options, bind(op, node.args, node.kwargs), [node])
+
+
+def pattern_sites(gm: GraphModule, states: States) -> Iterator[Site]:
+    """Patterns match ATen ops. A match counts if it starts and ends where Dynamo's nodes do."""
+    handles = [handle for handle in registry.registered() if _can_check_gradients(handle.options)]
+    if not handles or (traced := _in_aten_ops(gm, states)) is None:
+        return
+    skeleton, origins = traced
+    for handle in handles:
+        for found in sites.largest(handle.pattern.find(skeleton)):
+            casts = {n: n.args[0] for n in found.tensors if n.target is _CAST and n not in origins}
+            given = {node: origins.get(casts.get(node, node)) for node in found.tensors}
+            results = [*map(origins.get, found.outputs)]
+            if all([*given.values(), *results]) and not (found.writes or sites.obstacle(found)):
+                yield Site(
+                    handle.options,
+                    {name: given.get(x, x) for name, x in found.arguments.items()},
+                    cast("list[Node]", results),
+                    casts={cast(Node, given[node]): value_of(node).dtype for node in casts},
+                )
+
+
+def _in_aten_ops(gm: GraphModule, states: States) -> tuple[Skeleton, dict[Node, Node]] | None:
+    """Trace the pure nodes. Also return, for a traced node, the first of them that has its value."""
+    pure = dict.fromkeys(filter(is_pure, gm.graph.nodes))
+    inputs = [
+        n for n in dict.fromkeys(nodes_in([n.all_input_nodes for n in pure])) if n not in pure
+    ]
+    results = [node for node in pure if torch.is_tensor(value_of(node))]
+    if not results:
+        return None
+    run = as_function([*pure], inputs, results, states)
+    try:
+        with V.fake_mode, V.fake_mode.shape_env.suppress_guards(), enable_python_dispatcher():
+            with torch.no_grad(), config.patch(shape_padding=False):
+                trace = make_fx(
+                    lambda *values: run_with_writes_last(lambda *own: run(own), *values),
+                    select_decomp_table(),
+                )(*like([*map(value_of, inputs)]))
+                trace = simplify(trace, value_of(results[-1]).device)
+    except Exception as error:
+        log.info("Patterns are not tuned with gradients in a graph, because of %r", error)
+        return None
+    first_casts: dict[Any, Node] = {}  # autocast casts a tensor anew for each op
+    for node in trace.graph.find_nodes(op="call_function", target=_CAST):
+        if (first := first_casts.setdefault(node.args, node)) is not node:
+            node.replace_all_uses_with(first)
+    traced = dict(zip([*inputs, *results], [*inputs_of(trace), *outputs_of(trace)], strict=True))
+    needed = [node for node in results if not node.users.keys() <= pure.keys()]
+    trace.graph.output_node().args = (tuple(traced[node] for node in needed),)
+    return Skeleton(trace.graph), {new: node for node, new in reversed(traced.items())}
