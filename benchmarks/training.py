@@ -50,13 +50,15 @@ SAVING = {
 
 
 def prepare(model: Any, setup: Setup) -> None:
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = bool(setup.checkpoints)
     if setup.checkpoints == "full":
         model.gradient_checkpointing_enable()
     elif setup.checkpoints:
         attention = (f"_scaled_dot_product_{k}_attention" for k in ("cudnn", "flash", "efficient"))
         saved = [aten.mm.default, *(getattr(aten, name).default for name in attention)]
         contexts = functools.partial(create_selective_checkpoint_contexts, saved)
-        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+        options = {"use_reentrant": False, "context_fn": contexts}
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
     for layer in model.model.layers if setup.each_layer else ():
         layer.compile()
     torch._functorch.config.activation_memory_budget = setup.budget

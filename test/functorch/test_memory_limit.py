@@ -96,7 +96,9 @@ def budgets(record):
 def test_early_calls_recompute_and_no_more_of_them_than_needed(device):
     job = Job(device=device)
     record = job.fit(0.8)
-    assert budgets(record)[0] is not None and budgets(record)[-2:] == [None, None]
+    # The first call has a body of its own, since its input needs no gradient.
+    recomputes = [budget is not None for budget in budgets(record)[1:]]
+    assert recomputes == sorted(recomputes, reverse=True) and recomputes[0] and not recomputes[-1]
     assert [r["kind"] for r in job.records].count("region") == 2  # of forward and of backward
     assert "(Block.forward): as without a limit" in decisions.describe(record)
     tighter = job.fit(0.45)

@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from .working_memory import working_bytes
 
 _NOT_SAVED = "tangents", "bwd_", "backward_state"
-_CUDA_GRANULE = 512
+_MIB = 2**20
 
 
 class CannotDryRun(Exception):
@@ -113,6 +113,18 @@ def _accumulate(gradients: list[Any], inputs: Sequence[Any]) -> None:
                 gradients[index] = torch.empty_like(x)
 
 
+def _cuda_block(size: int) -> int:
+    """Return what the caching allocator counts. It adds a block's rest if that is at most 1 MiB.
+
+    For a new segment that rest is known. For a reused one it is not, so 1% is allowed.
+    """
+    size += -size % 512
+    if size <= _MIB:
+        return size
+    rest = -size % (2 * _MIB) if size >= 10 * _MIB else 20 * _MIB % size // (20 * _MIB // size)
+    return size + max(rest if rest <= _MIB else 0, min(size // 100, _MIB))
+
+
 class _Tracker(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -176,8 +188,7 @@ class _Tracker(TorchDispatchMode):
         storage = x.untyped_storage()
         if x.device != self.device or storage._cdata in self.live:
             return 0
-        size = storage.nbytes()
-        size += -size % _CUDA_GRANULE if self.device.type == "cuda" else 0
+        size = _cuda_block(storage.nbytes()) if self.device.type == "cuda" else storage.nbytes()
         self.live[storage._cdata] = f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}", size
         self.held += size
         weakref.finalize(storage, self._free, storage._cdata)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 
 def regional_modes() -> dict[str, dict[str, bool]]:
-    regional = {"auto_compile_regions": True}
-    settings = "builtin_candidates", "hoist_from_regions", "dynamic_counters", "tune_with_gradients"
-    tuned = dict.fromkeys(settings, True)
+    regional = dict.fromkeys(["auto_compile_regions", "hoist_from_regions"], True)
+    tuned = dict.fromkeys(["builtin_candidates", "dynamic_counters", "tune_with_gradients"], True)
     return {
         "regional": regional,
         "regional-autotune": {**regional, **tuned, "triton.cudagraphs": True},

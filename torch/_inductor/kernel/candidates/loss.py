@@ -1,8 +1,8 @@
 """An output projection and its cross-entropy, a chunk of tokens at a time.
 
-The loss is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are. They
-are computed then, and backward only scales them. Nothing is computed twice, and neither the logits
-nor their gradient ever exist whole.
+The loss is a scalar, so its gradients are known up to a factor as soon as a chunk's logits are.
+They are computed then, and backward only scales them. Nothing is computed twice, and neither the
+logits nor their gradient ever exist whole.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ...working_memory import allow_measuring
 
 # With fewer rows, a chunk's matmuls wait for the weight and its gradient.
 _FEWEST_ROWS = {"cpu": 16}
-_FEWEST_ROWS_ON_GPUS = 512
+_FEWEST_ROWS_ON_GPUS = 1024
 _ALIGNMENT = 64
 
 
@@ -141,7 +141,7 @@ def chunked_loss(
     dtype: torch.dtype,
     chunks: int,
 ) -> Tensor:
-    """Return the cross-entropy of ``linear(x, weight, bias) * scale``, or of ``cap * tanh`` of that.
+    """Return the cross-entropy of ``linear(x, weight, bias) * scale``, or ``cap * tanh`` of that.
 
     ``rows`` has the start, stop and step of a slice for each of the first dimensions of ``x``.
     """

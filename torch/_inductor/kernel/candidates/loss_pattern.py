@@ -67,7 +67,7 @@ def _arguments(loss: Node) -> dict[str, Any] | None:
 
 
 def _with_classes_last(node: Node) -> Node | None:
-    """The loss takes classes in dimension 1, so the logits of a batch of sequences are transposed."""
+    """The loss takes classes in dimension 1, so a batch of sequences comes transposed."""
     if (rank := value_of(node).ndim) == 2:
         return node
     dims = [dim % 3 if type(dim) is int else None for dim in node.args[1:]]

@@ -67,7 +67,7 @@ def pattern_sites(gm: GraphModule, states: States) -> Iterator[Site]:
 
 
 def _in_aten_ops(gm: GraphModule, states: States) -> tuple[Skeleton, dict[Node, Node]] | None:
-    """Trace the pure nodes. Also return, for a traced node, the first of them that has its value."""
+    """Trace the pure nodes. Also map each traced node to the first of them with its value."""
     pure = dict.fromkeys(filter(is_pure, gm.graph.nodes))
     inputs = [
         n for n in dict.fromkeys(nodes_in([n.all_input_nodes for n in pure])) if n not in pure

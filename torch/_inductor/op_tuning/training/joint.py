@@ -53,7 +53,7 @@ def _cast(values: Sequence[Any], dtypes: Sequence[torch.dtype | None]) -> list[A
 
 
 class Joint:
-    """Each of its functions takes the values of the site's inputs, and returns a list of tensors."""
+    """Each of its functions takes the values of the site's inputs, and returns tensors."""
 
     def __init__(self, site: Site, states: States) -> None:
         self.site, self.state = site, states[site.nodes[-1]]
