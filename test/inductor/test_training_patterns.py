@@ -207,3 +207,9 @@ def test_an_unmodified_model(family, device, records, limited):
     ]
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
     assert winners(records) + winners(records, "embedding") == ["chunked_loss", "compact_gradient"]
+
+
+def test_under_a_budget_of_the_whole_graph(records, limited):
+    with functorch_config.patch(activation_memory_budget=0.5):
+        assert_matches_eager(tied, *batch(), mode=MODE)
+    assert winners(records) == ["chunked_loss"]

@@ -29,6 +29,10 @@ def allow_measuring(op: OpOverload) -> None:
     _measurable.add(op)
 
 
+def is_measurable(op: object) -> bool:
+    return op in _measurable
+
+
 def working_bytes(
     op: object, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, made: int
 ) -> int:

@@ -21,6 +21,7 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._inductor.dry_run import saved_positions
+from torch._inductor.working_memory import is_measurable, working_bytes
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
@@ -157,10 +158,23 @@ class _Step:
         self.advance()
         self.hold(read)
         result = self.allocate(value_of(node))
+        if is_measurable(node.target):
+            self.buffers.append(_Buffer(self._working_bytes(node), self.now, self.now))
         self.work += sum(self.sizes.bytes_of(value_of(source)) for source in node.all_input_nodes)
         self.work += self._arithmetic(node)
         self.work += sum(buffer.size for buffer in _buffers_in([result]))
         return result
+
+    def _working_bytes(self, node: Node) -> int:
+        def sized(source: Node) -> Any:
+            if not isinstance(x := value_of(source), torch.Tensor):
+                return self.sizes(x)
+            return x.new_empty_strided([*map(self.sizes, x.shape)], [*map(self.sizes, x.stride())])
+
+        results = pytree.tree_leaves(value_of(node))
+        made = sum(map(self.sizes.bytes_of, results))
+        args, kwargs = map_arg((node.args, node.kwargs), sized)
+        return working_bytes(node.target, args, kwargs, results[0].device, made)
 
     def _is_fused(self, node: Node) -> bool:
         return self.fuses and node.op == "call_function" and self.op_types.is_fusible(node)

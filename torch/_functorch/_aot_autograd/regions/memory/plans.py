@@ -83,7 +83,8 @@ class Planner:
     def smallest(self) -> Plan:
         budgets = None, *self.graph_budgets[-1:]
         plans = (self._plan(budget, choice) for budget in budgets for choice in self._ladder())
-        return min(plans, key=lambda plan: plan.peak)
+        # The estimate's peak may be one that no plan lowers, where the real peak is elsewhere.
+        return min(plans, key=lambda plan: (plan.peak, plan.graph is not None, -plan.work))
 
     def within(self, limit: int) -> Plan:
         """Return the plan with the least work that fits, or else the smallest."""
