@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from . import utils
+from . import config, utils
 
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -16,6 +17,10 @@ _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 ALWAYS_RETURNS_CHOICE = _RELEASE >= (2, 12)
 # Whether a config_generator may return nothing, to have the op run untuned.
 ALLOWS_NO_CONFIGS = _RELEASE >= (2, 12)
+# Whether CUDA graph trees take a partition with an opaque argument.
+CAPTURES_OPAQUE_ARGUMENTS = _RELEASE >= (2, 12)
+# Whether direct replay has been tested on a GPU, so that a mode may turn it on.
+HAS_TESTED_DIRECT_REPLAY = _RELEASE == (2, 11)
 
 
 def unpartitioned() -> dict[str, Any]:
@@ -44,6 +49,30 @@ def stock_replay_timer() -> Callable[[Callable[[], object]], float] | None:
     from .runtime.benchmarking import benchmarker
 
     return getattr(benchmarker, "benchmark_gpu_with_cuda_graph", None)
+
+
+def fresh_cublas_workspaces() -> contextlib.AbstractContextManager[None]:
+    """Free cuBLAS's workspaces before and after the block."""
+    if _RELEASE >= (2, 16):
+        from .graph_tree_backend import clear_cublas_manager  # type: ignore[import-not-found]
+    else:
+        from .cudagraph_trees import clear_cublas_manager
+    return clear_cublas_manager()
+
+
+def announce_current_stream() -> None:
+    """Tell the ops on streams and events which stream is current, in releases that must."""
+    if _RELEASE >= (2, 12):
+        from .cudagraph_trees import _update_current_stream_external_object  # type: ignore[attr-defined]
+
+        with _update_current_stream_external_object():
+            pass
+
+
+def recorded_sizes_limit() -> float:
+    """Return for how many sets of sizes a graph may be recorded. The rest then run without."""
+    limit = getattr(config.triton, "cudagraph_dynamic_shape_rerecord_limit", None)
+    return math.inf if limit is None else limit
 
 
 def own_device_state(wrapper: Any) -> contextlib.AbstractContextManager[None]:

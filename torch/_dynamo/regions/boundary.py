@@ -73,22 +73,6 @@ class _Boundary:
 
 def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) -> None:
     """Run the passes on each body, inner ones first. A refusal restarts the frame."""
-    passes = (
-        _refuse_vmap_in_export,
-        _remove_redundant_sizes,
-        _restore_traced_values,
-        _refuse_unsupported_inputs,
-        _find_writes_and_effects,
-        _refuse_unsupported_writes,
-        _move_views_to_callers,
-        _refuse_hidden_sizes,
-        _refuse_unsupported_results,
-        _move_writes_to_callers,
-        _dissolve_if_empty,
-        _ensure_a_tensor_result,
-        _detach_unused_operands,
-        _publish_mutations,
-    )
     if not calls_by_body(gm):
         return
     fake_mode, strict_export = tx.fake_mode, tx.output.export
@@ -108,9 +92,10 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
         owners = set(map(owner_of, calls))
         boundary = _Boundary(body, calls, fake_mode, exporting, is_for_cpp, info.state.grad_enabled)
         try:
-            for run_pass in passes:
-                if boundary.calls:
-                    run_pass(boundary)
+            _refuse_vmap_in_export(boundary)
+            _remove_redundant_sizes(boundary)
+            _restore_traced_values(boundary)
+            _normalize(boundary)
             if boundary.calls:
                 shared.add(body, calls)
         except Exception as error:
@@ -121,6 +106,38 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
     if not exporting:
         repeat_checkpoints_inside(gm)
     verify_boundaries(gm)
+
+
+def normalize_piece(piece: GraphModule, call: Node) -> None:
+    """Do the same for a piece that was cut from a body, or inline it if it is refused."""
+    fake_mode = torch._guards.detect_fake_mode([*map(value_of, inputs_of(piece))])
+    state = region_info(piece).state
+    assert fake_mode is not None and state is not None
+    boundary = _Boundary(piece, [call], fake_mode, False, False, state.grad_enabled)
+    boundary.trains = boundary.grad_enabled and any(map(needs_gradient, boundary.inputs))
+    try:
+        _normalize(boundary)
+    except CannotKeepRegion:
+        splice(call, piece)
+
+
+def _normalize(boundary: _Boundary) -> None:
+    passes = (
+        _refuse_unsupported_inputs,
+        _find_writes_and_effects,
+        _refuse_unsupported_writes,
+        _move_views_to_callers,
+        _refuse_hidden_sizes,
+        _refuse_unsupported_results,
+        _move_writes_to_callers,
+        _dissolve_if_empty,
+        _ensure_a_tensor_result,
+        _detach_unused_operands,
+        _publish_mutations,
+    )
+    for run_pass in passes:
+        if boundary.calls:
+            run_pass(boundary)
 
 
 def _refuse_vmap_in_export(boundary: _Boundary) -> None:

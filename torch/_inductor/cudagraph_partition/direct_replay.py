@@ -1,32 +1,56 @@
 """A short path for replaying an inference graph's partitions: ``triton.cudagraph_direct_replay``.
 
+Note [Direct replay]
 CUDA graph trees track which outputs are alive around every partition, so that graphs can share
-memory in any order. One inference graph always runs its partitions in one order. Here it has a
-pool of its own and its results are copied out of it, so there is nothing to track.
+memory in any order. One inference graph always runs its partitions in one order. If its results are
+copied out, nothing in its memory outlives the call. There is then nothing to track, and all graphs
+can use the same memory.
+
+This file decides when to record and what to keep. ``recording`` captures and replays one call, and
+``replay_pool`` has the memory and lets one call at a time use it.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
+import collections
+import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import sympy
 import torch
+from torch._higher_order_ops.regions.graphs import storages
 
-from .. import config
+from .. import compat, config
 from ..cudagraph_utils import log_cudagraph_skip_and_bump_counter
-from ..utils import align_inputs_from_check_idxs, clone_preserve_strides
+from ..utils import align_inputs_from_check_idxs
+from ..virtualized import V
+from .recording import Boxed, Program, Recording, Use
+from .replay_pool import ReplayPool
 
 if TYPE_CHECKING:
+    from ..ir import GraphPartitionSignature
     from ..output_code import CompiledFxGraph
 
-Boxed = Callable[[list[Any]], Sequence[Any]]
+MOST_SIZES = 256  # with recordings, for each graph
+MOST_WEIGHT_SETS = 4  # for each of those
+_MOST_SIZES_SEEN = 4096
+_WORTH_RECORDING = 4  # replays
+_LONGEST_PATIENCE = 64  # calls
 
-_MAX_RECORDINGS = 4  # for one set of sizes, before giving up on it
+
+def note_sizes(signatures: Sequence[GraphPartitionSignature]) -> None:
+    """Add to each partition's map the graph's inputs that its sizes come from."""
+    inputs = enumerate(V.graph.graph_inputs.values())
+    sizes = {index: value.free_symbols for index, value in inputs if isinstance(value, sympy.Expr)}
+    captured = (signature for signature in signatures if not signature.skip_cudagraph)
+    for entry, signature in zip(V.graph.partition_maps or (), captured, strict=True):
+        used = signature.symbol_inputs
+        entry.size_inputs = tuple(i for i in sizes if not sizes[i].isdisjoint(used))  # type: ignore[attr-defined]
 
 
 def install(compiled: CompiledFxGraph) -> bool:
-    """False leaves the graph to CUDA graph trees."""
+    """False leaves the graph to CUDA graph trees. One with a ``cudagraph_policy`` never gets here."""
     if not (config.triton.cudagraph_direct_replay and compiled.fx_kwargs["is_inference"]):
         return False
     compiled.current_callable = align_inputs_from_check_idxs(
@@ -35,179 +59,140 @@ def install(compiled: CompiledFxGraph) -> bool:
     return True
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+@dataclasses.dataclass
+class _History:
+    """What has happened at one set of sizes."""
 
-
-def _borrow(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory without owning it, so that later partitions are recorded reusing it."""
-    storage = torch._C._construct_storage_from_data_pointer(
-        _address(tensor), tensor.device, tensor.untyped_storage().nbytes()
-    )
-    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    call_bytes: int  # the sum of a call's allocations
+    is_capturable: bool
+    # How many calls must see a set of addresses before it is recorded.
+    patience: int = 1
+    sightings: dict[object, int] = dataclasses.field(default_factory=dict)
+    misses: int = 0  # in a row
+    last_use: Use = dataclasses.field(default_factory=Use)
 
 
 class DirectReplay:
     def __init__(self, compiled: CompiledFxGraph) -> None:
-        self.runner: Any = compiled.compiled_fn_runner  # of a class in the generated code
-        self.maps = compiled.partition_maps or []
-        self.static = set(compiled.fx_kwargs["static_input_idxs"] or ())
-        self.mutated = set(compiled.mutated_input_idxs)
-        self.device = torch.device("cuda", next(iter(compiled.device_idxs)))
-        self.stream, self.pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
-        self.graphs: list[torch.cuda.CUDAGraph] = []  # the pool lasts as long as one of them
-        self.recordings: dict[tuple[int, ...], _Recording] = {}
-        self.sizes: list[int] | None = None
-        self.weight: int | None = None
-        self.last_stream = torch.cuda.current_stream(self.device)
-        self.lock = threading.Lock()
+        maps: Any = compiled.partition_maps or []
+        self.program = Program(
+            compiled.compiled_fn_runner,
+            [entry.input_index_mapping for entry in maps],
+            set(compiled.fx_kwargs["static_input_idxs"] or ()),
+            set(compiled.mutated_input_idxs),
+            config.triton.cudagraph_capture_sizes,
+        )
+        self.size_limit = compat.recorded_sizes_limit()
+        self.sizes = sorted({position for entry in maps for position in entry.size_inputs})
+        self.weights: list[int] = []
+        self.pool = ReplayPool.of(torch.device("cuda", next(iter(compiled.device_idxs))))
+        self.pool.users.add(self)
+        # Both have the least recently used first, and the lists have it last.
+        self.histories = collections.OrderedDict[tuple[int, ...], _History]()
+        self.recordings = collections.OrderedDict[tuple[int, ...], list[Recording]]()
+        self.logged: set[str] = set()
+
+    def drop_recordings(self) -> None:
+        self.recordings.clear()
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
-        if self.sizes is None:
-            self.sizes = [i for i, value in enumerate(inputs) if isinstance(value, int)]
-            self.weight = next((i for i in sorted(self.static) if torch.is_tensor(inputs[i])), None)
-        # One weight tells models apart that share this code; each partition checks the others.
-        model = 0 if self.weight is None else inputs[self.weight].data_ptr()
-        key = (model, *[inputs[i] for i in self.sizes])
-        if not self.lock.acquire(blocking=False):
-            return self.runner.call(inputs)  # another thread, or an op of ours, is in the pool
+        if torch._C._cuda_isCurrentStreamCapturing() or not self.pool.acquire():
+            return self.program.runner.call(inputs)
         try:
-            if key not in self.recordings:
-                self.recordings[key] = _Recording(self)
-                return self.runner.call(inputs)  # compiles and tunes the kernels
-            self._follow_last_stream()
             # Autograd and version counters have been dealt with for the graph as a whole.
             with torch._C._AutoDispatchBelowADInplaceOrView():
-                return self.recordings[key].run(inputs)
+                key = tuple([inputs[position] for position in self.sizes])
+                if recording := self._find(key, inputs):
+                    return recording.replay(inputs)
+                return self._run_or_record(key, inputs)
         finally:
-            self.lock.release()
+            self.pool.release()
 
-    def _follow_last_stream(self) -> None:
-        if torch._C._cuda_getCurrentRawStream(self.device.index) != self.last_stream.cuda_stream:
-            stream = torch.cuda.current_stream(self.device)
-            stream.wait_stream(self.last_stream)
-            self.last_stream = stream
+    def _find(self, key: tuple[int, ...], inputs: list[Any]) -> Recording | None:
+        same_addresses = torch._C._tensors_data_ptrs_at_indices_equal
+        for index, recording in enumerate(recordings := self.recordings.get(key, [])):
+            if not recording.is_stale and same_addresses(inputs, recording.addresses, self.weights):
+                self.recordings.move_to_end(key)
+                if index:
+                    recordings.insert(0, recordings.pop(index))
+                return recording
+        return None
 
+    def _run_or_record(self, key: tuple[int, ...], inputs: list[Any]) -> Sequence[Any]:
+        if (history := self.histories.get(key)) is None:
+            self.weights = [i for i in sorted(self.program.static) if torch.is_tensor(inputs[i])]
+            addresses = self._addresses(inputs)
+            results, self.histories[key] = self._warm_up(inputs)
+            self.histories[key].sightings[addresses] = 1
+            if len(self.histories) > _MOST_SIZES_SEEN:
+                self.histories.popitem(last=False)
+            return results
+        self.histories.move_to_end(key)
+        is_full = key not in self.recordings and len(self.recordings) >= self.size_limit
+        if history.is_capturable and not is_full and self._has_settled(history, inputs):
+            return self._record(key, history, inputs)
+        return self.program.runner.call(inputs)
 
-class _Recording:
-    """All partitions, for one model and one set of sizes."""
+    def _addresses(self, inputs: list[Any]) -> int:
+        return hash(tuple([inputs[position].data_ptr() for position in self.weights]))
 
-    def __init__(self, owner: DirectReplay) -> None:
-        self.owner, self.attempts, self.is_stale = owner, 0, True
-        self.in_pool: set[int] = set()
-        self.results_in_pool: list[list[int]] = []  # grouped by storage
-        self.runner: Any = None
+    def _warm_up(self, inputs: list[Any]) -> tuple[Sequence[Any], _History]:
+        """Run without graphs, which compiles and tunes the kernels, and watch what is kept."""
+        made, given, before = set(), storages(inputs), self._allocated_so_far()
 
-    def run(self, inputs: list[Any]) -> Sequence[Any]:
-        if not self.is_stale:
-            return self._copy_out(list(self.runner.call(inputs)))
-        self.attempts += 1
-        if self.attempts > _MAX_RECORDINGS:
-            if self.attempts == _MAX_RECORDINGS + 1:
-                log_cudagraph_skip_and_bump_counter(
-                    "skipping cudagraphs due to static inputs that keep moving, or "
-                    "data-dependent sizes, under triton.cudagraph_direct_replay"
-                )
-            return self.owner.runner.call(inputs)
-        return self._record(inputs)
-
-    def _record(self, inputs: list[Any]) -> Sequence[Any]:
-        from ..cudagraph_trees import clear_cublas_manager
-
-        owner, replays = self.owner, []
-        self.in_pool = set()
-
-        def recorder(partition: Boxed, sources: Sequence[int | None]) -> Boxed:
-            def record(args: list[Any]) -> Sequence[Any]:
-                replay, outputs = self._capture(partition, sources, args)
-                replays.append(replay)
+        def watched(_: int, partition: Boxed) -> Boxed:
+            def run(args: list[Any]) -> Sequence[Any]:
+                made.update(storages(outputs := partition(args)))
                 return outputs
 
-            return record
+            return run
 
-        sources = [partition_map.input_index_mapping for partition_map in owner.maps]
-        recorders = list(map(recorder, owner.runner.partitions, sources))
-        # cuBLAS then takes its workspace from the pool, where nobody else can free it.
-        with clear_cublas_manager(), torch.cuda.device(owner.device):
-            results = list(type(owner.runner)(recorders).call(inputs))
-        groups: dict[int, list[int]] = {}
-        for position, result in enumerate(results):
-            if isinstance(result, torch.Tensor) and _address(result) in self.in_pool:
-                groups.setdefault(_address(result), []).append(position)
-        self.results_in_pool = list(groups.values())
-        self.runner, self.is_stale = type(owner.runner)(replays), False  # type: ignore[call-arg]
-        return self._copy_out(results)
+        results = self.program.with_partitions(watched)(inputs)
+        is_kept = not all(memory.expired() for memory in made - given - storages(results))
+        if is_kept:
+            self._log("an op outside the graphs that keeps an argument. Have it keep a clone")
+        return results, _History(self._allocated_so_far() - before, not is_kept)
 
-    def _capture(
-        self, partition: Boxed, sources: Sequence[int | None], args: list[Any]
-    ) -> tuple[Boxed, Sequence[Any]]:
-        owner = self.owner
-        tensors = {i: arg for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
-        sizes = {i: arg for i, arg in enumerate(args) if isinstance(arg, int)}
-        static = [i for i in tensors if sources[i] in owner.static]
-        fixed = [i for i in tensors if i in static or _address(tensors[i]) in self.in_pool]
-        copied = {i: tensor for i, tensor in tensors.items() if i not in fixed}
-        if (
-            len(tensors) + len(sizes) < len(args)
-            or any(tensor.device != owner.device for tensor in tensors.values())
-            or any(sources[i] in owner.mutated for i in copied)
-        ):
-            return partition, partition(args)
-        addresses = [arg.data_ptr() if i in fixed else None for i, arg in enumerate(args)]
-        weights = {_address(tensors[i]) for i in static}
-        del tensors  # the partition frees its inputs as it goes
+    def _allocated_so_far(self) -> int:
+        return torch.cuda.memory_stats(self.pool.device)["allocated_bytes.all.allocated"]
 
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, owner.pool, owner.stream, capture_error_mode="thread_local"):
-            for i, tensor in copied.items():
-                args[i] = tensor.new_empty_strided(tensor.shape, tensor.stride())
-            buffers = [(i, _borrow(args[i])) for i in copied]
-            outputs = partition(args)
-        owner.graphs[:] = [graph]
-        own = [isinstance(x, torch.Tensor) and _address(x) not in weights for x in outputs]
-        self.in_pool.update(_address(x) for x, is_own in zip(outputs, own, strict=True) if is_own)
-        kept = tuple(_borrow(x) if is_own else x for x, is_own in zip(outputs, own, strict=True))
-        same_addresses, launch = torch._C._tensors_data_ptrs_at_indices_equal, graph.replay
+    def _has_settled(self, history: _History, inputs: list[Any]) -> bool:
+        """Return whether these weights have stayed for long enough to be worth a recording."""
+        addresses, sightings = self._addresses(inputs), history.sightings
+        sightings[addresses] = count = sightings.pop(addresses, 0) + 1
+        if len(sightings) > 2 * MOST_WEIGHT_SETS:
+            del sightings[next(iter(sightings))]
+        if history.last_use.replays >= _WORTH_RECORDING:
+            history.patience, history.misses, history.last_use = 1, 0, Use()
+        history.misses += 1
+        if history.misses > 8 * MOST_WEIGHT_SETS:
+            self._log("static inputs that move, or sizes from data that change, every few calls")
+        return count > history.patience
 
-        def replay(args: list[Any]) -> Sequence[Any]:
-            if (
-                self.is_stale
-                or not same_addresses(args, addresses, fixed)
-                or (sizes and any(args[i] != size for i, size in sizes.items()))
-            ):
-                self.is_stale = True
-                return partition(args)
-            for i, buffer in buffers:
-                _copy_into(buffer, args[i])
-            launch()
-            return kept
-
-        for i, buffer in buffers:
-            _copy_into(buffer, copied[i])
-        copied.clear()
-        launch()
-        return replay, outputs
-
-    def _copy_out(self, results: list[Any]) -> list[Any]:
-        for group in self.results_in_pool:
-            first = results[group[0]]
-            if len(group) == 1:
-                results[group[0]] = (
-                    first.clone() if first.is_contiguous() else clone_preserve_strides(first)
-                )
-                continue
-            storage = first.untyped_storage().clone()
-            for position in group:
-                x = results[position]
-                results[position] = x.new_empty(0).set_(
-                    storage, x.storage_offset(), x.shape, x.stride()
-                )
+    def _record(self, key: tuple[int, ...], history: _History, inputs: list[Any]) -> Sequence[Any]:
+        self.pool.make_room(history.call_bytes)
+        self._drop_outdated()
+        weights = {position: inputs[position] for position in self.weights}
+        del history.sightings[self._addresses(inputs)]
+        recording = Recording(self.pool, weights, len(inputs))
+        results = recording.record(self.program, inputs)
+        if recording.graphs:
+            others = self.recordings.pop(key, [])
+            self.recordings[key] = [recording, *others[: MOST_WEIGHT_SETS - 1]]
+            if len(self.recordings) > MOST_SIZES:
+                self.recordings.popitem(last=False)
+        history.is_capturable = bool(recording.graphs)
+        history.patience = min(2 * history.patience, _LONGEST_PATIENCE)
+        history.last_use = recording.use
+        for cause in recording.skipped:
+            self._log(cause)
         return results
 
+    def _drop_outdated(self) -> None:
+        for recordings in self.recordings.values():
+            recordings[:] = [r for r in recordings if not (r.is_stale or r.has_lost_a_weight())]
 
-def _copy_into(buffer: torch.Tensor, value: torch.Tensor) -> None:
-    if 0 in buffer.stride():  # an expanded tensor cannot be written to as a whole
-        once = tuple(slice(1) if stride == 0 else slice(None) for stride in buffer.stride())
-        buffer, value = buffer[once], value[once]
-    buffer.copy_(value)
+    def _log(self, cause: str) -> None:
+        if cause not in self.logged or config.triton.cudagraph_or_error:
+            self.logged.add(cause)
+            log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs due to {cause}")

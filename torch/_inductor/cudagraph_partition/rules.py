@@ -7,15 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.utils._pytree as pytree
+from torch._dynamo.guard_filters import size_guards_are_checked
+from torch._dynamo.utils import warn_once
 from torch._higher_order_ops.regions.graphs import graphs_in
 from torch._higher_order_ops.regions.options import SAFEGUARDS
 from torch._library.custom_ops import CustomOpDef
 from torch._library.utils import lookup_op
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols
 
 from .. import premises
+from ..frozen_arguments import FrozenArguments
 from ..op_arguments import bind
 from ..virtualized import V
 
@@ -99,20 +104,53 @@ def has_rule(op: object) -> bool:
 def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
     """Why the op's rule splits at this call, or None if it does not."""
     arguments = bind(op, args, kwargs)
-    reason = _ask(op, arguments)
-    premises.note_question(_splits, op.name(), arguments, reason is not None)
+    # Forward has asked about backward's sizes, and guarded on its answers.
+    is_backward = getattr(V.graph, "is_backward", False) is True
+    reason = _ask(op, arguments, is_backward)
+    premises.note_question(_splits, (op.name(), is_backward), arguments, reason is not None)
     return reason
 
 
-def _splits(op_name: str, arguments: dict[str, Any]) -> bool:
+def _splits(subject: tuple[str, bool], arguments: dict[str, Any]) -> bool:
+    op_name, is_backward = subject
     if not any(op.name() == op_name for op in _custom_should_partition_fns):
         raise premises.NotRegistered
-    return _ask(lookup_op(op_name), arguments) is not None
+    return _ask(lookup_op(op_name), arguments, is_backward) is not None
 
 
-def _ask(op: OpOverload, arguments: Mapping[str, Any]) -> str | None:
-    rule, values = _custom_should_partition_fns[op], dict(arguments)
-    name = getattr(rule, "__qualname__", None) or repr(rule)
+def _ask(op: OpOverload, arguments: dict[str, Any], is_backward: bool) -> str | None:
+    if (reason := _verdict(op, arguments)) or is_backward or size_guards_are_checked():
+        return reason
+    if not _depends_on_sizes(op, arguments):
+        return None
+    reason = f"rule {_name(op)} depends on a dynamic size, and guards are dropped"
+    warn_once(f"{op} is kept out of CUDA graphs at all sizes, because its {reason}.")
+    return reason
+
+
+def _depends_on_sizes(op: OpOverload, arguments: dict[str, Any]) -> bool:
+    """Ask with new symbols, since the graph's own may have been guarded on already."""
+    try:
+        frozen = FrozenArguments.of(arguments)
+    except TypeError:
+        leaves = pytree.tree_leaves(arguments)
+        return bool(free_symbols([x for x in leaves if isinstance(x, (torch.Tensor, torch.SymInt))]))
+    with torch._guards.tracing(None), unset_fake_temporarily():
+        fake_mode, fresh = frozen.thaw()
+        assert fake_mode.shape_env is not None
+        before = len(fake_mode.shape_env.guards)
+        with V.set_fake_mode(fake_mode):
+            _verdict(op, fresh)
+    return len(fake_mode.shape_env.guards) > before
+
+
+def _name(op: OpOverload) -> str:
+    rule = _custom_should_partition_fns[op]
+    return getattr(rule, "__qualname__", None) or repr(rule)
+
+
+def _verdict(op: OpOverload, arguments: Mapping[str, Any]) -> str | None:
+    rule, name, values = _custom_should_partition_fns[op], _name(op), dict(arguments)
     kwargs = {a.name: values.pop(a.name) for a in op._schema.arguments if a.kwarg_only}
     try:
         with V.fake_mode:

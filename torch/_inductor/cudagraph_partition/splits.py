@@ -8,24 +8,30 @@ from typing import TYPE_CHECKING, Any, cast
 import sympy
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import source_line
+from torch._higher_order_ops.regions.graphs import source_line, value_of
 from torch._higher_order_ops.regions.info import own_settings, region_info
+from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
-from .. import config, decisions, ir
+from .. import compat, config, decisions, ir
+from ..cudagraph_utils import log_cudagraph_skip_and_bump_counter
 from ..utils import (
     _unstable_customized_partition_wrapper,
     convert_to_symint,
     get_op_names,
     is_cudagraph_unsafe_op,
+    is_gpu,
 )
 from ..virtualized import V
 from .rules import ask_rule, has_rule, is_from_uncaptured_region
 
 if TYPE_CHECKING:
     from ..graph import GraphLowering
+    from ..output_code import CompiledFxGraph
     from ..scheduler import BaseSchedulerNode, Scheduler
 
 _REQUESTED = "requested_split"
@@ -69,6 +75,48 @@ def listed_reason(op: object) -> str | None:
 
 def may_split(op: object) -> bool:
     return has_rule(op) or listed_reason(op) is not None
+
+
+def _splits_at_opaque_arguments() -> bool:
+    """A replay would not see the object change. An engine's own wrapper decides for itself."""
+    is_stock = compat.CAPTURES_OPAQUE_ARGUMENTS and not config.triton.cudagraph_direct_replay
+    return not is_stock and _unstable_customized_partition_wrapper.wrapper is None
+
+
+def opaque_reason(node: Node) -> str | None:
+    takes_one = any(isinstance(value_of(x), FakeScriptObject) for x in node.all_input_nodes)
+    is_op = isinstance(node.target, OpOverload)
+    return "takes an opaque object" if takes_one and is_op and _splits_at_opaque_arguments() else None
+
+
+def stays_out(graph_input: object, graph: GraphLowering) -> bool:
+    """Return whether an input is no obstacle to CUDA graphs, since no partition takes it."""
+    is_partitioned = graph.partition_maps is not None and _splits_at_opaque_arguments()
+    return is_partitioned and isinstance(graph_input, FakeScriptObject)
+
+
+def depends_on_dynamic_sizes(operation: Any) -> bool:
+    """Return whether a partition with this operation would be recorded anew for each size."""
+    producer = _producer(operation)
+    buffers = [*map(V.graph.try_get_buffer, producer.get_read_names()), *operation.get_outputs()]
+    symbols = {*producer.get_free_symbol_uses(), *operation.get_free_symbol_uses()}
+    for layout in (buffer.maybe_get_layout() for buffer in buffers if buffer is not None):
+        if layout is not None:
+            symbols |= free_symbols([*layout.size, *layout.stride, layout.offset])
+    kinds = SymT.SIZE, SymT.FLOAT, SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT  # and not loop indices
+    return any(symbol_is_type(symbol, kinds) for symbol in symbols)
+
+
+def report_nothing_captured(compiled: CompiledFxGraph, reasons: Sequence[str]) -> None:
+    """A graph that only has ops for outside is no news, unless the user wants an error."""
+    if not any(map(is_gpu, compiled.device_types)):
+        return
+    records = [record for record in compiled.decisions if record["kind"] == "partitions"]  # type: ignore[attr-defined]
+    splits = [split for record in records for row in record["partitions"] for split in row["splits"]]
+    if not reasons and config.triton.cudagraph_or_error:
+        reasons = [f"{split['op']}: {split['reason']}" for split in splits[:3]]
+    if reasons:
+        log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs due to {list(reasons)}")
 
 
 def reason_for_call(op: OpOverload, args: Any, kwargs: Any) -> str | None:
@@ -178,7 +226,8 @@ def _requested(operation: Any) -> str | None:
     annotations = getattr(operation, "annotations", {})
     if _REQUESTED not in annotations:
         reasons = (reason_for_call(*call) for call in _calls(operation))
-        annotations[_REQUESTED] = next(filter(None, reasons), None)
+        own = getattr(operation, "fx_node", None)
+        annotations[_REQUESTED] = next(filter(None, reasons), None) or (own and opaque_reason(own))
         if any(map(is_from_uncaptured_region, _own_nodes(operation))):
             annotations[_REQUESTED] = "its inlined region sets triton.cudagraphs to False"
     return annotations[_REQUESTED]

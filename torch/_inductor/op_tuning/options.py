@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -117,6 +119,7 @@ class Dispatch:
     dim: int
     split_points: tuple[int, ...]
     upper_bound: int  # the size at which the last, open range is timed
+    tune_at: tuple[int, ...] = ()  # a size in each range, in place of its end
 
     @staticmethod
     def parse(dispatch_on: Any, split_points: Any) -> Dispatch | None:
@@ -142,7 +145,18 @@ class Dispatch:
             raise ValueError("split_points must be a non-empty list of positive integers")
         if sorted(points) != list(points):
             raise ValueError("split_points must be sorted in ascending order")
-        return Dispatch(name, dim, tuple(dict.fromkeys(points)), bound)
+        points, tune_at = tuple(dict.fromkeys(points)), dispatch_on.get("tune_at", ())
+        spans = list(itertools.pairwise([0, *points, math.inf]))
+        if tune_at != () and not (
+            isinstance(tune_at, (list, tuple))
+            and len(tune_at) == len(spans)
+            and all(type(x) is int and a < x <= b for x, (a, b) in zip(tune_at, spans, strict=True))
+        ):
+            raise ValueError(
+                f"tune_at needs one size in each of the {len(spans)} ranges that split_points "
+                f"{list(points)} makes, got {tune_at!r}"
+            )
+        return Dispatch(name, dim, points, bound, tuple(tune_at))
 
 
 @dataclass(frozen=True)

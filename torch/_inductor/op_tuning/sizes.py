@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +22,15 @@ from .options import Dispatch, Registration, tensor_argument_names
 # Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
 _MAX_ELEMENTS = 2**30
 _CHECKED_ELEMENTS = 2**22
+
+_timed_at: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+
+
+def time_dynamic_sizes_at(size: int | None) -> None:
+    """Choose the value of dynamic sizes for the rest of this compile. None is the traced one."""
+    if size is not None and (type(size) is not int or size < 1):
+        raise ValueError(f"size must be a positive integer or None, got {size!r}")
+    _timed_at[V.fake_mode] = size
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,8 @@ class Point:
         if symbol in self.overrides:
             return self.overrides[symbol]
         low, high = _bounds(symbol)
-        return int(min(max(V.graph.sizevars.optimization_hint(symbol), low), high))
+        wanted = _timed_at.get(V.fake_mode) or V.graph.sizevars.optimization_hint(symbol)
+        return int(min(max(wanted, low), high))
 
     def describe(self, call: Call) -> str:
         """The same text for the same call in any graph. Dynamic sizes go up to a power of two."""
@@ -135,9 +146,13 @@ def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float
     low, high = _bounds(size)
     ends = [end for end in dispatch.split_points if low <= end < high]
     last = min(max(dispatch.upper_bound, max(ends, default=0) + 1), high)
+    targets = [*ends, last]
+    if dispatch.tune_at:
+        chosen = (dispatch.tune_at[bisect.bisect_left(dispatch.split_points, x)] for x in targets)
+        targets = [min(max(x, low), high) for x in chosen]
     points = [
         replace(_point_where(call, size, int(target)), span=(size, start, end))
-        for target, start, end in zip([*ends, last], [0, *ends], [*ends, math.inf], strict=True)
+        for target, start, end in zip(targets, [0, *ends], [*ends, math.inf], strict=True)
     ]
     return list(zip([*ends, math.inf], points, strict=True))
 

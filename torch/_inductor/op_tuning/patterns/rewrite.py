@@ -97,7 +97,7 @@ class Rewriter:
             if winner.name != THE_OP or any(padding.POSTPONED in node.meta for node in site.work):
                 inputs = [replaced.get(node, node) for node in entry.site_call.inputs]
                 now = Site(dict(zip(map(str, inputs), inputs, strict=True)), site.results)
-                if now.reads_own_result() or _misreads_storage(winner.simplified, inputs):
+                if now.reads_own_result() or misreads_storage(winner.simplified, inputs):
                     log.info("A match of %s cannot be replaced in its place", entry.record["name"])
                     continue
                 new = splice(entry.site_call, winner.simplified, inputs, winner.config_patches)
@@ -175,12 +175,10 @@ def _as_one_call(site_call: SiteCall) -> Node:
     return graph.find_nodes(op="call_function", target=site_call.call.op)[0]
 
 
-def splice(
-    site_call: SiteCall, winner: GraphModule, inputs: Sequence[Node], settings: object
-) -> list[Node]:
-    """Put a candidate's graph in the site's place, and return the nodes of its results."""
-    site = site_call.site
-    last = max(site.results)
+def copy_winner(
+    winner: GraphModule, inputs: Sequence[Node], last: Node, settings: object
+) -> tuple[list[Node], dict[Node, Node]]:
+    """Copy a candidate's graph after ``last``. Return its results, and new values of its inputs."""
     graph, owner = last.graph, last.graph.owning_module
     placeholders = winner.graph.find_nodes(op="placeholder")
     env, updates = dict(zip(placeholders, inputs, strict=True)), {}
@@ -199,14 +197,22 @@ def splice(
                 launch_configs.mark([copy])
                 if settings:
                     copy.meta[SETTINGS] = settings
+    return [env[node] for node in outputs_of(winner)], updates
+
+
+def splice(
+    site_call: SiteCall, winner: GraphModule, inputs: Sequence[Node], settings: object
+) -> list[Node]:
+    """Put a candidate's graph in the site's place, and return the nodes of its results."""
+    site = site_call.site
+    results, updates = copy_winner(winner, inputs, max(site.results), settings)
     input_for = dict(zip(site_call.inputs, inputs, strict=True))
     written = [input_for[site.arguments[name]] for name in site.writes]
-    results = [env[node] for node in outputs_of(winner)]
     results += [updates.get(node, node) for node in written]
     for old, new in zip(site.results, results, strict=True):
         old.replace_all_uses_with(new)
     if len(results) > 1:  # the first may be read before the last one's arguments are made
-        stable_topological_sort(graph)
+        stable_topological_sort(results[0].graph)
     return results
 
 
@@ -216,7 +222,7 @@ def _erase(nodes: Sequence[Node]) -> None:
             node.graph.erase_node(node)
 
 
-def _misreads_storage(winner: GraphModule, inputs: Sequence[Node]) -> bool:
+def misreads_storage(winner: GraphModule, inputs: Sequence[Node]) -> bool:
     """A candidate is traced on tensors that start their storage, which a slice may not."""
     tensors = [node.meta["val"] for node in inputs if isinstance(node.meta["val"], torch.Tensor)]
     return not all(same_size(tensor.storage_offset(), 0) for tensor in tensors) and any(

@@ -1,0 +1,38 @@
+"""Tells a backend whether a guard on a dynamic size would ever be checked."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+_UNKNOWN = object()
+_filter: ContextVar[Any] = ContextVar("guard_filter", default=_UNKNOWN)
+
+
+@contextlib.contextmanager
+def filtering_guards(guard_filter: Callable[..., Any] | None) -> Iterator[None]:
+    """Surround the compile of a frame."""
+    token = _filter.set(guard_filter)
+    try:
+        yield
+    finally:
+        _filter.reset(token)
+
+
+def size_guards_are_checked() -> bool:
+    """False under a filter that drops them, and for a graph that is compiled without a frame."""
+    from torch._guards import Guard
+
+    from .guards import GuardBuilder
+    from .source import ShapeEnvSource
+    from .types import GuardFilterEntry
+
+    if (keeps := _filter.get()) is None or keeps is _UNKNOWN:
+        return keeps is None
+    guard = Guard(ShapeEnvSource(), GuardBuilder.SHAPE_ENV)
+    try:
+        return all(keeps([GuardFilterEntry("", False, None, "SHAPE_ENV", (), False, guard)]))
+    except Exception:
+        return False
