@@ -44,9 +44,10 @@ def note_sizes(signatures: Sequence[GraphPartitionSignature]) -> None:
     inputs = enumerate(V.graph.graph_inputs.values())
     sizes = {index: value.free_symbols for index, value in inputs if isinstance(value, sympy.Expr)}
     captured = (signature for signature in signatures if not signature.skip_cudagraph)
-    for entry, signature in zip(V.graph.partition_maps or (), captured, strict=True):
-        used = signature.symbol_inputs
-        entry.size_inputs = tuple(i for i in sizes if not sizes[i].isdisjoint(used))  # type: ignore[attr-defined]
+    maps: list[Any] = V.graph.partition_maps or []
+    for index, signature in enumerate(captured):
+        used = tuple(i for i in sizes if not sizes[i].isdisjoint(signature.symbol_inputs))
+        maps[index] = dataclasses.replace(maps[index], size_inputs=used)
 
 
 def install(compiled: CompiledFxGraph) -> bool:

@@ -127,7 +127,9 @@ class Recording:
         tensors = {i: arg for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
         sizes = [(i, arg) for i, arg in enumerate(args) if isinstance(arg, int)]
         # Static inputs are checked once, when the recording is looked up.
-        others = {i: x for i, x in tensors.items() if program.sources[index][i] not in program.static}
+        others = {
+            i: x for i, x in tensors.items() if program.sources[index][i] not in program.static
+        }
         fixed = [i for i in others if self._is_fixed(others[i])]
         copied = {i: tensor for i, tensor in others.items() if i not in fixed}
         addresses = [arg.data_ptr() if i in fixed else None for i, arg in enumerate(args)]

@@ -134,7 +134,9 @@ def _depends_on_sizes(op: OpOverload, arguments: dict[str, Any]) -> bool:
         frozen = FrozenArguments.of(arguments)
     except TypeError:
         leaves = pytree.tree_leaves(arguments)
-        return bool(free_symbols([x for x in leaves if isinstance(x, (torch.Tensor, torch.SymInt))]))
+        return bool(
+            free_symbols([x for x in leaves if isinstance(x, (torch.Tensor, torch.SymInt))])
+        )
     with torch._guards.tracing(None), unset_fake_temporarily():
         fake_mode, fresh = frozen.thaw()
         assert fake_mode.shape_env is not None

@@ -86,7 +86,9 @@ def _splits_at_opaque_arguments() -> bool:
 def opaque_reason(node: Node) -> str | None:
     takes_one = any(isinstance(value_of(x), FakeScriptObject) for x in node.all_input_nodes)
     is_op = isinstance(node.target, OpOverload)
-    return "takes an opaque object" if takes_one and is_op and _splits_at_opaque_arguments() else None
+    return (
+        "takes an opaque object" if takes_one and is_op and _splits_at_opaque_arguments() else None
+    )
 
 
 def stays_out(graph_input: object, graph: GraphLowering) -> bool:
@@ -112,7 +114,9 @@ def report_nothing_captured(compiled: CompiledFxGraph, reasons: Sequence[str]) -
     if not any(map(is_gpu, compiled.device_types)):
         return
     records = [record for record in compiled.decisions if record["kind"] == "partitions"]  # type: ignore[attr-defined]
-    splits = [split for record in records for row in record["partitions"] for split in row["splits"]]
+    splits = [
+        split for record in records for row in record["partitions"] for split in row["splits"]
+    ]
     if not reasons and config.triton.cudagraph_or_error:
         reasons = [f"{split['op']}: {split['reason']}" for split in splits[:3]]
     if reasons:

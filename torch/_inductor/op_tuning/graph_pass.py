@@ -11,7 +11,7 @@ from torch._higher_order_ops.regions.graphs import index_of, value_of
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .. import decisions, premises
+from .. import config, decisions, premises
 from ..cudagraph_partition import splits
 from ..op_arguments import bind
 from ..virtualized import V
@@ -40,7 +40,9 @@ def tune_custom_ops(graph: Graph, size: int | None = None) -> None:
     sizes.time_dynamic_sizes_at(size)
     tuned = [(node, registration_for(node.target)) for node in graph.nodes]
     host, choices = host_graph(is_inference=True), {}  # type: ignore[var-annotated]
-    with V.set_graph_handler(host):
+    # The candidates' compiles must not enter the pass that is calling this.
+    no_passes = config.patch(post_grad_custom_pre_pass=None, post_grad_custom_post_pass=None)
+    with V.set_graph_handler(host), no_passes:
         for node, registration in tuned:
             if registration and not (registration.dispatch or splits.may_split(node.target)):
                 _tune(node, registration, choices)
