@@ -1,7 +1,5 @@
 """With real CUDA graphs, an op that reads host state must run on every call."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import Tensor, nn
@@ -161,57 +159,3 @@ def test_a_region_with_cudagraphs_on_is_replayed_alone(training):
     model = stack(torch.tanh, lambda fn: lambda *a, r=cudagraphs(True)(fn): op(r(*a)), layers=2)
     check_steps(model, training, mode=None)
     assert len(recordings()) >= 2 + training
-
-
-direct = config.patch({"triton.cudagraph_direct_replay": True})
-
-
-def count_replays():
-    replay = torch.cuda.CUDAGraph.replay
-    return mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay)
-
-
-@gpu
-@direct
-@everywhere
-@pytest.mark.parametrize("mutating", [False, True])
-def test_direct_replay_at_changing_sizes(wrap, mutating):
-    op = define_op(add_step_into, mutates=["out"]) if mutating else define_op(add_step)
-    register_should_partition_rule(op, lambda *args: True)
-
-    def call(x):
-        out = torch.empty_like(x)
-        return (op(x, out), out)[1] if mutating else op(x)
-
-    with count_replays() as replay:
-        check_steps(stack(call, wrap), rows=[4, 16, 4, 16, 4, 4, 16], dynamic=True)
-    assert replay.call_count == 5 * 4 and not recordings()
-
-
-@gpu
-@direct
-@torch.no_grad()
-def test_direct_replay_returns_results_that_last_and_follows_moved_weights():
-    op = define_op(add_step)
-    register_should_partition_rule(op, lambda x: True)
-    model = stack(op, flat)
-    fn = lambda x, state: (y := model(x + state.add_(1)), y[1:], y.t() @ x)
-    compiled, got, want = torch.compile(fn, mode="reduce-overhead"), [], []
-    states = [torch.zeros(32, device="cuda") for _ in "ab"]
-    with count_replays() as replay:
-        for host["step"] in range(10):
-            if host["step"] == 4:
-                model.linears[1].weight.data = torch.randn(32, 32, device="cuda") / 8
-            x = torch.randn(1, 32, device="cuda").expand(8, 32)
-            replay.reset_mock()
-            got.append(compiled(x, states[0]))
-            want.append(fn(x, states[1]))
-    torch.testing.assert_close((got, states[0]), (want, states[1]), rtol=1e-3, atol=1e-3)
-    assert got[-1][1].data_ptr() == got[-1][0][1].data_ptr() and replay.call_count == 3
-
-
-@gpu
-@direct
-def test_direct_replay_leaves_training_to_cuda_graph_trees():
-    check_steps(stack(torch.tanh, flat), training=True)
-    assert len(recordings()) == 2

@@ -108,11 +108,10 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
     verify_boundaries(gm)
 
 
-def normalize_piece(piece: GraphModule, call: Node) -> None:
+def normalize_piece(piece: GraphModule, call: Node, fake_mode: FakeTensorMode) -> None:
     """Do the same for a piece that was cut from a body, or inline it if it is refused."""
-    fake_mode = torch._guards.detect_fake_mode([*map(value_of, inputs_of(piece))])
     state = region_info(piece).state
-    assert fake_mode is not None and state is not None
+    assert state is not None
     boundary = _Boundary(piece, [call], fake_mode, False, False, state.grad_enabled)
     boundary.trains = boundary.grad_enabled and any(map(needs_gradient, boundary.inputs))
     try:

@@ -55,12 +55,14 @@ def lift_ops_out_of_regions(gm: GraphModule, ops: Collection[str]) -> None:
             return False
         return any(name in ops for name in names)
 
-    for body in calls_by_body(gm):
-        if any(map(is_named, body.graph.nodes)):
-            calls = calls_by_body(gm)[body]
-            replacement = _cut(body, is_named, f"{identifier_of(calls[0])}_piece")
-            for call in calls:
-                _splice_with_own_values(call, replacement)
+    # A backend's context has a new fake mode, which the graph's values do not belong to.
+    with torch._guards.tracing(None):
+        for body in calls_by_body(gm):
+            if any(map(is_named, body.graph.nodes)):
+                calls = calls_by_body(gm)[body]
+                replacement = _cut(body, is_named, f"{identifier_of(calls[0])}_piece")
+                for call in calls:
+                    _splice_with_own_values(call, replacement)
     verify_boundaries(gm)
 
 
@@ -79,7 +81,8 @@ def _switches_state(node: Node) -> bool:
 
 def _cut(body: GraphModule, is_named: Any, stem: str) -> GraphModule:
     nodes, info = body.graph.nodes, region_info(body)
-    if not info.state or any(map(_switches_state, nodes)):
+    fake_mode = torch._guards.detect_fake_mode([*map(value_of, nodes)])
+    if not (info.state and fake_mode) or any(map(_switches_state, nodes)):
         return body
     if unbacked_symbols([*map(value_of, nodes)]):
         return body
@@ -87,7 +90,7 @@ def _cut(body: GraphModule, is_named: Any, stem: str) -> GraphModule:
     for call in calls:
         piece = attribute_of(call.all_input_nodes[0])
         update_info(piece, state=info.state, enclosing_options=info.enclosing_options)
-        normalize_piece(piece, call)
+        normalize_piece(piece, call, fake_mode)
     return replacement
 
 

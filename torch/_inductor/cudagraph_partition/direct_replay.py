@@ -51,7 +51,7 @@ def note_sizes(signatures: Sequence[GraphPartitionSignature]) -> None:
 
 
 def install(compiled: CompiledFxGraph) -> bool:
-    """False leaves the graph to CUDA graph trees. One with a ``cudagraph_policy`` never gets here."""
+    """False leaves the graph to CUDA graph trees. A ``cudagraph_policy`` is served earlier."""
     if not (config.triton.cudagraph_direct_replay and compiled.fx_kwargs["is_inference"]):
         return False
     compiled.current_callable = align_inputs_from_check_idxs(

@@ -1,7 +1,7 @@
 """Lifts the ops at which CUDA graphs may split out of their regions.
 
-The pieces between them are still compiled once. The scheduler then partitions one flat graph, so the
-end of a layer shares a CUDA graph with the start of the next, and static inputs, mutations and
+The pieces between them are still compiled once. The scheduler then partitions one flat graph, so
+the end of a layer shares a CUDA graph with the start of the next, and static inputs, mutations and
 partition indices need no second treatment.
 """
 

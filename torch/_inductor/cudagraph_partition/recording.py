@@ -46,7 +46,7 @@ def _view(storage: Any, like: torch.Tensor) -> torch.Tensor:
 
 
 def _borrow(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the same memory without owning it, so that later partitions are recorded reusing it."""
+    """Return the same memory without owning it, so that later partitions can reuse it."""
     size = tensor.untyped_storage().nbytes()
     storage = torch._C._construct_storage_from_data_pointer(_address(tensor), tensor.device, size)
     return _view(storage, tensor)

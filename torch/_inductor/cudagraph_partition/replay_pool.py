@@ -67,7 +67,7 @@ class ReplayPool:
         self._lock.release()
 
     def make_room(self, call_bytes: int) -> None:
-        """Start anew for the largest call so far. Small calls fit its blocks, but not the reverse."""
+        """Start anew for the largest call so far, since small calls fit its blocks."""
         if self._keeper and call_bytes > max(self._largest_call, _WORTH_A_NEW_POOL):
             for user in list(self.users):
                 user.drop_recordings()

@@ -100,7 +100,8 @@ def stays_out(graph_input: object, graph: GraphLowering) -> bool:
 def depends_on_dynamic_sizes(operation: Any) -> bool:
     """Return whether a partition with this operation would be recorded anew for each size."""
     producer = _producer(operation)
-    buffers = [*map(V.graph.try_get_buffer, producer.get_read_names()), *operation.get_outputs()]
+    buffers = [V.graph.try_get_buffer(read.name) for read in producer.get_read_writes().reads]
+    buffers += [*producer.get_outputs(), *operation.get_outputs()]
     symbols = {*producer.get_free_symbol_uses(), *operation.get_free_symbol_uses()}
     for layout in (buffer.maybe_get_layout() for buffer in buffers if buffer is not None):
         if layout is not None:
