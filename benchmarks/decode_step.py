@@ -16,6 +16,7 @@ from torch._inductor import config
 LAYERS, HIDDEN, HEADS, INNER, CONTEXT = 28, 1024, 16, 3072, 256
 BATCHES = (1, 32)
 HAND = "split by hand into raw CUDA graphs"
+BARE = "the same, skipping autograd's dispatch"
 UNSPLIT = "one unsplit CUDA graph"
 
 cache: dict[int, tuple[Tensor, Tensor]] = {}
@@ -27,9 +28,9 @@ def rand(*shape: int) -> Tensor:
 
 @torch.library.custom_op("decode::attention", mutates_args=("out",))
 def attention(q: Tensor, out: Tensor) -> None:
-    keys, values = cache[len(q)]
-    attended = F.scaled_dot_product_attention(q.view(len(q), HEADS, 1, -1), keys, values)
-    out.copy_(attended.view_as(q))
+    keys, values = cache[rows := q.size(0)]
+    attended = F.scaled_dot_product_attention(q.view(rows, HEADS, 1, -1), keys, values)
+    out.copy_(attended.view(rows, HIDDEN))
 
 
 class Layer(nn.Module):
@@ -73,6 +74,11 @@ def by_hand(layers: Any, x: Tensor) -> Callable[[], Tensor]:
     return step
 
 
+def below_autograd(step: Callable[[], Tensor]) -> Tensor:
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return step()
+
+
 def compiled(
     layers: Any, x: Tensor, regions: bool, settings: dict[str, Any], split_above: int | None = None
 ) -> Callable[[], Tensor]:
@@ -103,6 +109,7 @@ def compiled(
 def measure(batch: int, who: str) -> None:
     torch.manual_seed(0)
     layers, x = nn.Sequential(*(Layer() for _ in range(LAYERS))), rand(batch, HIDDEN) * 50
+    layers.requires_grad_(False)
     cache[batch] = tuple(rand(batch, HEADS, CONTEXT, HIDDEN // HEADS) * 50 for _ in "kv")  # type: ignore[assignment]
     graphs = {"triton.cudagraphs": True}
     named = {**graphs, "custom_should_partition_ops": ["decode::attention"]}
@@ -124,6 +131,7 @@ def measure(batch: int, who: str) -> None:
     for step in steps.values():
         common.wall_seconds(step, 3)
     steps[HAND] = by_hand(layers, x)  # last: recording the others frees cuBLAS's workspace
+    steps[BARE] = functools.partial(below_autograd, steps[HAND])
     want = layers(x).float()
     for name, step in steps.items():
         error = (step().float() - want).norm() / want.norm()

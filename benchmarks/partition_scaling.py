@@ -6,7 +6,6 @@ Every fourth node is a split op, and one size is dynamic. Arguments: the numbers
 from __future__ import annotations
 
 import contextlib
-import gc
 import multiprocessing
 import sys
 import time
@@ -73,11 +72,9 @@ def measure(shape: str, nodes: int) -> str:
 
     def timed(self: scheduler.Scheduler) -> Any:
         peak = peak_bytes(lambda: partition(self))
-        gc.disable()  # a full collection would scan all that the compile has made so far
         start = time.thread_time()
         result = partition(self)
         spent.append((time.thread_time() - start, peak))
-        gc.enable()
         print(f"{shape}, {nodes} nodes: {spent[-1][0]:.2f} s, {peak} bytes", file=sys.stderr)
         return result
 

@@ -13,7 +13,7 @@ import functools
 import json
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import common
@@ -28,6 +28,7 @@ MODELS = {
     "Qwen3": SHAPES["Qwen3-0.6B"],
     "Gemma3": SHAPES["Gemma-3-1B"] | {"vocab_size": 32000},
 }
+SPEED_ONLY = {"Gemma3"}
 WHOLE, EACH, CHECKPOINTS, OURS = "whole model", "each layer", "checkpoints", "no limit"
 aten = torch.ops.aten
 
@@ -105,6 +106,7 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
 
         step()
+        print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)
         about["compile"] = torch._dynamo.utils.calculate_time_spent()["entire_frame_compile"]
         about["above"] = peak_above_start(step, device)
         torch.cuda.empty_cache()
@@ -130,31 +132,48 @@ def device_seconds(step: Any) -> float:
     return sum(event.device_time_total for event in profile.key_averages()) / 1e6
 
 
-def measure(sizes: dict[str, Any], setups: Mapping[str, Setup]) -> dict[str, dict[str, Any]]:
+Results = dict[str, dict[str, Any]]
+
+
+def measure(setups: Mapping[str, Mapping[str, Setup]], layers: int | None) -> dict[str, Results]:
+    """Take the setups of each model, and return their results."""
+    depth = {"num_hidden_layers": layers} if layers else {}
     with tempfile.NamedTemporaryFile() as lock:
         children = {
-            name: common.start(
-                json.dumps([sizes, dataclasses.asdict(setup), lock.name]),
+            (model, way): common.start(
+                json.dumps([MODELS[model] | depth, dataclasses.asdict(setup), lock.name]),
                 stock=setup.mode is None,
-                TORCHINDUCTOR_COMPILE_THREADS="4",
+                TORCHINDUCTOR_COMPILE_THREADS="2",
             )
-            for name, setup in setups.items()
+            for model in setups
+            for way, setup in setups[model].items()
         }
         about, best = common.measure_in_turns(children, rounds=3)
-    return {name: about[name] | best[name] for name in setups}
+    results = {m: {way: about[m, way] | best[m, way] for way in setups[m]} for m in setups}
+    print(json.dumps(results), file=sys.stderr, flush=True)
+    return results
 
 
-def compare(name: str, layers: int | None) -> None:
-    sizes = MODELS[name] | ({"num_hidden_layers": layers} if layers else {})
-    has_curve = name != "Gemma3"
-    first = measure(sizes, SPEED | SAVING if has_curve else SPEED)
-    limits = {way: first[way]["above"] for way in SAVING if has_curve}
-    second = {way: Setup(MODE, limit) for way, limit in limits.items()}
-    if has_curve:
-        halfway = (first[WHOLE]["above"] + first[CHECKPOINTS]["above"]) // 2
-        second |= {"smallest limit": Setup(MODE, 1)}
-        second |= {"unplanned": Setup("regional"), "planned": Setup("regional", halfway)}
-    ours = measure(sizes, second)
+def under_limits(first: Results) -> dict[str, Setup]:
+    if CHECKPOINTS not in first:
+        return {}
+    halfway = (first[WHOLE]["above"] + first[CHECKPOINTS]["above"]) // 2
+    return {
+        **{way: Setup(MODE, first[way]["above"]) for way in SAVING},
+        "smallest limit": Setup(MODE, 1),
+        "unplanned": Setup("regional"),
+        "planned": Setup("regional", halfway),
+    }
+
+
+def compare(models: Sequence[str], layers: int | None) -> None:
+    first = measure({m: SPEED if m in SPEED_ONLY else SPEED | SAVING for m in models}, layers)
+    ours = measure({model: under_limits(first[model]) for model in models}, layers)
+    for model in models:
+        report(model, first[model], ours[model])
+
+
+def report(name: str, first: Results, ours: Results) -> None:
     for result in (*first.values(), *ours.values()):
         for key in ("loss", "gradient"):
             assert abs(result[key] / first[WHOLE][key] - 1) < 0.02, (key, result, first[WHOLE])
@@ -167,15 +186,15 @@ def compare(name: str, layers: int | None) -> None:
         if way != OURS:
             own = ours.get(way, first[OURS])
             ratio = f"{own['device'] / stock['device']:.3f}"
-            limit = "stock's peak" if way in limits else "none"
+            limit = "stock's peak" if way in ours else "none"
             rows.append([way, *cells(stock), limit, *cells(own), ratio])
-    if has_curve:
+    if ours:
         least = ours["smallest limit"]
         share = least["limit"] / first[CHECKPOINTS]["above"]
         rows.append(["", "", "", f"smallest: {share:.2f} of checkpoints'", *cells(least), ""])
     header = ["stock, GiB", "stock, ms", "our limit", "ours, GiB", "ours, ms", "ours / stock"]
     common.table([name, *header], rows)
-    if has_curve:
+    if ours:
         used = [result["above"] / result["limit"] for result in ours.values() if result["limit"]]
         planned, unplanned = (ours[way]["compile"] for way in ("planned", "unplanned"))
         print(
@@ -195,5 +214,6 @@ if __name__ == "__main__":
         parser.add_argument("--layers", type=int)
         arguments = parser.parse_args()
         print(f"{common.hardware()}\n")
-        for model in arguments.models:
-            compare(model, arguments.layers)
+        is_roomy = ON_GPU and torch.cuda.get_device_properties().total_memory > 130 * 2**30
+        for models in [arguments.models] if is_roomy else [[name] for name in arguments.models]:
+            compare(models, arguments.layers)

@@ -209,11 +209,11 @@ def test_graphs_share_a_pool_and_may_run_in_any_order(replay):
 @gpu
 def test_the_hundredth_request_through_generate_is_replayed(replay):
     transformers = pytest.importorskip("transformers")
-    sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, vocab_size=256)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
     shape = transformers.LlamaConfig(num_attention_heads=4, **sizes)
     model, kept = transformers.LlamaForCausalLM(shape).cuda().eval(), []
-    ask = dict(max_new_tokens=8, min_new_tokens=8, do_sample=False, pad_token_id=0)
-    ask |= dict(output_logits=True, return_dict_in_generate=True)
+    ask = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    ask |= {"output_logits": True, "return_dict_in_generate": True}
     how = transformers.CompileConfig(mode="regional-autotune")
     for _ in range(100):
         prompt = torch.randint(3, 256, (1, 5), device="cuda")

@@ -222,7 +222,11 @@ def test_each_range_is_tuned_at_the_size_given():
         rows.add(len(x))
         return torch.randn_like(x)
 
-    how = dict(configs=[CustomOpConfig(lambda x: x * x.sigmoid())], split_points=[16], check=False)
+    how = {
+        "configs": [CustomOpConfig(lambda x: x * x.sigmoid())],
+        "split_points": [16],
+        "check": False,
+    }
     where = {"tensor_name": "x", "dim": 0}
     with pytest.raises(ValueError, match="one size in each of the 2 ranges"):
         register_custom_op_autotuning(op, dispatch_on=where | {"tune_at": [20, 40]}, **how)
