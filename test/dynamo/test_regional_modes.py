@@ -13,8 +13,10 @@ from torch._inductor import decisions
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
+    gpu,
     isolated,  # noqa: F401
     on_each_device,
+    run_script,
     strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
@@ -217,3 +219,23 @@ def test_without_a_mode_nothing_is_a_region():
     with decisions.collect() as records:
         assert_matches_eager(model, torch.randn(4, 8))
     assert not records
+
+
+@gpu
+def test_the_first_attention_of_a_process_may_be_in_a_block(tmp_path):
+    source = """
+        import torch
+        from torch._inductor import decisions
+
+        class Block(torch.nn.Module):
+            def forward(self, x):
+                return x + torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+        model = torch.nn.Sequential(Block(), Block(), Block())
+        x = torch.randn(2, 4, 128, 64, device="cuda", dtype=torch.float16)
+        with decisions.collect() as records:
+            got = torch.compile(model, mode="regional")(x)
+        torch.testing.assert_close(got, model(x), rtol=0.02, atol=0.02)
+        print([(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"])
+    """
+    assert run_script(tmp_path, source) == "[(3, 1)]"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,17 @@ def autocast_state() -> AutocastState:
     )
 
 
+@functools.cache
+def _settle_attention_order() -> None:
+    """CUDA's first choice of an attention kernel reorders the backends. That is no user's doing."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), sdpa_kernel(SDPBackend.MATH):
+        nothing = torch.empty(0, 1, 1, 8, device="cuda")
+        torch._fused_sdp_choice(nothing, nothing, nothing)
+
+
 class AmbientState(NamedTuple):
     autocast: AutocastState
     attention_backends: tuple[str, ...]
@@ -30,6 +42,8 @@ class AmbientState(NamedTuple):
     def current() -> AmbientState:
         from torch.nn.attention import _cur_sdpa_kernel_backends
 
+        if torch.cuda.is_initialized():
+            _settle_attention_order()
         return AmbientState(
             autocast_state(),
             tuple(backend.name for backend in _cur_sdpa_kernel_backends(with_priority=True)),
