@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -71,6 +72,9 @@ class _History:
     sightings: dict[object, int] = dataclasses.field(default_factory=dict)
     misses: int = 0  # in a row
     last_use: Use = dataclasses.field(default_factory=Use)
+    # Libraries set up handles and plans for each thread, which they cannot do during a capture.
+    thread: threading.local = dataclasses.field(default_factory=threading.local)
+    cold_threads: int = 0
 
 
 class DirectReplay:
@@ -125,13 +129,19 @@ class DirectReplay:
             addresses = self._addresses(inputs)
             results, self.histories[key] = self._warm_up(inputs)
             self.histories[key].sightings[addresses] = 1
+            self.histories[key].thread.is_warm = True
             if len(self.histories) > _MOST_SIZES_SEEN:
                 self.histories.popitem(last=False)
             return results
         self.histories.move_to_end(key)
         is_full = key not in self.recordings and len(self.recordings) >= self.size_limit
         if history.is_capturable and not is_full and self._has_settled(history, inputs):
-            return self._record(key, history, inputs)
+            if vars(history.thread).get("is_warm"):
+                return self._record(key, history, inputs)
+            history.misses, history.cold_threads = 0, history.cold_threads + 1
+            if history.cold_threads > _LONGEST_PATIENCE:
+                self._log("threads that each make one call. Use a pool of threads")
+        history.thread.is_warm = True
         return self.program.runner.call(inputs)
 
     def _addresses(self, inputs: list[Any]) -> int:
