@@ -14,6 +14,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import common
@@ -69,6 +70,7 @@ def prepare(model: Any, setup: Setup) -> None:
 
 
 def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
+    import torch._inductor.compile_fx
     import transformers
 
     torch.manual_seed(0)
@@ -105,7 +107,9 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             torch.cuda.empty_cache()
             fcntl.flock(lock, fcntl.LOCK_EX)
 
-        step()
+        with torch._inductor.decisions.collect() if setup.mode else nullcontext([]) as records:  # type: ignore[attr-defined]
+            step()
+        assert not setup.mode or any(record["kind"] == "region" for record in records), records
         print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)
         about["compile"] = torch._dynamo.utils.calculate_time_spent()["entire_frame_compile"]
         about["above"] = peak_above_start(step, device)
