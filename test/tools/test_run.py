@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -89,6 +90,70 @@ def test_a_changed_series_or_install_gets_a_new_tree(sandbox):
     assert sandbox.greeting() == "AHOY"
     (sandbox.site / "torch/other.py").write_text("x = 22\n")
     assert sandbox.output("run", "-c", "import torch.other as o; print(o.x)") == "22"
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["torch/__init__.py", "torch/other.py", "torch/ours.py", "torch/lib", "*.json", "*-base"],
+)
+def test_a_tree_that_lost_a_file_is_rebuilt(sandbox, path):
+    sandbox.install(other="x = 1\n").greeting()
+    (lost,) = sandbox.cache.glob(f"*/{path}")
+    lost.unlink()
+    assert "damaged" in sandbox.output("status")
+    assert sandbox.greeting() == "HELLO" and lost.exists()
+
+
+@pytest.mark.parametrize("path", ["torch/__init__.py", "*.json"])
+def test_a_tree_with_a_truncated_file_is_rebuilt(sandbox, path):
+    sandbox.install().greeting()
+    next(sandbox.cache.glob(f"*/{path}")).write_text("")
+    assert sandbox.greeting() == "HELLO"
+
+
+def make_read_only(cache):
+    """No build can take the lock. Unlike permissions, that stops root too."""
+    (cache / ".lock").unlink()
+    (cache / ".lock").mkdir()
+
+
+def test_a_damaged_tree_that_cannot_be_rebuilt_is_an_error(sandbox):
+    sandbox.install().greeting()
+    next(sandbox.cache.glob("*/torch/__init__.py")).unlink()
+    make_read_only(sandbox.cache)
+    assert "cannot repair" in sandbox.refusal("run", "-c", "pass")
+
+
+@pytest.mark.parametrize("is_reset", [False, True])
+def test_a_tree_in_a_read_only_image_is_used_whatever_became_of_the_times(sandbox, is_reset):
+    sandbox.install(other="x = 1\n").greeting()
+    for path in [*sandbox.site.rglob("*"), *sandbox.cache.rglob("*")]:
+        seconds = 0 if is_reset and sandbox.site in path.parents else int(path.lstat().st_mtime)
+        os.utime(path, (seconds, seconds), follow_symlinks=False)
+    make_read_only(sandbox.cache)
+    assert sandbox.greeting() == "HELLO"
+
+
+def test_an_install_has_one_tree_by_whatever_path_it_is_reached(sandbox):
+    sandbox.install().greeting()
+    make_read_only(sandbox.cache)
+    (sandbox.root / "link").symlink_to(sandbox.site)
+    sandbox.site = sandbox.root / "link"
+    assert sandbox.greeting() == "HELLO"
+
+
+def test_an_edit_to_the_install_that_keeps_its_size_is_noticed(sandbox):
+    def edit(name, old, new):
+        path = sandbox.site / "torch" / name
+        later = path.stat().st_mtime_ns + 1_000_000
+        path.write_text(path.read_text().replace(old, new))
+        os.utime(path, ns=(later, later))
+
+    sandbox.install(other="x = 1\n").greeting()
+    edit("other.py", "1", "2")
+    assert sandbox.output("run", "-c", "import torch.other as o; print(o.x)") == "2"
+    edit("__init__.py", "42", "43")
+    assert "__init__.py was changed" in sandbox.refusal("run", "-c", "pass")
 
 
 def test_eight_runs_at_once_after_a_killed_build_leave_one_good_tree(sandbox):

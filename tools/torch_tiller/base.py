@@ -33,7 +33,7 @@ class Base:
             raise TorchNotFound(
                 f"torch is not installed for {sys.executable}. Install it with: pip install torch"
             ) from None
-        site = Path(str(distribution.locate_file(""))).absolute()
+        site = Path(str(distribution.locate_file(""))).resolve()
         if not (site / "torch/__init__.py").is_file():
             raise TorchNotFound(
                 f"torch {distribution.version} is registered in {site}, but its files are not "
@@ -57,11 +57,14 @@ class Base:
             elif entry.name != "__pycache__":
                 yield from self.walk(path)
 
+    @cached_property
+    def stats(self) -> dict[str, os.stat_result]:
+        return {path: entry.stat() for path, entry in self.walk() if entry.is_file()}
+
     def stamp(self) -> str:
-        """Changes whenever a file does, at the cost of a ``stat`` each."""
-        stats = ((path, entry.stat()) for path, entry in self.walk() if entry.is_file())
-        files = [(path, stat.st_size, stat.st_mtime_ns) for path, stat in stats]
-        return repr((self.version, str(self.site), files))
+        """Identify the installation. Times are left out, since image layers round or reset them."""
+        sizes = [(path, stat.st_size) for path, stat in self.stats.items()]
+        return repr((self.version, str(self.site), sizes))
 
     def read_unaltered(self, path: str) -> bytes:
         try:

@@ -73,7 +73,8 @@ def status(options: argparse.Namespace) -> None:
         f"series:  {len(series.texts)} patches, {len(series.files)} files ({series.digest()[:8]})"
     )
     series.changes(tree.base)
-    print(f"tree:    {tree.path}{'' if is_tree(tree.path) else ' (not built yet)'}")
+    fault = " (damaged; the next run rebuilds it)" if tree.path.is_dir() else " (not built yet)"
+    print(f"tree:    {tree.path}{'' if tree.is_intact() else fault}")
     on_path = next(filter(is_tree, sys.path), None)
     if hook := switch.enabled_by():
         print(f"active:  yes, enabled by {hook}")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import compileall
 import fcntl
+import filecmp
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from stat import S_ISLNK
 
 from .base import Base
 from .errors import CacheNotWritable, TillerError
@@ -18,6 +21,8 @@ from .series import Series
 
 # Marks a directory as a tree, and names the installation that it was built from.
 MARKER = "torch-tiller-base"
+# Lists the tree's files, each with its size and whether the series changes it.
+_MANIFEST = "torch-tiller-files.json"
 
 
 def cache_directory() -> Path:
@@ -65,14 +70,38 @@ class Tree:
         key = hashlib.sha256((self.base.stamp() + self.series.digest()).encode()).hexdigest()
         return cache_directory() / f"{self.base.release}-{key[:16]}"
 
+    def is_intact(self) -> bool:
+        """Return whether the tree is whole, and holds the base's files as they are now.
+
+        A cache cleaner removes single files, and without ``torch/__init__.py`` Python would go on
+        to the stock package. This costs one ``lstat`` a file while the times agree.
+        """
+        try:
+            manifest = json.loads((self.path / _MANIFEST).read_bytes())
+            return is_tree(self.path) and all(self._holds(*row) for row in manifest)
+        except (OSError, ValueError):
+            return False
+
+    def _holds(self, path: str, size: int, is_changed: bool) -> bool:
+        copy, original = os.lstat(f"{self.path}/{path}"), self.base.stats.get(path)
+        if copy.st_size != size:
+            return False
+        if not original or S_ISLNK(copy.st_mode) or copy.st_mtime_ns == original.st_mtime_ns:
+            return True
+        if is_changed:
+            self.base.read_unaltered(path)
+            return True
+        return filecmp.cmp(self.path / path, self.base.site / path, shallow=False)
+
     def ensure(self) -> Path:
-        if not is_tree(self.path):
+        if not self.is_intact():
             changes = self.series.changes(self.base)
             try:
                 self._build_once(changes)
             except OSError as error:
+                action = "repair" if os.path.isdir(self.path) else "build"
                 raise CacheNotWritable(
-                    f"cannot build the patched torch in {self.path.parent}: {error}. "
+                    f"cannot {action} the patched torch in {self.path.parent}: {error}. "
                     "Set TORCH_TILLER_CACHE to a writable directory with 200 MB free."
                 ) from None
         return self.path
@@ -91,14 +120,14 @@ class Tree:
     def _build_once(self, changes: dict[str, bytes]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         staging = self.path.parent / ".building"
-        with open(self.path.parent / ".lock", "w") as lock:
+        with open(self.path.parent / ".lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             shutil.rmtree(staging, ignore_errors=True)  # left by a build that was killed
-            if is_tree(self.path):
+            if self.is_intact():
                 return
             try:
                 self._populate(staging, changes)
-                shutil.rmtree(self.path, ignore_errors=True)  # a tree that lost its marker
+                shutil.rmtree(self.path, ignore_errors=True)  # a damaged tree
                 staging.rename(self.path)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
@@ -112,15 +141,21 @@ class Tree:
             if entry.is_dir() or path.endswith((".so", ".dylib")):
                 os.symlink(entry.path, f"{root}/{path}")
             else:
-                stat = entry.stat()
                 shutil.copyfile(entry.path, f"{root}/{path}")
-                # Bytecode is valid only while its source keeps its modification time.
-                os.utime(f"{root}/{path}", ns=(stat.st_atime_ns, stat.st_mtime_ns))
+                self._keep_time(root, path)
         for path, content in changes.items():
             (root / path).write_bytes(content)
+            self._keep_time(root, path)
             # As pip does, for read-only images and for PYTHONDONTWRITEBYTECODE.
             compileall.compile_file(root / path, quiet=2)
+        rows = [(p, os.lstat(f"{root}/{p}").st_size, p in changes) for p in [*entries, *changes]]
+        (root / _MANIFEST).write_text(json.dumps(rows))
         (root / MARKER).write_text(f"{self.base.site}\n")
+
+    def _keep_time(self, root: Path, path: str) -> None:
+        """The base's bytecode is valid only for its time, which ``is_intact`` compares too."""
+        if stat := self.base.stats.get(path):
+            os.utime(f"{root}/{path}", ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
     def _link_bytecode(self, directory: str, root: Path, changes: dict[str, bytes]) -> None:
         """Python replaces bytecode by renaming, so it never writes through these links."""
