@@ -20,9 +20,11 @@ def python(sandbox):
     environment = {**os.environ, "PYTHONPATH": "", "TORCH_TILLER_CACHE": str(sandbox.cache)}
     environment["PYTHONUSERBASE"] = str(sandbox.root / "user base")
 
-    def run(*args):
+    (sandbox.root / "link").symlink_to(home)
+
+    def run(*args, through="my env"):
         done = subprocess.run(
-            [home / "bin/python", *args],
+            [sandbox.root / through / "bin/python", *args],
             env=environment,
             cwd=sandbox.root,
             capture_output=True,
@@ -47,6 +49,23 @@ def test_enable_reaches_spawned_workers_and_disable_undoes_it(sandbox, python):
     assert "active:  yes" in python("-m", "torch_tiller", "status")[0]
     python("-m", "torch_tiller", "disable")
     assert python("-c", GREET) == ("hello", "")
+
+
+@pytest.mark.parametrize(("first", "second"), [("link", "my env"), ("my env", "link")])
+def test_an_environment_is_the_same_through_a_symlink(python, first, second):
+    python("-m", "torch_tiller", "enable", through=first)
+    assert (
+        python("-c", GREET, through=first) == python("-c", GREET, through=second) == ("HELLO", "")
+    )
+    assert "active:  yes" in python("-m", "torch_tiller", "status", through=second)[0]
+    python("-m", "torch_tiller", "disable", through=second)
+    assert python("-c", GREET, through=first) == ("hello", "")
+
+
+def test_an_enabled_environment_rebuilds_a_damaged_tree(sandbox, python):
+    python("-m", "torch_tiller", "enable")
+    next(sandbox.cache.glob("*/torch/__init__.py")).unlink()
+    assert python("-c", GREET) == ("HELLO", "")
 
 
 def test_an_environment_that_cannot_be_written_to_is_enabled_from_the_user_site(sandbox, python):

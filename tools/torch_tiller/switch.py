@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import site
 import sys
 import sysconfig
@@ -12,11 +13,11 @@ from pathlib import Path
 from .errors import TillerError
 from .tree import Tree, is_tree
 
-# Runs at every start-up, so it imports nothing. It must also outlive this package.
+# Runs at every start-up, so it imports only what site has. It must also outlive this package.
 _HOOK = """\
-import sys
+import os, sys
 class TorchTillerFinder:
-    waiting = sys.prefix == {prefix!r}
+    waiting = os.path.realpath(sys.prefix) == {prefix!r}
     def find_spec(self, name, path=None, target=None):
         if name == "torch" and self.waiting:
             type(self).waiting = False
@@ -27,7 +28,8 @@ class TorchTillerFinder:
                 warnings.warn({removed!r})
             else:
                 activate()
-if not any(type(finder).__name__ == "TorchTillerFinder" for finder in sys.meta_path):
+installed = any(type(finder).__name__ == "TorchTillerFinder" for finder in sys.meta_path)
+if TorchTillerFinder.waiting and not installed:
     sys.meta_path.insert(0, TorchTillerFinder())
 """
 
@@ -41,9 +43,9 @@ def activate() -> None:
         warnings.warn(f"torch-tiller is enabled, but stock torch is used: {error}", stacklevel=1)
 
 
-def _places() -> list[Path]:
+def _places(prefix: str) -> list[Path]:
     """In the user's site directory, which environments share, each has a file of its own."""
-    name = f"torch-tiller-{hashlib.sha256(sys.prefix.encode()).hexdigest()[:8]}.pth"
+    name = f"torch-tiller-{hashlib.sha256(os.fsencode(prefix)).hexdigest()[:8]}.pth"
     directories = [sysconfig.get_path("purelib")]
     if site.ENABLE_USER_SITE:
         directories.append(site.getusersitepackages())
@@ -51,14 +53,17 @@ def _places() -> list[Path]:
 
 
 def enabled_by() -> Path | None:
-    return next((path for path in _places() if path.is_file()), None)
+    # Earlier releases named the file by the prefix as it was spelled.
+    places = [*_places(os.path.realpath(sys.prefix)), *_places(sys.prefix)]
+    return next((path for path in places if path.is_file()), None)
 
 
 def enable() -> Path:
     Tree.for_environment().ensure()
-    for path in _places():
+    prefix = os.path.realpath(sys.prefix)
+    for path in _places(prefix):
         removed = f"torch-tiller was removed while enabled, so stock torch is used. Delete {path}."
-        hook = _HOOK.format(prefix=sys.prefix, removed=removed)
+        hook = _HOOK.format(prefix=prefix, removed=removed)
         staging = path.with_suffix(".tmp")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
