@@ -45,12 +45,26 @@ def export(store: Store, options: argparse.Namespace) -> None:
             f"the results take more than the {results.MAX_BYTES >> 20} MiB that import reads. "
             f"Export one device's with --device, or copy {store.directory} itself."
         )
-    if options.file.is_dir():
-        raise InvalidResults(f"{options.file} is a directory. Name a file, such as tuning.json.")
-    temporary = options.file.with_name(f".{options.file.name}.{os.getpid()}.tmp")
+    _check_replaceable(options.file)
+    target = options.file.resolve()
+    temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     temporary.write_text(text, encoding="utf-8")
-    temporary.replace(options.file)
+    temporary.replace(target)
     print(f"Exported {len(chosen)} results to {options.file}")
+
+
+def _check_replaceable(file: Path) -> None:
+    """Raise unless the file is new, empty or an earlier export."""
+    if file.exists() and not file.is_file():
+        what = "a directory" if file.is_dir() else "not a regular file"
+        raise InvalidResults(f"{file} is {what}. Name a file, such as tuning.json.")
+    if file.exists() and file.stat().st_size:
+        try:
+            results.load(file)
+        except InvalidResults as error:
+            raise InvalidResults(
+                f"{error}. Only an earlier export is overwritten. Name a new file, or delete it."
+            ) from None
 
 
 def import_(store: Store, options: argparse.Namespace) -> None:
