@@ -20,7 +20,7 @@ from .tree import Tree, is_tree, list_trees, remove_tree
 
 def run(arguments: Sequence[str]) -> NoReturn:
     """python ARGS... on the patched torch"""
-    _refuse_isolation(arguments)
+    arguments = _for_python(arguments)
     environment = Tree.for_environment().environment()
     # Python ignores these two, and a process that replaces it would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -28,12 +28,16 @@ def run(arguments: Sequence[str]) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *arguments], environment)
 
 
-def _refuse_isolation(arguments: Sequence[str]) -> None:
+def _for_python(arguments: Sequence[str]) -> Sequence[str]:
+    """Return the interpreter's arguments, or raise if it would not load the tree with them."""
+    if list(arguments[:1]) == ["torchrun"] and not os.path.exists("torchrun"):
+        return ["-m", "torch.distributed.run", *arguments[1:]]
     for flag in _interpreter_flags(arguments):
         if flag in "IE":
             raise TillerError(
                 f"python -{flag} ignores PYTHONPATH, so it would load stock torch. Drop the flag."
             )
+    return arguments
 
 
 def _interpreter_flags(arguments: Sequence[str]) -> str:
@@ -111,24 +115,21 @@ def trees(options: argparse.Namespace) -> None:
 
 
 def explain(options: argparse.Namespace) -> NoReturn:
-    """run a program, and report its regions, partitions and tuning decisions"""
-    import json
-
+    """run a program, and report what its compiles cost and what to change"""
     from . import explain as report
 
-    arguments = options.arguments[options.arguments[:1] == ["--"] :]
-    if not arguments:
+    if not (arguments := options.arguments[options.arguments[:1] == ["--"] :]):
         raise TillerError("explain needs a program, as in: torch-tiller explain serve.py")
-    _refuse_isolation(arguments)
-    for path in filter(None, (options.json, options.html)):
-        path.touch()  # fails now rather than after the run
-    exit_status, records = report.observe(arguments)
-    print(report.as_text(records))
-    if options.json:
-        options.json.write_text(json.dumps(records, indent=2) + "\n")
-    if options.html:
-        options.html.write_text(report.as_page(records), encoding="utf-8")
-    sys.exit(exit_status)
+    sys.exit(report.explain(_for_python(arguments), options.json, options.html))
+
+
+def _mark_program(arguments: list[str]) -> list[str]:
+    """Put ``--`` after explain's own options, or argparse would refuse python's, such as -m."""
+    at = 1
+    while at < len(arguments) and re.match(r"--.|-h$", arguments[at]):
+        at += 1 if "=" in arguments[at] else 2
+    rest = arguments[at:]
+    return [*arguments[:at], "--", *rest] if rest and rest[0] != "--" else arguments
 
 
 def edit(options: argparse.Namespace) -> None:
@@ -199,7 +200,9 @@ def _parser() -> argparse.ArgumentParser:
     explaining = add(explain)
     explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")
     explaining.add_argument("--html", type=Path, metavar="FILE", help="also write one page")
-    explaining.add_argument("arguments", nargs=argparse.REMAINDER, help="SCRIPT and its arguments")
+    explaining.add_argument(
+        "arguments", nargs=argparse.REMAINDER, help="SCRIPT, -m MODULE or torchrun, with arguments"
+    )
     add(export).add_argument("directory", type=Path, help="a new or empty one")
     porting = add(port)
     porting.add_argument(
@@ -218,6 +221,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for command in _FORWARDING:
             if arguments[:1] == [command.__name__]:
                 command(arguments[1:])
+        if arguments[:1] == ["explain"]:
+            arguments = _mark_program(arguments)
         options = _parser().parse_args(arguments)
         options.command(options)
     except (TillerError, OSError) as error:

@@ -1,24 +1,26 @@
-"""Runs a program, and reports the regions, memory plans, partitions and tuning of its compiles."""
+"""The report as one page, which loads nothing and runs no script."""
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from html import escape
-from pathlib import Path
-from typing import Any
 
-from .tree import Tree
+from .findings import Section, summarize
+from .groups import Record, grouped
 
-Record = dict[str, Any]
+# These two mark a file as one that may be overwritten.
+OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><style>'
+TITLE = "<title>Compile decisions</title>"
 
 _STYLE = """
 body { font: 15px/1.4 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
-h2 { font-size: 1rem; margin: 2rem 0 .5rem }
-h2, td { overflow-wrap: anywhere }
+h2 { font-size: 1.2rem; margin: 2rem 0 .5rem }
+h3 { font-size: 1rem; margin: 1.5rem 0 .5rem }
+h3, td, li { overflow-wrap: anywhere }
+li { margin: .6rem 0 }
+li p { margin: .1rem 0 }
+.advice { color: #2166ac }
+.note { color: #555; font-size: .9rem }
 td:has(+ .chart) { width: 25% }
 .chart + td { white-space: nowrap; text-align: right }
 table { border-collapse: collapse; width: 100% }
@@ -35,45 +37,36 @@ svg .limit { stroke: #e08214 }
 """
 
 
-def observe(arguments: Sequence[str]) -> tuple[int, list[Record]]:
-    """The program's exit status, and the records of all its processes."""
-    environment = Tree.for_environment().environment()
-    with tempfile.TemporaryDirectory(prefix="torch-tiller-") as directory:
-        environment["TORCHINDUCTOR_DECISIONS_DIR"] = directory
-        program = subprocess.Popen([sys.executable, *arguments], env=environment)
-        try:
-            program.wait()
-        except KeyboardInterrupt:  # how a server is stopped; the program got the signal too
-            program.wait()
-        files = sorted(Path(directory).glob("*.jsonl"))
-        # What follows the last newline was cut off by a kill.
-        lines = [line for path in files for line in path.read_text().split("\n")[:-1]]
-    status = program.returncode
-    return 128 - status if status < 0 else status, list(map(json.loads, lines))
+def as_page(records: Sequence[Record], seconds: float | None = None) -> str:
+    summary = summarize(records, seconds)
+    parts = [
+        f'{OPENING}{_STYLE}</style>{TITLE}<meta name="viewport" content="width=device-width">',
+        f"<h1>Compile decisions</h1><p>{escape(summary.opening)}</p>",
+    ]
+    for section in summary.sections:
+        parts += _findings(section)
+    if records:
+        parts.append("<h2>Decisions</h2>")
+    for group in grouped(records):
+        parts.append(f"<h3>{escape(group.title)}</h3>")
+        if chart := _CHARTS.get(group.record["kind"]):
+            parts += chart(group.record)
+        if chart is not _tuning:  # whose chart has the details in it
+            rows = (f"<tr>{_cells(line)}</tr>" for line in group.details)
+            parts.append(f"<table>{''.join(rows)}</table>")
+    return "\n".join(parts) + "\n"
 
 
-def as_text(records: Sequence[Record]) -> str:
-    text = "\n".join(record["text"] for record in records)
-    printable = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-    return printable or "Nothing was compiled with a region, a partition or a tuned op."
-
-
-def as_page(records: Sequence[Record]) -> str:
-    parts = [f'<!doctype html><html lang="en"><meta charset="utf-8"><style>{_STYLE}</style>']
-    parts.append("<title>Compile decisions</title><h1>Compile decisions</h1>")
-    for record in records:
-        title = record["text"].partition("\n")[0]
-        parts += [f"<h2>{escape(title)}</h2>", *_SECTIONS[record["kind"]](record)]
-    return "\n".join(parts if records else [*parts, f"<p>{as_text(records)}</p>"]) + "\n"
+def _findings(section: Section) -> Iterator[str]:
+    yield f"<h2>{section.heading}</h2><ol>"
+    for finding in section.findings:
+        yield f"<li><p><b>{escape(finding.cost)}.</b> {escape(finding.cause)}</p>"
+        yield f'<p class="advice">{escape(finding.advice)}</p></li>'
+    yield f'</ol><p class="note">{escape(section.note)}</p>'
 
 
 def _cells(*values: object) -> str:
     return "".join(f"<td>{escape(str(value))}</td>" for value in values)
-
-
-def _region(record: Record) -> Iterator[str]:
-    rows = (f"<tr>{_cells(line.strip())}</tr>" for line in record["text"].split("\n")[1:])
-    yield f"<table>{''.join(rows)}</table>"
 
 
 def _memory(record: Record) -> Iterator[str]:
@@ -90,20 +83,16 @@ def _memory(record: Record) -> Iterator[str]:
         f"<p>Memory after each allocation, from 0 to {top / 2**20:,.1f} MiB. Backward starts at "
         f"the grey line.{' The orange one is the limit.' * (limit <= top)}</p>"
     )
-    yield from _region(record)
 
 
 def _partitions(record: Record) -> Iterator[str]:
-    blocks, rows = [], []
+    blocks = []
     for index, partition in enumerate(record["partitions"]):
         place, nodes = "captured" if partition["captured"] else "outside", int(partition["nodes"])
         title = f"{index}: {place}, {nodes} nodes"
         blocks.append(f'<div class="{place}" style="flex-grow:{nodes}" title="{title}"></div>')
-        for split in partition["splits"]:
-            rows.append(_cells(index, split["op"], split["reason"], split["source"] or ""))
     yield f'<div class="strip">{"".join(blocks)}</div>'
     yield "<p>Blue is captured, and orange runs outside. Width is the number of nodes.</p>"
-    yield f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
 def _tuning(record: Record) -> Iterator[str]:
@@ -118,11 +107,4 @@ def _tuning(record: Record) -> Iterator[str]:
     yield "</table>"
 
 
-_SECTIONS = {
-    "region": _region,
-    "inlined": _region,
-    "traces": _region,
-    "memory": _memory,
-    "partitions": _partitions,
-    "tuning": _tuning,
-}
+_CHARTS = {"memory": _memory, "partitions": _partitions, "tuning": _tuning}

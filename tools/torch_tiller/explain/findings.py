@@ -1,0 +1,239 @@
+"""Picks from the records what costs time, and says what to change.
+
+A cost is only ever a count or a time that a record holds, or a product or difference of those.
+"""
+
+from __future__ import annotations
+
+import re
+import runpy
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..series import SOURCE
+from .groups import Record, counted, grouped, splits_in
+
+_MOST_SHOWN = 4
+_START_UP, _STEP = "Start-up", "Each step"
+_NOTHING = (
+    "Nothing was compiled with a region, a partition or a tuned op. To start sooner, pass "
+    'mode="regional" to torch.compile; to decode faster, mode="regional-autotune".'
+)
+_TIMES = (
+    "Times are the tuner's for one call, multiplied by the places in the graph that make it. "
+    "A place inside a region runs once for each call of the region."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    heading: str
+    topic: tuple[str, ...]  # equal for one problem in several graphs or processes
+    cost: str
+    cause: str
+    advice: str
+    count: float  # of the work that is repeated or lost
+    microseconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    findings: list[Finding]
+    note: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    opening: str
+    sections: list[Section]
+
+
+def summarize(records: Sequence[Record], seconds: float | None) -> Summary:
+    if not records:
+        return Summary(_NOTHING, [])
+    found = [*_recompiles(records)]
+    for group in grouped(records):
+        found += _FINDERS[group.record["kind"]](group.record)
+    costliest: dict[tuple[str, ...], Finding] = {}
+    for finding in sorted(found, key=lambda x: (-x.microseconds, -x.count)):
+        costliest.setdefault(finding.topic, finding)
+    sections = [
+        _section(heading, own)
+        for heading in (_START_UP, _STEP)
+        if (own := [finding for finding in costliest.values() if finding.heading == heading])
+    ]
+    opening = "What to change, by its cost." if found else "These compiles show nothing to change."
+    if seconds is not None:
+        opening += f" The last decision came {seconds:.1f} s after the program started."
+    return Summary(opening, sections)
+
+
+def _section(heading: str, findings: list[Finding]) -> Section:
+    shown, notes = findings[:_MOST_SHOWN], []
+    if len(findings) > len(shown):
+        notes.append(f"The decisions below show {len(findings) - len(shown)} more.")
+    if any(finding.microseconds for finding in shown):
+        notes.append(_TIMES)
+    if len(shown) > 1 and not all(finding.microseconds for finding in shown):
+        notes.append("What was not timed is ordered by its count.")
+    return Section(heading, shown, " ".join(notes))
+
+
+def _recompiles(records: Sequence[Record]) -> Iterator[Finding]:
+    graphs = Counter(
+        (record["name"], record.get("graph"), repr(record.get("settings")), record.get("process"))
+        for record in records
+        if record["kind"] in ("region", "traces")
+    )
+    for (name, *_), count in graphs.items():
+        if count > 1:
+            yield Finding(
+                _START_UP,
+                ("graphs", name),
+                counted(count - 1, "extra graph"),
+                f"The region {name} is in {count} graphs, after recompiles or graph breaks.",
+                "TORCH_LOGS=recompiles,graph_breaks gives the causes. If a size changes, mark it "
+                "with torch._dynamo.mark_dynamic before the first call.",
+                count - 1,
+            )
+
+
+def _traces(record: Record) -> Iterator[Finding]:
+    by_place: dict[tuple[str, str], list[str]] = {}
+    for cause in record.get("causes", ()):
+        by_place.setdefault((cause["source"], cause["advice"]), []).append(cause["cause"])
+    for (source, advice), causes in by_place.items():
+        where = f" at {source}" if source else ""
+        yield Finding(
+            _START_UP,
+            ("traces", record["name"], source, advice),
+            counted(len(causes), "extra trace"),
+            f"The region {record['name']} is traced again, because {causes[0]}{where}.",
+            advice,
+            len(causes),
+        )
+
+
+def _region(record: Record) -> Iterator[Finding]:
+    yield from _traces(record)
+    if differences := record["differences"]:
+        yield Finding(
+            _START_UP,
+            ("bodies", record["name"]),
+            counted(len(differences), "extra body", "extra bodies"),
+            f"The region {record['name']} is compiled {record['bodies']} times for "
+            f"{counted(record['calls'], 'call')}. The second body {differences[0]}.",
+            "Unless the calls are meant to differ, give them the same code and inputs of one "
+            "shape, layout, dtype and requires_grad.",
+            len(differences),
+        )
+
+
+def _inlined(record: Record) -> Iterator[Finding]:
+    # The file imports nothing of torch's, and a record has only the text of its refusal.
+    refusals = runpy.run_path(str(SOURCE / "torch/_higher_order_ops/regions/refusals.py"))
+    fixes = (
+        refusal.fix
+        for refusal in refusals["Refusal"]
+        if re.fullmatch(".*".join(map(re.escape, refusal.cause.split("{}"))), record["cause"], re.S)
+    )
+    yield Finding(
+        _START_UP,
+        ("inlined", record["name"], record["cause"]),
+        "Every call compiled apart",
+        f"The block {record['name']} is inlined, because {record['cause']}.",
+        " ".join(fixes),
+        float("inf"),  # no call shares a trace or a body with another
+    )
+
+
+def _partitions(record: Record) -> Iterator[Finding]:
+    for (where, reason), count in splits_in(record).items():
+        is_asked_for = re.search(r"\brule |cudagraph_unsafe|partition.op|triton.cudagraphs", reason)
+        yield Finding(
+            _STEP,
+            ("split", record["graph"], where, reason),
+            f"{counted(count, 'call')} outside CUDA graphs",
+            f"The {record['graph']} graph is split at {where}: {reason}.",
+            "If it can be captured, drop that rule, tag or setting. If not, "
+            "triton.cudagraph_direct_replay makes splits cheaper in inference."
+            if is_asked_for
+            else "Keep that work on the GPU, with sizes that do not depend on data, or move it "
+            "out of the compiled function.",
+            count,
+        )
+
+
+def _memory(record: Record) -> Iterator[Finding]:
+    budgets = [call["budget"] for call in record.get("calls", ())]
+    count = sum(budget is not None and budget < 1 for budget in budgets)
+    if count or record.get("budget") not in (None, 1):
+        what = f"{count} of {counted(len(budgets), 'region call')}" if count else "The graph"
+        yield Finding(
+            _STEP,
+            ("memory",),
+            f"{what} on a memory budget",
+            f"Backward recomputes activations to stay within {record['limit'] / 2**20:,.1f} MiB.",
+            "Raise memory_limit, or use a smaller batch.",
+            count or 1,
+        )
+
+
+def _tuning(record: Record) -> Iterator[Finding]:
+    name, winner, calls = record["name"], record["winner"], record["calls"]
+    if not calls:
+        return  # it gave way to another match
+    rows, call = record["candidates"], f"{name}({record['arguments']})"
+    times = {row["name"]: row["microseconds"] for row in rows if row["microseconds"] is not None}
+    spent, places = times.get(winner, 0.0) * calls, counted(calls, "place")
+    # What a candidate that was never timed would save is unknown, but it is less than all.
+    cost = f"Up to {spent:,.1f} us in {places}" if spent else f"Not tuned in {places}"
+    others = [row for row in rows if row["name"] != winner and row["name"] != "the op itself"]
+    if others and all(row["verdict"] == "left out" for row in others) and winner == "the op itself":
+        yield Finding(
+            _STEP,
+            ("unsupported", name, others[0]["reason"]),
+            cost,
+            f"{call} matched, but no candidate takes it: {others[0]['reason']}.",
+            "Change what the candidates do not take, or register one that takes it.",
+            calls,
+            spent,
+        )
+    for row in others:
+        if row["verdict"] not in ("passed", "left out"):
+            yield Finding(
+                _STEP,
+                ("dropped", name, row["verdict"]),
+                cost,
+                f"{call} dropped {row['name']} ({row['verdict']}): {row['reason']}.",
+                "Free memory on the device, and run again."
+                if row["verdict"] == "out of memory"
+                else "Correct the candidate or its registration. If it cannot take this call, "
+                "say so with supports=.",
+                calls,
+                spent,
+            )
+    fastest = min(times, key=times.__getitem__, default=winner)
+    if winner == "the op itself" and (lost := spent - times.get(fastest, 0.0) * calls) > 0:
+        yield Finding(
+            _STEP,
+            ("threshold", name),
+            f"{lost:,.1f} us in {places}",
+            f"{call} keeps the op itself, at {times[winner]:,.1f} us, though {fastest} took "
+            f"{times[fastest]:,.1f} us.",
+            "If the registration is yours, lower its min_speedup_threshold.",
+            calls,
+            lost,
+        )
+
+
+_FINDERS = {
+    "region": _region,
+    "inlined": _inlined,
+    "traces": _traces,
+    "memory": _memory,
+    "partitions": _partitions,
+    "tuning": _tuning,
+}
