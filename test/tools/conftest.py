@@ -66,6 +66,7 @@ class Sandbox:
             env={**os.environ, "PYTHONPATH": path, "TORCH_TILLER_CACHE": str(self.cache)}
             | environment,
             cwd=self.root,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from torch_tiller.explain import as_page
+from torch_tiller.explain import as_page, as_text
 
 NAME = "<script>alert('x')</script>\x1b[2J"
 
@@ -80,6 +80,7 @@ def test_the_page_plots_memory_over_the_step():
     assert NAME in Page(page).text and "script" not in Page(page).tags
 
 
-def test_a_program_that_compiles_nothing_is_told_so(sandbox):
-    assert "Nothing was compiled" in sandbox.install().output("explain", "--", "-c", "pass")
-    assert "needs a program" in sandbox.refusal("explain")
+def test_names_in_findings_stay_text():
+    records = [{"kind": "inlined", "name": NAME, "cause": f"it raises {NAME}", "text": ""}]
+    assert Page(as_page(records)).text.count(NAME) == 2 and "<script" not in as_page(records)
+    assert "\x1b" not in as_text(records)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import re
 import runpy
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..series import SOURCE
-from .groups import Record, counted, grouped, splits_in
+from .groups import THE_OP, Record, counted, grouped, splits_in
 
 _MOST_SHOWN = 4
 _START_UP, _STEP = "Start-up", "Each step"
@@ -53,7 +54,7 @@ class Summary:
 def summarize(records: Sequence[Record], seconds: float | None) -> Summary:
     if not records:
         return Summary(_NOTHING, [])
-    found = [*_recompiles(records)]
+    found = [*_recompiles(records), *_bodies(records)]
     for group in grouped(records):
         found += _FINDERS[group.record["kind"]](group.record)
     costliest: dict[tuple[str, ...], Finding] = {}
@@ -116,19 +117,34 @@ def _traces(record: Record) -> Iterator[Finding]:
         )
 
 
-def _region(record: Record) -> Iterator[Finding]:
-    yield from _traces(record)
-    if differences := record["differences"]:
-        yield Finding(
-            _START_UP,
-            ("bodies", record["name"]),
-            counted(len(differences), "extra body", "extra bodies"),
-            f"The region {record['name']} is compiled {record['bodies']} times for "
-            f"{counted(record['calls'], 'call')}. The second body {differences[0]}.",
-            "Unless the calls are meant to differ, give them the same code and inputs of one "
-            "shape, layout, dtype and requires_grad.",
-            len(differences),
-        )
+def _bodies(records: Sequence[Record]) -> Iterator[Finding]:
+    """Find regions with several bodies. A memory limit needs one for each budget that it gives."""
+    planned: Counter[str] = Counter()
+    for record in records:
+        if record["kind"] == "memory":
+            budgets = {(call["name"], call["budget"]) for call in record.get("calls", ())}
+            planned |= Counter(name for name, _ in budgets)
+    for record in records:
+        if record["kind"] != "region":
+            continue
+        name, bodies = record["name"], record["bodies"]
+        needed = max(planned[name], 1)
+        if bodies > needed:
+            yield Finding(
+                _START_UP,
+                ("bodies", name),
+                counted(bodies - needed, "extra body", "extra bodies"),
+                f"The region {name} is compiled {bodies} times for "
+                f"{counted(record['calls'], 'call')}. "
+                + (
+                    f"The memory limit needs only {needed}."
+                    if needed > 1
+                    else f"The second body {record['differences'][0]}."
+                ),
+                "Unless the calls are meant to differ, give them the same code and inputs of one "
+                "shape, layout, dtype and requires_grad.",
+                bodies - needed,
+            )
 
 
 def _inlined(record: Record) -> Iterator[Finding]:
@@ -181,26 +197,29 @@ def _memory(record: Record) -> Iterator[Finding]:
         )
 
 
+def _unsupported(record: Record) -> Iterator[Finding]:
+    if calls := record["calls"]:
+        yield Finding(
+            _STEP,
+            ("unsupported", record["name"], record["reason"]),
+            f"Not tuned in {counted(calls, 'place')}",
+            f"No candidate of {record['name']} applies: {record['reason']}.",
+            "Change what the candidates do not take, or register one that takes it.",
+            calls,
+        )
+
+
 def _tuning(record: Record) -> Iterator[Finding]:
     name, winner, calls = record["name"], record["winner"], record["calls"]
     if not calls:
         return  # it gave way to another match
-    rows, call = record["candidates"], f"{name}({record['arguments']})"
+    rows = record["candidates"]
+    call = f"{name}({textwrap.shorten(record['arguments'], 80, placeholder=' ...')})"
     times = {row["name"]: row["microseconds"] for row in rows if row["microseconds"] is not None}
     spent, places = times.get(winner, 0.0) * calls, counted(calls, "place")
     # What a candidate that was never timed would save is unknown, but it is less than all.
     cost = f"Up to {spent:,.1f} us in {places}" if spent else f"Not tuned in {places}"
-    others = [row for row in rows if row["name"] != winner and row["name"] != "the op itself"]
-    if others and all(row["verdict"] == "left out" for row in others) and winner == "the op itself":
-        yield Finding(
-            _STEP,
-            ("unsupported", name, others[0]["reason"]),
-            cost,
-            f"{call} matched, but no candidate takes it: {others[0]['reason']}.",
-            "Change what the candidates do not take, or register one that takes it.",
-            calls,
-            spent,
-        )
+    others = [row for row in rows if row["name"] not in (winner, THE_OP)]
     for row in others:
         if row["verdict"] not in ("passed", "left out"):
             yield Finding(
@@ -216,7 +235,7 @@ def _tuning(record: Record) -> Iterator[Finding]:
                 spent,
             )
     fastest = min(times, key=times.__getitem__, default=winner)
-    if winner == "the op itself" and (lost := spent - times.get(fastest, 0.0) * calls) > 0:
+    if winner == THE_OP and (lost := spent - times.get(fastest, 0.0) * calls) > 0:
         yield Finding(
             _STEP,
             ("threshold", name),
@@ -230,7 +249,8 @@ def _tuning(record: Record) -> Iterator[Finding]:
 
 
 _FINDERS = {
-    "region": _region,
+    "region": _traces,
+    "unsupported": _unsupported,
     "inlined": _inlined,
     "traces": _traces,
     "memory": _memory,

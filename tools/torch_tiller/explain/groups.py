@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 Record = dict[str, Any]
+
+THE_OP = "the op itself"
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -50,12 +52,37 @@ def splits_in(record: Record) -> Counter[tuple[str, str]]:
 
 def grouped(records: Iterable[Record]) -> list[Group]:
     groups: dict[Hashable, Group] = {}
-    for record in records:
+    for record in _join_unsupported(records):
         groups.setdefault(_key(record), Group(record)).counts[record.get("process", 0)] += 1
     return list(groups.values())
 
 
+def _join_unsupported(records: Iterable[Record]) -> Iterator[Record]:
+    """Make one record of the calls that an op's candidates all leave out for one reason."""
+    joined: dict[tuple[int, str, str], dict[str, int]] = {}
+    for record in records:
+        others = [row for row in record.get("candidates", ()) if row["name"] != THE_OP]
+        if others and all(row["verdict"] == "left out" for row in others):
+            reason = "; ".join(dict.fromkeys(row["reason"] for row in others))
+            key = record.get("process", 0), record["name"], reason
+            joined.setdefault(key, {})[record["arguments"]] = record["calls"]
+        else:
+            yield record
+    for (process, name, reason), calls in joined.items():
+        lines = [f"calls {count}: {arguments}" for arguments, count in calls.items()]
+        yield {
+            "kind": "unsupported",
+            "process": process,
+            "name": name,
+            "reason": reason,
+            "calls": sum(calls.values()),
+            "text": "\n".join([f"{name} is not tuned: {reason}", *lines]),
+        }
+
+
 def _key(record: Record) -> Hashable:
+    if record["kind"] == "partitions":  # a recompile at another size has other numbers of nodes
+        return record["text"].partition("\n")[0], *splits_in(record).items()
     if record["kind"] != "tuning":
         return record["text"]
     # Each rank measures times of its own, or finds those of another in the store.
