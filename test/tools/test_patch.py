@@ -1,3 +1,4 @@
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -6,9 +7,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from torch_tiller.cutting import cut
 from torch_tiller.errors import DamagedPatch, PatchDoesNotApply
 from torch_tiller.git import Repository
 from torch_tiller.patch import END, Patch, split_lines
+from torch_tiller.storage import render
 
 PATH = "torch/module.py"
 # Few distinct lines, so that context repeats; and some that look like a patch's own syntax.
@@ -38,12 +41,13 @@ def changes(draw):
     return before, after, elsewhere
 
 
-def diff(before, after):
+def diff(before, after, context=2):
     with tempfile.TemporaryDirectory() as root:
         for side, content in (("a", before), ("b", after)):
             Path(root, side, PATH).parent.mkdir(parents=True)
             Path(root, side, PATH).write_bytes(content)
-        command = ["git", "diff", "--no-index", "--no-prefix", "-U2", f"a/{PATH}", f"b/{PATH}"]
+        command = ["git", "diff", "--no-index", "--no-prefix", f"-U{context}"]
+        command += [f"a/{PATH}", f"b/{PATH}"]
         return b"Subject\n\n" + subprocess.run(command, cwd=root, capture_output=True).stdout + END
 
 
@@ -76,9 +80,9 @@ def test_applying_gives_what_git_apply_gives(change):
 @given(changes(), st.data())
 def test_a_truncated_patch_is_refused(change, data):
     text = diff(*change[:2])
-    cut = data.draw(st.integers(0, len(text) - len(END)))
+    length = data.draw(st.integers(0, len(text) - len(END)))
     with pytest.raises(DamagedPatch, match=r"test\.patch is damaged"):
-        Patch.parse("test.patch", text[:cut])
+        Patch.parse("test.patch", text[:length])
 
 
 @settings(max_examples=200)
@@ -97,3 +101,56 @@ def test_a_patch_with_a_lost_repeated_or_garbled_line_is_refused(change, damage,
 def test_a_patch_cannot_reach_outside_torch(path):
     with pytest.raises(DamagedPatch, match="under torch/"):
         Patch.parse("test.patch", diff(b"a\n", b"b\n").replace(PATH.encode(), path))
+
+
+def in_hunks(before, after, known=()):
+    (whole,) = Patch.parse("test.patch", diff(before, after, 1000)).files[PATH]
+    return cut(whole, known)
+
+
+@settings(max_examples=100)
+@given(changes())
+def test_git_applies_the_hunks_that_we_cut(change):
+    before, after, _ = change
+    text = render({"1.0": Patch("test.patch", "Subject", {PATH: in_hunks(before, after)})})
+    assert git_apply(text, before) == after
+
+
+@settings(max_examples=150)
+@given(changes(), st.data())
+def test_each_release_reads_its_own_change_from_the_shared_file(change, data):
+    before, after, elsewhere = change
+    start, end = (b"".join(data.draw(lines)) for _ in range(2))
+    pairs = [(before, after), (start + before, start + after), (elsewhere, end), (end, after)]
+    pairs = [pair for pair in data.draw(st.permutations(pairs * 2)) if pair[0] != pair[1]]
+    versions, known = {}, []
+    for number, (old, new) in enumerate(pairs, 7):
+        known += (hunks := in_hunks(old, new, known))
+        versions[f"2.{number}.0"] = Patch("test.patch", f"Subject {len(hunks)}", {PATH: hunks})
+    text = render(versions)
+    assert len(re.findall(rb"(?m)^@@ -", text)) == len(set(known))
+    read = {release: Patch.parse("test.patch", text, release) for release in versions}
+    for (release, patch), (old, new) in zip(read.items(), pairs, strict=True):
+        assert patch.message == versions[release].message
+        assert not patch.is_ambiguous({PATH: old}.get)
+        assert patch.apply({PATH: old}.get) == {PATH: new}
+    assert render(read) == text
+
+
+def test_only_the_hunk_that_fits_in_two_places_is_widened():
+    def source(first, second):
+        distinct = [f"line {n}\n" for n in range(20)]
+        distinct[10] = first
+        return "".join(
+            [*distinct, "a\nb\nc\nd\ne\n", "x\ny\n", f"a\nb\n{second}d\ne\nz\n"]
+        ).encode()
+
+    hunks = in_hunks(source("one\n", "c\n"), source("two\n", "C\n"))
+    assert [len(hunk.old) for hunk in hunks] == [5, 7]
+
+
+@pytest.mark.parametrize("label", ["1.0 to 2.0", "1.0-", "2.0-1.0", "1.0,", "1.0++", "3.0+"])
+def test_a_label_that_is_mistyped_or_leaves_a_release_nothing_is_refused(label):
+    text = diff(b"a\n", b"b\n").replace(b" @@\n", f" @@ {label}\n".encode())
+    with pytest.raises(DamagedPatch, match=r"expected (releases, as in|a hunk for torch 1\.0)"):
+        Patch.parse("test.patch", text, "1.0")

@@ -7,7 +7,7 @@ def upgrade(sandbox, source):
 
 def test_a_hunk_that_only_moved_is_shared_with_the_new_release(sandbox):
     upgrade(sandbox, 'greeting = "hello"\nanswer = 42\nadded = 1\n').output("port")
-    assert (sandbox.checkout / "patches/9.2.0/series").read_text() == "../9.1.0/greet.patch\n"
+    assert (sandbox.checkout / "patches/9.2.0/series").read_text() == "../greet.patch\n"
     assert sandbox.greeting() == "HELLO"
     assert "has a series already" in sandbox.refusal("port")
 

@@ -147,8 +147,8 @@ def refresh(options: argparse.Namespace) -> None:
     from . import editing
 
     base = Base.find()
-    names = editing.refresh(base, options.directory or editing.default_directory(base))
-    print(f"Wrote the {len(names)} patches of torch {base.release}.")
+    directory = options.directory or editing.default_directory(base)
+    print(*editing.refresh(base, directory, options.all), sep="\n")
 
 
 def port(options: argparse.Namespace) -> None:
@@ -208,7 +208,12 @@ def _parser() -> argparse.ArgumentParser:
     porting.add_argument(
         "--from", dest="source", metavar="RELEASE", help="default: the release before this one"
     )
-    for maintaining in (add(edit), add(refresh), porting):
+    porting.set_defaults(all=False)
+    opening, refreshing = add(edit), add(refresh)
+    refreshing.add_argument(
+        "--all", action="store_true", help="repeat changes to a hook's lines on the other releases"
+    )
+    for maintaining in (opening, refreshing, porting):
         maintaining.add_argument(
             "directory", nargs="?", type=Path, help="default: .tiller/RELEASE in the checkout"
         )

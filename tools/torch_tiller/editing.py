@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 
+from . import storage
+from .amending import Amendment, HookDiffers
 from .base import Base
-from .errors import PatchDoesNotApply, TillerError
+from .cutting import cut
+from .errors import TillerError
 from .git import Repository
 from .patch import END, Patch
-from .series import IN_CHECKOUT, SOURCE, Series, release_order, releases
+from .series import IN_CHECKOUT, SOURCE, Series, releases
 
 _NAME_TRAILER = re.compile(r"^Patch-Name: *(.*?) *$", re.MULTILINE)
 
@@ -24,7 +25,8 @@ def default_directory(base: Base) -> Path:
 
 def edit(base: Base, directory: Path) -> None:
     series = Series.load(base.release)
-    series.changes(base)  # refuses an altered base or a damaged patch before anything is written
+    # Refuses an altered base or a damaged patch before anything is written.
+    series.changes(base, may_guess=True)
     repository = open_base(base, directory)
     for patch in series.patches():
         commit_patch(repository, patch, patch.apply(repository.read))
@@ -34,8 +36,11 @@ def commit_patch(repository: Repository, patch: Patch, files: dict[str, bytes]) 
     repository.commit(files, f"{patch.message}\n\nPatch-Name: {patch.name}")
 
 
-def refresh(base: Base, directory: Path) -> list[str]:
-    """Rewrites the base's series from the commits, and returns the patches' names."""
+def refresh(base: Base, directory: Path, for_all: bool = False) -> list[str]:
+    """Rewrite the base's series from the commits, and return a report's lines.
+
+    With ``for_all``, the other releases get the same changes to the hooks that they have too.
+    """
     _require_checkout()
     repository = Repository(directory)
     if not (directory / ".git").is_dir():
@@ -50,19 +55,43 @@ def refresh(base: Base, directory: Path) -> list[str]:
             f"{directory} has uncommitted changes or an unfinished rebase. Finish that first."
         )
 
-    everything = {release: Series.load(release).texts for release in releases()}
-    texts: dict[str, bytes] = {}
+    everything = {release: Series.load(release).patches() for release in releases()}
+    commits: dict[str, Patch] = {}
     for commit in repository.text("rev-list", "--reverse", "base..HEAD").split():
         patch = _as_patch(repository, commit)
-        if patch.name in texts:
+        if patch.name in commits:
             raise TillerError(f"two commits are named {patch.name}. Change one's Patch-Name line.")
-        known = [other[patch.name] for other in everything.values() if patch.name in other]
-        texts[patch.name] = next(
-            (text for text in known if _is_equivalent(text, patch, repository, commit)), patch.text
-        )
-    everything[base.release] = texts
-    _write_all({release: everything[release] for release in sorted(everything, key=release_order)})
-    return list(texts)
+        commits[patch.name] = patch
+    report = [f"Wrote the {len(commits)} patches of torch {base.release}."]
+    if for_all:
+        report += _amend_others(everything, base, list(commits.values()))
+    stored = [patch for series in everything.values() for patch in series]
+    storage.write(everything | {base.release: [_in_hunks(p, stored) for p in commits.values()]})
+    return report
+
+
+def _amend_others(everything: dict[str, list[Patch]], base: Base, new: list[Patch]) -> list[str]:
+    amendment = Amendment.between(everything.get(base.release, []), new, base.read_unaltered)
+    report = []
+    for release, series in everything.items():
+        if release == base.release:
+            continue
+        try:
+            everything[release] = amendment.apply(series)
+        except HookDiffers as cause:
+            report.append(f"Left torch {release} as it was: {cause}.")
+        if everything[release] != series:
+            report.append(f"Amended torch {release}. Delete its old commits before you edit it.")
+    return report
+
+
+def _in_hunks(patch: Patch, stored: Sequence[Patch]) -> Patch:
+    versions = [other for other in stored if other.name == patch.name]
+    files = {
+        path: cut(whole, dict.fromkeys(h for other in versions for h in other.files.get(path, ())))
+        for path, (whole,) in patch.files.items()
+    }
+    return Patch(patch.name, patch.message, files)
 
 
 def _require_checkout() -> None:
@@ -95,6 +124,7 @@ def open_base(base: Base, directory: Path) -> Repository:
 
 
 def _as_patch(repository: Repository, commit: str) -> Patch:
+    """Return the commit with one hunk for each file, whose context is all of that file."""
     message = repository.text("log", "-1", "--format=%B", commit)
     subject = message.partition("\n")[0]
     if subject.startswith(("fixup!", "squash!", "amend!")):
@@ -108,47 +138,6 @@ def _as_patch(repository: Repository, commit: str) -> Patch:
     trailer = _NAME_TRAILER.search(message)
     stem = trailer[1].removesuffix(".patch") if trailer else subject
     name = "-".join(re.findall(r"[a-z0-9]+", stem.lower())) + ".patch"
-    heading, before = _NAME_TRAILER.sub("", message).strip().encode(), _before(repository, commit)
-
-    def with_context(lines: int) -> Patch:
-        diff = repository.run("diff", f"--unified={lines}", *change)
-        if not diff:
-            raise TillerError(f"'{subject}' changes nothing. Port its hunks, or drop the commit.")
-        # Blob ids and function headings differ between releases that can share the patch.
-        diff = re.sub(rb"(?m)^index \S+ \d+\n", b"", diff)
-        diff = re.sub(rb"(?m)^(@@ [^@]+ @@).*$", rb"\1", diff)
-        return Patch.parse(name, heading + b"\n\n" + diff + END)
-
-    return next(p for p in map(with_context, itertools.count(2)) if not p.is_ambiguous(before))
-
-
-def _before(repository: Repository, commit: str) -> Callable[[str], bytes]:
-    return functools.cache(lambda path: repository.run("show", f"{commit}^:{path}"))
-
-
-def _is_equivalent(text: bytes, patch: Patch, repository: Repository, commit: str) -> bool:
-    other = Patch.parse(patch.name, text)
-    if other.message != patch.message or other.files.keys() != patch.files.keys():
-        return False
-    before = _before(repository, commit)
-    try:
-        return not other.is_ambiguous(before) and other.apply(before) == patch.apply(before)
-    except PatchDoesNotApply:
-        return False
-
-
-def _write_all(everything: dict[str, dict[str, bytes]]) -> None:
-    """Stores each distinct patch once, with the first release that uses it."""
-    root = SOURCE / "patches"
-    homes: dict[tuple[str, bytes], Path] = {}
-    for release, texts in everything.items():
-        (root / release).mkdir(exist_ok=True)
-        entries = []
-        for name, text in texts.items():
-            home = homes.setdefault((name, text), root / release / name)
-            home.write_bytes(text)
-            shared = home.parent.name != release
-            entries.append(f"../{home.parent.name}/{name}\n" if shared else f"{name}\n")
-        (root / release / "series").write_text("".join(entries))
-    for stale in set(root.glob("*/*.patch")) - set(homes.values()):
-        stale.unlink()
+    if not (diff := repository.run("diff", "--unified=1000000", *change)):
+        raise TillerError(f"'{subject}' changes nothing. Port its hunks, or drop the commit.")
+    return Patch(name, _NAME_TRAILER.sub("", message).strip(), Patch.parse(name, diff + END).files)

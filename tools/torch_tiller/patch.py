@@ -1,6 +1,8 @@
 """Reads and applies the unified diffs that git writes, so that users need no git.
 
-As with ``git apply``, a hunk may have moved, but every one of its lines must match.
+As with ``git apply``, a hunk may have moved, but every one of its lines must match. One
+file serves several releases: a hunk's header may end with those that it is for, and a line
+``@@ RELEASES`` starts their own message. What has no such label is for all.
 """
 
 from __future__ import annotations
@@ -8,14 +10,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from .errors import DamagedPatch, PatchDoesNotApply
+from .release_ranges import covers
 
 # git's signature separator. Requiring it exposes a file that was cut between two hunks.
 END = b"-- \n"
 
 _FILE = re.compile(rb"diff --git a/(\S+) b/\1\n")
-_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@.*\n")
+_HUNK = re.compile(rb"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@(.*)\n")
 
 
 def split_lines(data: bytes) -> list[bytes]:
@@ -23,25 +27,59 @@ def split_lines(data: bytes) -> list[bytes]:
     return re.findall(rb"[^\n]*\n|[^\n]+", data)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hunk:
+    """Hunks that differ only in their line numbers are equal, since every release has its own."""
+
     old_start: int
     new_start: int
-    old: list[bytes]
-    new: list[bytes]
-    ends_file: bool
+    lines: tuple[bytes, ...]  # each starts with a space, a minus or a plus
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Hunk):
+            return NotImplemented
+        return (self.lines, self.starts_file) == (other.lines, other.starts_file)
+
+    def __hash__(self) -> int:
+        return hash(self.lines)
+
+    @cached_property
+    def old(self) -> list[bytes]:
+        return [line[1:] for line in self.lines if line[:1] != b"+"]
+
+    @cached_property
+    def new(self) -> list[bytes]:
+        return [line[1:] for line in self.lines if line[:1] != b"-"]
+
+    @property
+    def starts_file(self) -> bool:
+        return self.old_start <= 1
+
+    def matches(self, lines: Sequence[bytes | None]) -> list[int]:
+        """Return the index of each place in the file where the hunk fits."""
+        old, ends_file = self.old, self.lines[-1][:1] != b" "
+        last = len(lines) - len(old)
+        return [
+            at
+            for at in range(last + 1)
+            if (not old or lines[at] == old[0])
+            and lines[at : at + len(old)] == old
+            and (at == 0 or not self.starts_file)
+            and (at == last or not ends_file)
+        ]
 
 
 @dataclass(frozen=True)
 class Patch:
+    """A patch as one release has it."""
+
     name: str
-    text: bytes
     message: str
     files: dict[str, list[Hunk]]
 
     @staticmethod
-    def parse(name: str, text: bytes) -> Patch:
-        return _Parser(name, text).patch()
+    def parse(name: str, text: bytes, release: str = "") -> Patch:
+        return _Parser(name, text, release).patch()
 
     def apply(self, read: Callable[[str], bytes]) -> dict[str, bytes]:
         """The new content of each file that this patch changes."""
@@ -51,7 +89,7 @@ class Patch:
         """Whether a hunk fits in two places. Line numbers then decide, and releases move those."""
         for path, hunks in self.files.items():
             lines = split_lines(read(path))
-            if any(len(_matches(hunk, lines)) > 1 for hunk in hunks):
+            if any(len(hunk.matches(lines)) > 1 for hunk in hunks):
                 return True
         return False
 
@@ -72,24 +110,12 @@ class Patch:
 def _locate(hunk: Hunk, lines: list[bytes | None]) -> int | None:
     """The match nearest to the hunk's line number; the later one of two equally near."""
     expected = hunk.new_start - 1
-    return min(_matches(hunk, lines), key=lambda at: (abs(at - expected), -at), default=None)
-
-
-def _matches(hunk: Hunk, lines: Sequence[bytes | None]) -> list[int]:
-    last = len(lines) - len(hunk.old)
-    return [
-        at
-        for at in range(last + 1)
-        if (not hunk.old or lines[at] == hunk.old[0])
-        and lines[at : at + len(hunk.old)] == hunk.old
-        and (at == 0 or hunk.old_start > 1)
-        and (at == last or not hunk.ends_file)
-    ]
+    return min(hunk.matches(lines), key=lambda at: (abs(at - expected), -at), default=None)
 
 
 class _Parser:
-    def __init__(self, name: str, text: bytes) -> None:
-        self.name, self.text = name, text
+    def __init__(self, name: str, text: bytes, release: str) -> None:
+        self.name, self.release = name, release
         self.lines, self.at = split_lines(text), 0
 
     def peek(self) -> bytes:
@@ -106,21 +132,38 @@ class _Parser:
             f"{expected}. Restore it from version control, or reinstall torch-tiller."
         )
 
+    def is_wanted(self, label: bytes) -> bool:
+        try:
+            return covers(label.decode(), self.release)
+        except ValueError:
+            raise self.damaged("releases, as in '2.11.0-2.13.0, 2.16.0+'") from None
+
     def patch(self) -> Patch:
-        message = b""
-        while self.peek() and not self.peek().startswith((b"diff --git ", b"--- a/", b"@@ -")):
-            message += self.take()
+        message = self.message()
         files: dict[str, list[Hunk]] = {}
         while not files or self.peek().startswith(b"diff "):
             path = self.file_header()
             if path in files:
                 raise self.damaged(f"one diff of {path}")
-            files[path] = [self.hunk()]
+            hunks = [self.hunk()]
             while self.peek().startswith(b"@@"):
-                files[path].append(self.hunk())
+                hunks.append(self.hunk())
+            files[path] = [hunk for hunk in hunks if hunk]
         if b"".join(self.lines[self.at :]).rstrip() != END.rstrip():
             raise self.damaged("a hunk, a file or the closing '-- ' line")
-        return Patch(self.name, self.text, message.decode(errors="replace").strip(), files)
+        if not any(files.values()):
+            raise self.damaged(f"a hunk for torch {self.release}, whose series lists it")
+        return Patch(self.name, message, {path: hunks for path, hunks in files.items() if hunks})
+
+    def message(self) -> str:
+        message, is_wanted = b"", True
+        while self.peek() and not self.peek().startswith((b"diff --git ", b"--- a/", b"@@ -")):
+            line = self.take()
+            if re.match(rb"@@ \d", line):
+                is_wanted = self.is_wanted(line[3:])
+            elif is_wanted:
+                message += line
+        return message.decode(errors="replace").strip()
 
     def file_header(self) -> str:
         header = _FILE.fullmatch(self.take())
@@ -136,15 +179,16 @@ class _Parser:
             raise self.damaged("a path under torch/")
         return path
 
-    def hunk(self) -> Hunk:
+    def hunk(self) -> Hunk | None:
+        """Read a hunk, and return it unless it is for other releases."""
         header = _HUNK.fullmatch(self.take())
         if header is None:
             raise self.damaged("'@@ -LINE,COUNT +LINE,COUNT @@'")
-        old_count, new_count = int(header[2] or 1), int(header[4] or 1)
-        old: list[bytes] = []
-        new: list[bytes] = []
-        mark = b""
-        while len(old) < old_count or len(new) < new_count:
+        # git may put a function's heading after the numbers. That never starts with a digit.
+        is_wanted = not header[5].strip()[:1].isdigit() or self.is_wanted(header[5])
+        old_left, new_left = int(header[2] or 1), int(header[4] or 1)
+        lines = []
+        while old_left > 0 or new_left > 0:
             line = self.take()
             # Editors strip the space that marks an empty context line.
             mark, body = (b" ", line) if line == b"\n" else (line[:1], line[1:])
@@ -153,10 +197,9 @@ class _Parser:
             if self.peek().startswith(b"\\ "):
                 self.take()
                 body = body[:-1]
-            if mark != b"+":
-                old.append(body)
-            if mark != b"-":
-                new.append(body)
-        if (len(old), len(new)) != (old_count, new_count) or old == new:
+            lines.append(mark + body)
+            old_left, new_left = old_left - (mark != b"+"), new_left - (mark != b"-")
+        hunk = Hunk(int(header[1]), int(header[3]), tuple(lines))
+        if old_left or new_left or hunk.old == hunk.new:
             raise self.damaged("the lines that the hunk's header counts")
-        return Hunk(int(header[1]), int(header[3]), old, new, ends_file=mark != b" ")
+        return hunk if is_wanted else None

@@ -16,7 +16,8 @@ from .base import Base
 from .errors import PatchDoesNotApply, TillerError
 from .git import Repository
 from .patch import Hunk, Patch, split_lines
-from .series import Series, release_order, releases
+from .release_ranges import release_order
+from .series import Series, releases
 
 
 @dataclass(frozen=True)

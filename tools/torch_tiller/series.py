@@ -10,6 +10,7 @@ from pathlib import Path
 from .base import Base
 from .errors import DamagedPatch, PatchDoesNotApply, UnsupportedBase
 from .patch import Patch
+from .release_ranges import release_order
 
 _PACKAGE = Path(__file__).resolve().parent
 IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
@@ -17,22 +18,31 @@ IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
 SOURCE = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "data"
 
 
-def release_order(release: str) -> list[int]:
-    return [int(part) for part in release.split(".") if part.isdigit()]
-
-
 def releases() -> list[str]:
     found = (series.parent.name for series in SOURCE.glob("patches/*/series"))
     return sorted(found, key=release_order)
 
 
-def apply_all(patches: Iterable[Patch], read: Callable[[str], bytes]) -> dict[str, bytes]:
+def listed_files(release: str) -> list[Path]:
+    directory = SOURCE / "patches" / release
+    listing = (directory / "series").read_text(encoding="utf-8-sig").splitlines()
+    return [directory / entry for line in listing if (entry := line.partition("#")[0].strip())]
+
+
+def apply_all(
+    patches: Iterable[Patch], read: Callable[[str], bytes], may_guess: bool = False
+) -> dict[str, bytes]:
     changed: dict[str, bytes] = {}
 
     def current(path: str) -> bytes:
         return changed[path] if path in changed else read(path)
 
     for patch in patches:
+        if not may_guess and patch.is_ambiguous(current):
+            raise DamagedPatch(
+                f"a hunk of {patch.name} fits in two places. Check its place with "
+                "torch-tiller edit; torch-tiller refresh then gives it more context."
+            )
         changed |= patch.apply(current)
     return changed
 
@@ -52,10 +62,8 @@ class Series:
                 f"torch {release} is not supported; the series has {', '.join(supported)}. "
                 f"Install one with: pip install torch=={supported[-1]}"
             )
-        listing = (directory / "series").read_text(encoding="utf-8-sig").splitlines()
-        entries = [entry for line in listing if (entry := line.partition("#")[0].strip())]
         try:
-            texts = {Path(entry).name: (directory / entry).read_bytes() for entry in entries}
+            texts = {path.name: path.read_bytes() for path in listed_files(release)}
         except OSError as error:
             raise DamagedPatch(
                 f"{directory / 'series'} lists {error.filename}, which cannot be read. "
@@ -66,7 +74,7 @@ class Series:
         return Series(release, texts, files)
 
     def patches(self) -> list[Patch]:
-        return [Patch.parse(name, text) for name, text in self.texts.items()]
+        return [Patch.parse(name, text, self.release) for name, text in self.texts.items()]
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -74,11 +82,11 @@ class Series:
             digest.update(f"{name}\0{len(content)}\0".encode() + content)
         return digest.hexdigest()
 
-    def changes(self, base: Base) -> dict[str, bytes]:
-        """Every file that differs from the base."""
+    def changes(self, base: Base, may_guess: bool = False) -> dict[str, bytes]:
+        """Every file that differs from the base. A guess places a hunk by its line number."""
         for path in self.files.keys() & base.recorded_hashes.keys():
             base.read_unaltered(path)  # replacing it would silently drop the user's edit
         try:
-            return apply_all(self.patches(), base.read_unaltered) | self.files
+            return apply_all(self.patches(), base.read_unaltered, may_guess) | self.files
         except PatchDoesNotApply as error:
             raise base.altered(str(error)) from None
