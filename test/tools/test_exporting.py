@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from torch_tiller import exporting, series
@@ -19,6 +22,21 @@ def test_git_am_makes_the_patched_tree_with_its_tests(sandbox):
     assert checkout.read("test/core/test_ours.py").startswith(b'# Owner(s): ["module: core"]')
     message = checkout.text("log", "-1", "--format=%B")
     assert message.startswith("Greet loudly") and "pytest test/core/test_ours.py" in message
+
+
+@pytest.mark.slow
+def test_an_exported_test_runs_as_a_script_and_reports_a_failure(sandbox):
+    tests = "def test_right():\n    assert True\n\n\ndef test_wrong():\n    assert False\n"
+    sandbox.write(sandbox.checkout, {"patches/features": FEATURES, "test/core/test_ours.py": tests})
+    sandbox.install().output("export", "commits")
+    Repository(sandbox.site).run("apply", *map(str, sandbox.root.glob("commits/*")))
+    # run_tests passes this option, which the conftest.py of a PyTorch checkout defines.
+    option = "def pytest_addoption(parser):\n    parser.addoption('--use-main-module', nargs='?')\n"
+    sandbox.write(sandbox.site, {"test/conftest.py": option})
+    done = subprocess.run(
+        [sys.executable, "core/test_ours.py"], cwd=sandbox.site / "test", capture_output=True
+    )
+    assert done.returncode == 1 and b"1 failed, 1 passed" in done.stdout, done.stderr
 
 
 def test_nothing_is_left_out_or_overwritten(sandbox):

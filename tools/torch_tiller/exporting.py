@@ -15,6 +15,16 @@ from .series import SOURCE, Series, apply_all
 
 # The label that PyTorch's linter wants at the top of a test file, by its directory.
 _OWNERS = {"higher_order_ops": "higher order operators"}
+_MAIN = b"""
+
+if __name__ == "__main__":
+    import sys
+
+    from torch.testing._internal.common_utils import run_tests
+
+    sys.argv.append("--use-pytest")  # unittest would find none of these tests
+    run_tests()
+"""
 
 
 @dataclass(frozen=True)
@@ -56,10 +66,8 @@ def features(series: Series) -> Iterator[Feature]:
 
 def _test_file(path: str) -> bytes:
     area = Path(path).parent.name
-    return (
-        f'# Owner(s): ["module: {_OWNERS.get(area, area)}"]\n'.encode()
-        + (SOURCE / path).read_bytes()
-    )
+    owner = f'# Owner(s): ["module: {_OWNERS.get(area, area)}"]\n'
+    return owner.encode() + (SOURCE / path).read_bytes() + _MAIN
 
 
 def export(base: Base, directory: Path) -> list[str]:
