@@ -289,7 +289,7 @@ def test_every_process_looks_for_the_same_stored_results(device, dtype, tmp_path
         import runpy, torch
         from torch._inductor.op_tuning.tuner import Tuner
         test, choose = runpy.run_path({__file__!r}), Tuner.choose
-        Tuner.choose = lambda self, point: print(self._question(point)) or choose(self, point)
+        Tuner.choose = lambda self, point: print(self._key(point)) or choose(self, point)
         torch._inductor.config.test_configs.force_custom_op_decomposition = True
         torch.set_grad_enabled(False)
         model = test["make_model"]("qwen3", "{device}", {dtype}, **test["FAMILIES"]["qwen3"][0])

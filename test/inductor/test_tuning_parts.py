@@ -23,7 +23,7 @@ from torch._inductor.op_tuning.contest import Contest, Outcome
 from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
 from torch._inductor.op_tuning.launch_configs import device_milliseconds
 from torch._inductor.op_tuning.ranks import Ranks
-from torch._inductor.op_tuning.results import Question, Result
+from torch._inductor.op_tuning.results import Result, TuningKey
 from torch._inductor.op_tuning.store import Store, device_name, versions
 from torch._inductor.op_tuning.timing import race
 from torch.testing._internal.compile_controls import (
@@ -110,10 +110,8 @@ def test_long_tuning_shows_progress_on_a_terminal(monkeypatch, is_terminal):
 
 def result(n=0, winner="a", device=None):
     device = device or device_name(torch.device("cpu"))
-    question = Question(
-        "lib::op", f"x=float32[{n}]", "launch and run", device, versions("cpu"), "c"
-    )
-    return Result(question, winner, tuple(Outcome(name, "passed", None, 0.0, 1.5) for name in "ab"))
+    key = TuningKey("lib::op", f"x=float32[{n}]", "launch and run", device, versions("cpu"), "c")
+    return Result(key, winner, tuple(Outcome(name, "passed", None, 0.0, 1.5) for name in "ab"))
 
 
 @pytest.fixture
@@ -132,7 +130,7 @@ def tuning(monkeypatch, capsys):
 
 def test_the_first_writers_result_stands(store):
     assert store.add(result(winner="a")) == store.add(result(winner="b")) == result(winner="a")
-    assert store.get(result().question) == result() and store.get(result(1).question) is None
+    assert store.get(result().key) == result() and store.get(result(1).key) is None
 
 
 def write_forever(store, start):
@@ -146,7 +144,7 @@ def test_parallel_writers_that_are_killed_leave_only_whole_results(store):
     writers = [context.Process(target=write_forever, args=(store, n % 2 * 10**6)) for n in range(4)]
     for writer in writers:
         writer.start()
-    while not (store.get(result(100).question) and store.get(result(10**6 + 100).question)):
+    while not (store.get(result(100).key) and store.get(result(10**6 + 100).key)):
         time.sleep(0.01)
     for writer in writers:
         os.kill(writer.pid, signal.SIGKILL)
@@ -171,8 +169,8 @@ def test_a_damaged_entry_is_reported_and_replaced(store, damage):
     (path,) = store.directory.glob("*.json")
     path.write_text(damage(path.read_text()))
     with pytest.warns(TuningWarning, match=f"damaged tuning result.*{path.name}"):
-        assert store.get(result().question) is None
-    assert store.add(result(winner="b")) == store.get(result().question) == result(winner="b")
+        assert store.get(result().key) is None
+    assert store.add(result(winner="b")) == store.get(result().key) == result(winner="b")
 
 
 def test_a_store_that_cannot_be_written_only_warns(tmp_path):
@@ -210,7 +208,7 @@ def test_format_version_1_opens(tmp_path):
             {"name": "a", "verdict": "passed", "reason": null, "error": 0, "microseconds": 2.5}]}]}
     """)
     (found,) = results.load(tmp_path / "v1.json")
-    assert (found.question.device, found.winner) == ("a GPU", "a")
+    assert (found.key.device, found.winner) == ("a GPU", "a")
     assert found.candidates == (Outcome("a", "passed", None, 0, 2.5),)
 
 

@@ -37,9 +37,9 @@ def controls_hash() -> str:
     rules = sorted(_custom_should_partition_fns.items(), key=lambda entry: str(entry[0]))
     names = {*map(_name, ops)}
     winners = [
-        (result.question.key, result.winner)
+        (result.key.digest, result.winner)
         for result in (Store.current().all() if ops or registered() else ())
-        if result.question.op in names or result.question.op.startswith("pattern::")
+        if result.key.op in names or result.key.op.startswith("pattern::")
     ]
     try:
         functions = fingerprint((rules, ops, registered()))

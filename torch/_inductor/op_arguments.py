@@ -3,11 +3,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch._library.utils import fill_defaults
 from torch._ops import OpOverload
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by its name in the schema, with defaults filled in."""
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
-    values = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+    """Return every argument by its name in the schema, with defaults filled in."""
+    positional, keywords = fill_defaults(op._schema, args, kwargs)
+    names = (argument.name for argument in op._schema.arguments)
+    # fill_defaults overlooks a positional argument that was given by name.
+    values = {**dict(zip(names, positional, strict=False)), **keywords, **kwargs}
     return {k: list(v) if isinstance(v, (list, tuple)) else v for k, v in values.items()}

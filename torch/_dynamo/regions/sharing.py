@@ -19,6 +19,7 @@ from torch._higher_order_ops.regions.graphs import (
 )
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import retarget
+from torch._higher_order_ops.regions.tensor_metadata import subclass_metadata
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -76,25 +77,11 @@ def _context(body: GraphModule) -> object:
 
 def _details(node: Node) -> object:
     if node.op == "placeholder":
-        return _subclass_metadata(value_of(node))
+        return subclass_metadata(value_of(node))
     leaves, structure = pytree.tree_flatten((node.args, node.kwargs))
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     numbers = [repr(leaf) for leaf in leaves if isinstance(leaf, (int, float, complex))]
     return structure, numbers, node.meta.get("custom")
-
-
-def _subclass_metadata(value: object) -> object:
-    if is_traceable_wrapper_subclass(value):
-        names, context = value.__tensor_flatten__()
-        inner = [_inner_metadata(getattr(value, name)) for name in names]
-        return type(value), names, repr(context), inner
-    return isinstance(value, torch.Tensor)
-
-
-def _inner_metadata(value: object) -> object:
-    if not isinstance(value, torch.Tensor):  # such as a DTensor's mesh
-        return getattr(value, "real_obj", value)
-    return _subclass_metadata(value), value.dtype, str(value.shape), str(value.stride())
 
 
 class SharedBodies:

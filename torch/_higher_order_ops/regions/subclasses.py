@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transfor
 from ..utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
 from .functional import run_with_writes_last, with_node_meta
 from .info import inherit_info
+from .tensor_metadata import subclass_metadata
 
 Rebuild = Callable[[Iterator[Any]], list[Any]]
 
@@ -84,22 +85,10 @@ def tangents_key(subgraph: object, tangents: Sequence[torch.Tensor]) -> int:
 
     It is a number, because what a subclass says about itself need not be hashable.
     """
-    metadata, seen = [*map(_subclass_metadata, tangents)], _metadata_seen.setdefault(subgraph, [])
+    metadata, seen = [*map(subclass_metadata, tangents)], _metadata_seen.setdefault(subgraph, [])
     if metadata not in seen:
         seen.append(metadata)
     return seen.index(metadata)
-
-
-def _subclass_metadata(value: object) -> object:
-    if not is_traceable_wrapper_subclass(value):
-        return None
-    names, context = value.__tensor_flatten__()
-    inner = [x for x in (getattr(value, name) for name in names) if torch.is_tensor(x)]
-    layouts = [
-        (x.dtype, str((x.shape, x.stride(), x.storage_offset())), _subclass_metadata(x))
-        for x in inner
-    ]
-    return type(value), names, context, layouts
 
 
 def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., GraphModule]:

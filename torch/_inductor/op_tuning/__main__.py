@@ -26,16 +26,16 @@ def _devices() -> dict[str, str]:
 def show(store: Store, options: argparse.Namespace) -> None:
     stored = store.all()
     for result in stored:
-        question = result.question
-        title = f"{question.op}({question.arguments})"
-        where = f"{question.timing} on {question.device}; {question.versions}"
+        key = result.key
+        title = f"{key.op}({key.arguments})"
+        where = f"{key.timing} on {key.device}; {key.versions}"
         rows = decisions.candidate_rows([vars(row) for row in result.candidates], result.winner)
         print("\n  ".join([title, where, *rows]))
     print(f"{len(stored)} results in {store.directory}")
 
 
 def export(store: Store, options: argparse.Namespace) -> None:
-    chosen = [result for result in store.all() if options.device in result.question.device]
+    chosen = [result for result in store.all() if options.device in result.key.device]
     if not chosen:
         raise InvalidResults(
             f"{store.directory} has no results to export. Run your program once to tune it."
@@ -69,8 +69,8 @@ def _check_replaceable(file: Path) -> None:
 
 def import_(store: Store, options: argparse.Namespace) -> None:
     imported, devices = results.load(options.file), _devices()
-    foreign = sorted({result.question.device for result in imported} - devices.keys())
-    if foreign and all(result.question.device in foreign for result in imported):
+    foreign = sorted({result.key.device for result in imported} - devices.keys())
+    if foreign and all(result.key.device in foreign for result in imported):
         raise InvalidResults(
             f"{options.file} was tuned on {' and '.join(foreign)}, but this machine has "
             f"{' and '.join(devices)}. Tune on this kind of device. Nothing was imported."
@@ -78,10 +78,10 @@ def import_(store: Store, options: argparse.Namespace) -> None:
     changed = store.merge(imported)
     print(f"Imported {len(imported)} results, {changed} of them new, into {store.directory}")
     unused = {
-        result.question.versions
+        result.key.versions
         for result in imported
-        if result.question.device in devices
-        and result.question.versions != versions(devices[result.question.device])
+        if result.key.device in devices
+        and result.key.versions != versions(devices[result.key.device])
     }
     for other in sorted(unused):
         print(f"Those from {other} are kept, but only used with those versions.", file=sys.stderr)

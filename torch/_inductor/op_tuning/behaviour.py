@@ -65,7 +65,7 @@ class _Winner:
     def holds(self) -> bool:
         """A store that lacks the result gets it, unless it was cleared since."""
         store = Store.current()
-        if (stored := store.get(self.result.question)) is None:
+        if (stored := store.get(self.result.key)) is None:
             if store.revision() not in ("", self.revision):
                 return False
             stored = store.add(self.result, quietly=True)
@@ -73,4 +73,4 @@ class _Winner:
 
 
 def note_winner(result: Result) -> None:
-    premises.note(result.question, _Winner(result, Store.current().revision()))
+    premises.note(result.key, _Winner(result, Store.current().revision()))

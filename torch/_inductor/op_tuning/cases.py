@@ -12,8 +12,9 @@ from torch._library.utils import is_builtin
 from torch.fx import GraphModule, Node
 
 from ..op_arguments import bind
+from ..utils import clone_preserve_strides
 from .call import Call, tensors_in
-from .inputs import Floats, copy_with_layout
+from .inputs import Floats
 from .integer_ranges import is_integer
 from .real_inputs import real_inputs
 from .sizes import Point, other_points
@@ -111,7 +112,7 @@ def _with_reals(inputs: list[Any], reals: Mapping[int, torch.Tensor]) -> list[An
         made = inputs[position]
         if made.stride() == real.stride():
             # A trial copies what the op says it writes to. Small tensors are not worth a risk.
-            inputs[position] = real if real.nbytes > 1 << 20 else copy_with_layout(real)
+            inputs[position] = real if real.nbytes > 1 << 20 else clone_preserve_strides(real)
         elif 0 not in made.stride():
             made.copy_(real)
     return inputs

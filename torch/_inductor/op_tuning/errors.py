@@ -3,6 +3,7 @@ from __future__ import annotations
 import warnings
 
 import torch
+from torch._higher_order_ops.regions.refusals import first_line
 
 
 class TuningWarning(UserWarning):
@@ -34,7 +35,7 @@ class Rejected(Exception):
             return exception
         if isinstance(exception, (torch.OutOfMemoryError, MemoryError)):
             verdict = "out of memory"
-        summary = next(iter(str(exception).strip().splitlines()), "")[:300].rstrip(".")
+        summary = first_line(exception)[:300].rstrip(".")
         return Rejected(verdict, f"{type(exception).__name__}: {summary}")
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch._library.fake_class_registry import FakeScriptObject
+from torch._prims_common import compute_required_storage_length
 
 from .call import Call
 from .opaque import real_copy
@@ -79,7 +80,7 @@ def make_value(
     if not isinstance(fake, torch.Tensor):
         return real_copy(fake) if isinstance(fake, FakeScriptObject) else resolve(fake)
     shape, strides = list(map(resolve, fake.shape)), list(map(resolve, fake.stride()))
-    length = _storage_length(shape, strides)
+    length = compute_required_storage_length(shape, strides, 0)
     if fake.dtype == torch.bool:
         storage = torch.rand(length, device=fake.device) < 0.5
     elif fake.is_floating_point() or fake.is_complex():
@@ -93,17 +94,6 @@ def make_value(
         # Distinct where they can be: a scatter to repeated indices has no one right answer.
         storage = torch.randperm(max(length, span.stop), device=fake.device)[:length] % span.stop
     return storage.to(fake.dtype).as_strided(shape, strides)
-
-
-def copy_with_layout(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.as_strided([_storage_length(tensor.shape, tensor.stride())], [1])
-    return flat.clone().as_strided(tensor.shape, tensor.stride())
-
-
-def _storage_length(shape: Sequence[int], strides: Sequence[int]) -> int:
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _generated(name: str, template: torch.Tensor, generate: InputGenerator) -> torch.Tensor:

@@ -20,12 +20,12 @@ from .. import compat, config
 from ..codecache import PyCodeCache
 from ..lowering import user_lowerings
 from ..op_arguments import bind
-from ..utils import convert_to_symint
+from ..utils import clone_preserve_strides, convert_to_symint
 from ..virtualized import V
 from . import launch_configs
 from .call import Call, symbols_in, tensors_in
 from .candidates import THE_OP
-from .inputs import Resolve, copy_with_layout, make_value
+from .inputs import Resolve, make_value
 from .marks import CHOSEN
 from .timing import Run
 from .tracing import Implementation
@@ -219,7 +219,7 @@ def cold_turns(values: list[Any], stored: list[Any], device: torch.device) -> li
     total = sum(x.untyped_storage().nbytes() for x in large)
     copies = min(math.ceil(3 * cache_bytes / total), _MAX_TURNS) - 1
     return [values] + [
-        [copy_with_layout(x) if any(x is y for y in large) else x for x in values]
+        [clone_preserve_strides(x) if any(x is y for y in large) else x for x in values]
         for _ in range(copies)
     ]
 

@@ -21,8 +21,8 @@ MAX_NESTING = 16
 
 
 @dataclass(frozen=True)
-class Question:
-    """All that a result depends on."""
+class TuningKey:
+    """Holds all that a tuning result depends on."""
 
     op: str
     arguments: str
@@ -32,13 +32,13 @@ class Question:
     content: str  # a digest of the op's code, the traced candidates and the options
 
     @property
-    def key(self) -> str:
+    def digest(self) -> str:
         return hashlib.sha256(json.dumps(dataclasses.astuple(self)).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class Result:
-    question: Question
+    key: TuningKey
     winner: str
     candidates: tuple[Outcome, ...]
 
@@ -46,8 +46,8 @@ class Result:
 def dumps(results: Iterable[Result]) -> str:
     entries = [
         {
-            "key": result.question.key,
-            **vars(result.question),
+            "key": result.key.digest,
+            **vars(result.key),
             "winner": result.winner,
             "candidates": [vars(outcome) for outcome in result.candidates],
         }
@@ -107,7 +107,7 @@ def _field(entry: object, name: str, *kinds: type) -> Any:
 
 
 def _result(entry: object) -> Result:
-    question = Question(*(_field(entry, f.name, str) for f in dataclasses.fields(Question)))
+    key = TuningKey(*(_field(entry, f.name, str) for f in dataclasses.fields(TuningKey)))
     candidates = tuple(
         Outcome(
             _field(row, "name", str),
@@ -119,10 +119,8 @@ def _result(entry: object) -> Result:
         for row in _field(entry, "candidates", list)
     )
     winner = _field(entry, "winner", str)
-    if _field(entry, "key", str) != question.key:
-        raise InvalidResults(f"the result for {question.op} does not match its key")
+    if _field(entry, "key", str) != key.digest:
+        raise InvalidResults(f"the result for {key.op} does not match its key")
     if not any(row.name == winner and row.verdict == PASSED for row in candidates):
-        raise InvalidResults(
-            f"the winner for {question.op}, {winner!r}, is no candidate that passed"
-        )
-    return Result(question, winner, candidates)
+        raise InvalidResults(f"the winner for {key.op}, {winner!r}, is no candidate that passed")
+    return Result(key, winner, candidates)

@@ -17,10 +17,11 @@ from pathlib import Path
 import torch
 from torch.utils._triton import has_triton_package
 
+from ..codecache import write_atomic
 from ..runtime.cache_dir_utils import cache_dir
 from . import results
 from .errors import InvalidResults, warn
-from .results import Question, Result
+from .results import Result, TuningKey
 
 _TIMED_AT = re.compile(r"~(\d+)(?=, n\d+~|$)")
 
@@ -56,53 +57,53 @@ class Store:
         chosen = os.environ.get("TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR")
         return Store(Path(chosen) if chosen else Path(cache_dir(), "custom_op_tuning"))
 
-    def get(self, question: Question, report: bool = True) -> Result | None:
-        return self._read(self._path(question), report)
+    def get(self, key: TuningKey, report: bool = True) -> Result | None:
+        return self._read(self._path(key), report)
 
-    def nearest(self, question: Question) -> Result | None:
+    def nearest(self, key: TuningKey) -> Result | None:
         """Return the result for this call that was timed at the most similar dynamic sizes."""
 
-        def split(asked: Question) -> tuple[Question, list[float]]:
+        def split(asked: TuningKey) -> tuple[TuningKey, list[float]]:
             sizes = [math.log2(int(n)) for n in _TIMED_AT.findall(asked.arguments)]
             return replace(asked, arguments=_TIMED_AT.sub("", asked.arguments)), sizes
 
-        call, sizes = split(question)
-        found = [r for r in (self.all() if sizes else ()) if split(r.question)[0] == call]
-        return min(found, key=lambda r: math.dist(sizes, split(r.question)[1]), default=None)
+        call, sizes = split(key)
+        found = [r for r in (self.all() if sizes else ()) if split(r.key)[0] == call]
+        return min(found, key=lambda r: math.dist(sizes, split(r.key)[1]), default=None)
 
     def all(self) -> list[Result]:
         found = filter(None, map(self._read, self.directory.glob("*.json")))
-        return sorted(found, key=lambda result: tuple(vars(result.question).values()))
+        return sorted(found, key=lambda result: tuple(vars(result.key).values()))
 
     def add(self, result: Result, replace: bool = False, quietly: bool = False) -> Result:
         """Returns the stored result. The first writer's stands, so all processes use one winner."""
-        path = self._path(result.question)
+        path = self._path(result.key)
         try:
             try:
-                self._write(path, results.dumps([result]), replace)
+                (_write if replace else _write_if_absent)(path, results.dumps([result]))
             except FileExistsError:
                 if earlier := self._read(path, report=False):
                     return earlier
-                self._write(path, results.dumps([result]), replace=True)
+                _write(path, results.dumps([result]))
         except OSError as error:
             if quietly:
                 return result
             warn(
-                f"The tuning result for {result.question.op} cannot be saved: {error}. "
+                f"The tuning result for {result.key.op} cannot be saved: {error}. "
                 "Set TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR to a writable directory."
             )
         return result
 
     def merge(self, imported: Sequence[Result]) -> int:
         """Stores results over those that are there, and says how many were new or different."""
-        changed = [result for result in imported if self.get(result.question) != result]
+        changed = [result for result in imported if self.get(result.key) != result]
         for result in changed:
-            self._write(self._path(result.question), results.dumps([result]), replace=True)
+            _write(self._path(result.key), results.dumps([result]))
         return len(changed)
 
     def clear(self) -> int:
         paths = list(self.directory.glob("[0-9a-f]" * 32 + ".json"))
-        self._write(self.directory / "revision", uuid.uuid4().hex, replace=True)
+        _write(self.directory / "revision", uuid.uuid4().hex)
         for path in paths:
             path.unlink(missing_ok=True)
         return len(paths)
@@ -114,13 +115,13 @@ class Store:
         except OSError:
             return ""
 
-    def _path(self, question: Question) -> Path:
-        return self.directory / f"{question.key}.json"
+    def _path(self, key: TuningKey) -> Path:
+        return self.directory / f"{key.digest}.json"
 
     def _read(self, path: Path, report: bool = True) -> Result | None:
         try:
             found = results.load(path)
-            if [result.question.key for result in found] != [path.stem]:
+            if [result.key.digest for result in found] != [path.stem]:
                 raise InvalidResults(f"{path}: it does not hold the result that it is named for")
             return found[0]
         except (FileNotFoundError, NotADirectoryError):
@@ -130,19 +131,22 @@ class Store:
                 warn(f"Ignoring a damaged tuning result, whose call must be tuned again. {error}")
             return None
 
-    def _write(self, path: Path, text: str, replace: bool) -> None:
-        """A reader sees the whole file or none, even if this process is killed."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            temporary.write_text(text, encoding="utf-8")
-            if not replace:
-                try:
-                    return os.link(temporary, path)
-                except FileExistsError:
-                    raise
-                except OSError:
-                    pass  # a file system without hard links, where the last writer wins
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
+
+def _write(path: Path, text: str) -> None:
+    """Replace the file. A reader sees all of it or none, even if this process is killed."""
+    write_atomic(str(path), text, make_dirs=True, encode_utf_8=True)
+
+
+def _write_if_absent(path: Path, text: str) -> None:
+    """Create the file as atomically, or raise ``FileExistsError``."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        _write(draft, text)
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:  # a file system without hard links, where the last writer wins
+        _write(path, text)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from ..utils import clone_preserve_strides
 from .call import Call
 from .checking import pieces
-from .inputs import copy_with_layout
 from .ranks import group_of
 
 aten = torch.ops.aten
@@ -50,7 +50,7 @@ class _Evaluator(Interpreter):
             return self.written.setdefault(self.mutated[node.all_input_nodes[0]], value)
         value = super().run_node(node)
         if node in self.mutated and not self.is_functional:
-            value = self.written[self.mutated[node]] = copy_with_layout(value)
+            value = self.written[self.mutated[node]] = clone_preserve_strides(value)
         if getattr(node.target, "overloadpacket", None) in _UNINITIALIZED:
             # Recycled memory may still hold the previous candidate's right answer.
             value.fill_(math.nan if value.is_floating_point() else 1)
@@ -103,7 +103,7 @@ class Trial:
         def shaken(x: Any) -> Any:
             if not (torch.is_tensor(x) and x.is_floating_point() and x.dtype.itemsize > 1):
                 return x
-            copy = copy_with_layout(x)
+            copy = clone_preserve_strides(x)
             flat = copy.as_strided([copy.untyped_storage().nbytes() // x.dtype.itemsize], [1])
             flat.mul_(torch.empty_like(flat).uniform_(1 - 2 * step, 1 + 2 * step))
             return copy

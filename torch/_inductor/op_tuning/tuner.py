@@ -32,7 +32,7 @@ from .integer_ranges import integer_ranges, is_integer
 from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
 from .ranks import ALONE, Ranks, group_of, has_peers
-from .results import Question, Result
+from .results import Result, TuningKey
 from .sizes import Point
 from .store import Store, device_name, versions
 from .tracing import Implementation, op_fingerprint
@@ -70,36 +70,36 @@ class Tuner:
         if self.ranks != ALONE:
             # A rank that found the graph in its cache would leave the others waiting to tune.
             premises.note_unverifiable(f"{self.registration.name} is tuned in step across ranks")
-        question, store = self._question(point), Store.current()
+        key, store = self._key(point), Store.current()
         if config.deterministic and not config.custom_op_tuning_stored_only:
-            result = self._stand_in(point)._tune(question, point, is_timed=False)
+            result = self._stand_in(point)._tune(key, point, is_timed=False)
             return Choice(self._implementation(result.winner), _UNTIMED, result.candidates)
-        if stored := self._recall(question, point):
+        if stored := self._recall(key, point):
             behaviour.note_winner(stored)
             return self._choice(stored, "stored")
         if config.custom_op_tuning_stored_only:
             raise ResultNotStored(
-                f"No stored result for {question.op}({question.arguments}), timed by "
-                f"{question.timing} on {question.device} with {question.versions} and these "
+                f"No stored result for {key.op}({key.arguments}), timed by "
+                f"{key.timing} on {key.device} with {key.versions} and these "
                 f"candidates, in {store.directory}. Tune it and import the results, or turn "
                 "custom_op_tuning_stored_only off."
             )
         # The ranks agree on the new result, which an older one on some of them must not undo.
-        replaces = self.ranks != ALONE or store.get(question, report=False) is not None
-        result = self._stand_in(point)._tune(question, point)
+        replaces = self.ranks != ALONE or store.get(key, report=False) is not None
+        result = self._stand_in(point)._tune(key, point)
         if not any(outcome.verdict == "out of memory" for outcome in result.candidates):
             result = store.add(result, replace=replaces)  # memory may be there the next time
             behaviour.note_winner(result)
         return self._choice(result, "tuned")
 
-    def _recall(self, question: Question, point: Point) -> Result | None:
-        store, keys = Store.current(), (question, self._question(point, as_in_version_1=True))
+    def _recall(self, key: TuningKey, point: Point) -> Result | None:
+        store, keys = Store.current(), (key, self._key(point, as_in_version_1=True))
         ways = [store.get, *([store.nearest] if config.custom_op_tuning_stored_only else [])]
         stored = next(filter(None, (find(key) for find in ways for key in keys)), None)
         if stored and not isinstance(self.traced.get(stored.winner), Implementation):
             stored = None
         # Unless its key shows what the op computes, the op may have changed since.
-        is_sure = stored and self._own_digest and stored.question.content == question.content
+        is_sure = stored and self._own_digest and stored.key.content == key.content
         answers = self.ranks.gather((stored and stored.winner, bool(is_sure)))
         if stored is None or len({winner for winner, _ in answers}) > 1:
             return None
@@ -221,7 +221,7 @@ class Tuner:
         graphs = {name: self._implementation(name).gm for name in [*contest.remaining, THE_OP]}
         return Examination(self.call, graphs, self.registration.accuracy, contest, self._body)
 
-    def _tune(self, question: Question, point: Point, is_timed: bool = True) -> Result:
+    def _tune(self, key: TuningKey, point: Point, is_timed: bool = True) -> Result:
         to_check = self._cases(point)
         with self._sandbox():
             contest = self._contest(list(self.traced))
@@ -230,11 +230,11 @@ class Tuner:
                 try:
                     main = self._check(contest, to_check)
                 except Rejected as cause:
-                    return self._untuned(question, cause)
+                    return self._untuned(key, cause)
                 if is_timed and contest.remaining != [THE_OP]:
                     inputs = main.make_inputs()
                     self._race(contest, generated, inputs, around.values(inputs, point))
-                return self._conclude(question, contest)
+                return self._conclude(key, contest)
 
     def _generate(self, contest: Contest) -> tuple[Neighbourhood, dict[str, Probe]]:
         if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
@@ -303,7 +303,7 @@ class Tuner:
         asked = self.registration.benchmark_with_cudagraphs
         return timing.replay_sampler(run, compat.stock_replay_timer() if asked else None, period)
 
-    def _conclude(self, question: Question, contest: Contest) -> Result:
+    def _conclude(self, key: TuningKey, contest: Contest) -> Result:
         name = self.registration.name
         dropped = [
             f"{candidate} ({rejected.verdict}): {rejected.reason}"
@@ -314,13 +314,13 @@ class Tuner:
         if winner is None and not self.registration.include_fallback:
             raise NoValidCandidate(f"No valid choices for {name}. " + "; ".join(dropped))
         for text in dropped:
-            warn(f"{name}({question.arguments}) drops {text}.")
+            warn(f"{name}({key.arguments}) drops {text}.")
         if winner is None:
             winner = THE_OP
             del contest.rejected[THE_OP]
-        return Result(question, winner, tuple(contest.outcomes()))
+        return Result(key, winner, tuple(contest.outcomes()))
 
-    def _untuned(self, question: Question, cause: Rejected) -> Result:
+    def _untuned(self, key: TuningKey, cause: Rejected) -> Result:
         hint = "" if cause.verdict == "random" else ". Give it valid inputs with input_gen_fns"
         message = f"{self.registration.name} cannot be tuned: {cause.reason}{hint}."
         if not self.registration.include_fallback:
@@ -329,7 +329,7 @@ class Tuner:
         untried = [
             Outcome(c.name, cause.verdict, "the op cannot be tuned") for c in self.candidates
         ]
-        return Result(question, THE_OP, (*untried, Outcome(THE_OP, PASSED, cause.reason)))
+        return Result(key, THE_OP, (*untried, Outcome(THE_OP, PASSED, cause.reason)))
 
     def _forced(self, decomposition: bool) -> Choice:
         usable = [t for t in self.traced.values() if isinstance(t, Implementation)]
@@ -337,10 +337,10 @@ class Tuner:
         return Choice(chosen, "forced by test_configs", [Outcome(chosen.name, PASSED)])
 
     def _choice(self, result: Result, how: str) -> Choice:
-        basis = f"{how}, timed by {result.question.timing}"
+        basis = f"{how}, timed by {result.key.timing}"
         return Choice(self._implementation(result.winner), basis, result.candidates)
 
-    def _question(self, point: Point, as_in_version_1: bool = False) -> Question:
+    def _key(self, point: Point, as_in_version_1: bool = False) -> TuningKey:
         registration, device = self.registration, self.call.device
         options = (
             *vars(registration.accuracy).values(),
@@ -362,7 +362,7 @@ class Tuner:
         )
         if not as_in_version_1:
             content += behaviour.code_digest(self.call), self._own_digest
-        return Question(
+        return TuningKey(
             op=self.call.op.name(),
             arguments=point.describe(self.call),
             timing="CUDA-graph replay" if self.replayed else "launch and run",
