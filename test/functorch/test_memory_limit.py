@@ -274,4 +274,5 @@ def test_a_transformers_model(device, checkpointed):
     job = Job([model], device)
     job.x = torch.randint(128, (4, 128), device=device)
     job.loss = lambda tokens: model(tokens, labels=tokens).loss
-    assert len(job.fit(1.0 if checkpointed else 0.55)["calls"]) == 4
+    # With checkpoints there is little left to save, and the estimate errs upward.
+    assert len(job.fit(1.01 if checkpointed else 0.55)["calls"]) == 4

@@ -275,12 +275,12 @@ def test_tuning_keeps_every_candidate_and_the_error_stays_low_for_100_tokens(bat
 
 @gpu
 def test_a_sliding_cache_is_recorded_once():
-    from torch._inductor.cudagraph_trees import get_manager
+    from torch._inductor.cudagraph_partition.recording import Recording
 
     model = make_model("gemma3_text", "cuda", torch.bfloat16, sliding_window=64, **GROUPED)
-    check_decoding(model, batch=1, steps=20, length=100)
-    assert counters["stats"]["unique_graphs"] == 1
-    assert get_manager(0).new_graph_id().id == 1
+    with mock.patch.object(Recording, "record", autospec=True, side_effect=Recording.record) as spy:
+        check_decoding(model, batch=1, steps=20, length=100)
+    assert counters["stats"]["unique_graphs"] == spy.call_count == 1
 
 
 @wherever_kernels_run

@@ -1,6 +1,7 @@
 """What ``hoist_from_regions`` moves to the caller, and how counters stay out of CUDA graphs."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -146,7 +147,8 @@ def test_no_partition_takes_a_counter(starts):
 
 @gpu
 def test_a_counter_causes_no_new_recording():
-    from torch._inductor.cudagraph_trees import get_manager
+    from torch._inductor.cudagraph_partition.recording import Recording
 
-    run_steps("cuda")
-    assert get_manager(0).new_graph_id().id == 1 and not counters["inductor"]["cudagraph_skips"]
+    with mock.patch.object(Recording, "record", autospec=True, side_effect=Recording.record) as spy:
+        run_steps("cuda")
+    assert spy.call_count == 1 and not counters["inductor"]["cudagraph_skips"]
