@@ -5,10 +5,12 @@ Arguments name the benchmarks to rerun; ``plots`` alone only redraws.
 
 from __future__ import annotations
 
+import operator
 import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/performance.md"
@@ -26,9 +28,31 @@ def write(name: str, tables: str) -> None:
     PAGE.write_text(SECTION.sub(fill, PAGE.read_text()))
 
 
+def tables_of(name: str) -> list[list[list[str]]]:
+    """Return the cells of each table, with its header as the first row."""
+    blocks = [text for text in sections()[name].strip().split("\n\n") if text.startswith("|")]
+    tables = [[line for line in text.splitlines() if "| --- |" not in line] for text in blocks]
+    return [[[cell.strip() for cell in line[1:-1].split("|")] for line in own] for own in tables]
+
+
 def rows_of(name: str) -> list[list[str]]:
-    lines = [line for line in sections()[name].splitlines() if line.startswith("|")]
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines[2:]]
+    return tables_of(name)[0][1:]
+
+
+def draw_training(figure: Any, tables: list[list[list[str]]]) -> None:
+    for index, (header, *rows) in enumerate(tables, 1):
+        axes = figure.add_subplot(1, len(tables), index)
+        ours = sorted({(float(row[4]), float(row[5])) for row in rows})
+        axes.plot(*zip(*ours, strict=True), "o-", label="ours, by memory_limit")
+        curves: dict[str, list[tuple[float, float]]] = {}
+        for way, peak, milliseconds, *_ in filter(operator.itemgetter(0), rows):
+            is_budget = way.startswith(("budget", "whole model"))
+            label = "activation_memory_budget" if is_budget else way
+            curves.setdefault(label, []).append((float(peak), float(milliseconds)))
+        for label, points in curves.items():
+            axes.plot(*zip(*sorted(points), strict=True), "s--", label=f"stock, {label}")
+        axes.set(title=header[0], xlabel="peak above the start, GiB", ylabel="device time, ms")
+    axes.legend(fontsize=7)
 
 
 def draw() -> None:
@@ -57,8 +81,13 @@ def draw() -> None:
     axes.invert_yaxis()
     axes.legend()
 
+    figures = {"memory": memory, "compile-time": depth}
+    if limited := [table for table in tables_of("training") if table[-1][3] != "none"]:
+        figures["training"] = Figure((9, 4.2), layout="constrained")
+        draw_training(figures["training"], limited)
+
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
-        for name, figure in {"memory": memory, "compile-time": depth}.items():
+        for name, figure in figures.items():
             figure.savefig(PAGE.with_name(f"{name}.svg"), metadata={"Date": None})
 
 
