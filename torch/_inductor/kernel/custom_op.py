@@ -52,7 +52,7 @@ def register_custom_op_autotuning(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> None:
-    """Makes Inductor replace each call of an op with its fastest correct candidate.
+    """Make Inductor replace each call of an op with its fastest correct candidate.
 
     Registering an op again replaces its candidates, for graphs compiled from then on.
 
@@ -122,7 +122,7 @@ def register_pattern_autotuning(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> PatternHandle:
-    """Makes Inductor tune all code that computes what ``pattern`` does, as if it were an op.
+    """Make Inductor tune all code that computes what ``pattern`` does, like an op.
 
     The matched code always competes. The other arguments are those of
     :func:`register_custom_op_autotuning`.
@@ -197,7 +197,7 @@ def autotune_custom_op(
     *,
     return_choice: bool = compat.ALWAYS_RETURNS_CHOICE,
 ) -> Any:
-    """Tunes and inlines one call, from inside a lowering.
+    """Tune and inline one call, from inside a lowering.
 
     Args:
         name: for logs and tables.
@@ -243,7 +243,7 @@ def autotune_custom_op(
 
 @functools.cache
 def _create_fallback_choice(op: OpOverload) -> ExternKernelChoice:
-    """The op itself, as a choice for Inductor's algorithm selector."""
+    """Return the op itself as a choice for Inductor's algorithm selector."""
     name = f"{op.namespace}_{op._opname}_{op._overloadname}_fallback_{id(op):x}"
     return ExternKernelChoice(
         op, name=name, has_out_variant=False, op_overload=op, use_fallback_kernel=True

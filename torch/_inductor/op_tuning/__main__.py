@@ -16,7 +16,7 @@ from .store import Store, device_name, versions
 
 
 def _devices() -> dict[str, str]:
-    """The type of each device on this machine, by name."""
+    """Return the type of each device on this machine, by its name."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator else 0
     others = [torch.device(accelerator.type, i) for i in range(count)] if accelerator else []

@@ -63,7 +63,10 @@ class _Winner:
     revision: str
 
     def holds(self) -> bool:
-        """A store that lacks the result gets it, unless it was cleared since."""
+        """Return whether the store still names this winner.
+
+        A store that lacks the result gets it, unless it was cleared since.
+        """
         store = Store.current()
         if (stored := store.get(self.result.key)) is None:
             if store.revision() not in ("", self.revision):

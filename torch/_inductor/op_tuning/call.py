@@ -50,7 +50,7 @@ class Call:
 
     @cached_property
     def mutated(self) -> list[int]:
-        """Positions in ``inputs``."""
+        """Return the positions in ``inputs`` that the op writes to."""
         written = {a.name for a in self.op._schema.arguments if a.alias_info and a.is_write}
         return [i for i, name in enumerate(self.input_names) if name in written]
 
@@ -64,7 +64,7 @@ class Call:
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     def select_inputs(self, arguments: Mapping[str, Any]) -> list[Any]:
-        """The counterparts of ``inputs`` among other values for the same arguments."""
+        """Return the counterparts of ``inputs`` among other argument values."""
         others = pytree.tree_leaves([arguments[name] for name in self.arguments])
         return [x for (_, leaf), x in zip(self._leaves, others, strict=True) if _varies(leaf)]
 
@@ -77,7 +77,10 @@ class Call:
         return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self.result)
 
     def with_layouts_of(self, examples: Sequence[Any]) -> Call:
-        """Each tensor is a new one, so that a trace does not depend on which are the same."""
+        """Return this call with the layouts of the examples.
+
+        Each tensor is a new one, so that a trace does not depend on which are the same.
+        """
         inputs = [
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
             if isinstance(x, torch.Tensor)
@@ -87,7 +90,10 @@ class Call:
         return replace(self, arguments=self.with_inputs(inputs))
 
     def was_passed(self, name: str) -> bool:
-        """Tracing fills in defaults, so a value equal to the default counts as not passed."""
+        """Return whether the caller gave the argument.
+
+        Tracing fills in defaults, so a value equal to the default counts as not passed.
+        """
         argument = next((a for a in self.op._schema.arguments if a.name == name), None)
         if argument is None:
             return False
@@ -99,7 +105,11 @@ class Call:
         )
 
     def spread(self, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Positional up to the last tensor, and by name after it where the caller passed one."""
+        """Split the arguments into positional ones and keywords.
+
+        They are positional up to the last tensor, and then by name where the caller
+        passed one.
+        """
         positional = [a.name for a in self.op._schema.arguments if not a.kwarg_only]
         if not is_builtin(self.op):  # whose lowerings use other names than the schemas
             while positional and positional[-1] not in self.input_names:
@@ -112,7 +122,7 @@ class Call:
         return [arguments[name] for name in positional], named
 
     def as_graph(self, overrides: Mapping[str, Any] | None = None) -> GraphModule:
-        """A graph from the inputs to the outputs that calls the op itself."""
+        """Return a graph from the inputs to the outputs that calls the op itself."""
         graph = Graph()
         placeholders = [graph.placeholder(f"arg{i}") for i in range(len(self.inputs))]
         for placeholder, value in zip(placeholders, self.inputs, strict=True):
@@ -129,7 +139,7 @@ class Call:
     def invoke(
         self, fn: Callable[..., Any], params: Mapping[str, Any], inputs: Sequence[Any]
     ) -> Any:
-        """Calls a candidate, whose parameters may be named or ordered unlike the schema's."""
+        """Call a candidate, whose parameters may differ in name and order."""
         while isinstance(fn, functools.partial) and not fn.args:
             params, fn = {**fn.keywords, **params}, fn.func
         values = self.with_inputs(inputs)
@@ -153,7 +163,10 @@ class Call:
 def _match(
     parameters: list[_Parameter], values: dict[str, Any], knobs: dict[str, Any], optional: set[str]
 ) -> dict[str, Any]:
-    """By name first. The arguments left over fill the parameters left over, in order."""
+    """Bind the values to a candidate's parameters.
+
+    Names go first. The arguments left over fill the parameters left over, in order.
+    """
     names = {parameter.name for parameter in parameters}
     matched = knobs | {name: value for name, value in values.items() if name in names}
     free = [

@@ -65,7 +65,11 @@ class FurtherCases:
         }
 
     def _scaled(self, make: MakeInputs) -> Iterator[Case]:
-        """Scale one input at a time, or a small weight would hide what a small activation shows."""
+        """Yield cases that each scale one input.
+
+        If all were scaled at once, a small weight would hide what a small activation
+        shows.
+        """
         nodes = (node for gm in (*self.graphs, self.body) if gm for node in gm.graph.nodes)
         orders = any(getattr(node.target, "overloadpacket", None) in _ORDERING for node in nodes)
         if orders or any(is_integer(x) and x.dtype.itemsize > 1 for x in self.call.outputs):

@@ -22,7 +22,10 @@ _GAP_OCTAVES = 10
 
 
 def default_tolerance(tensors: Iterable[torch.Tensor], convolves: bool = False) -> float:
-    """Suits the coarsest type that the op computes in. Eight-bit inputs are only decoded."""
+    """Return the tolerance for the coarsest type that the op computes in.
+
+    Eight-bit inputs do not count, since they are only decoded.
+    """
     tolerance = 0.0
     has_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" or (
         convolves and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
@@ -135,7 +138,10 @@ def _octave(size: torch.Tensor) -> torch.Tensor:
 def _gap_and_size(
     got: torch.Tensor, want: torch.Tensor, allow: Allowance
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Elementwise. NaN and infinity have size zero."""
+    """Return each element's error and magnitude.
+
+    NaN and infinity have a magnitude of zero.
+    """
     same = (got == want) | (got.isnan() & want.isnan())
     if not allow.matches_undefined:
         same |= ~want.isfinite()

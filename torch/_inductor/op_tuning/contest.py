@@ -51,7 +51,10 @@ class Contest:
         return [name for name in self.names if name not in self.rejected]
 
     def stage(self, doing: str, verdict: str, step: Callable[[str], _T]) -> dict[str, _T]:
-        """Takes each entrant left through a step. One that fails on any rank is out on all."""
+        """Run a step on each remaining candidate, and return the results by name.
+
+        One that fails on any rank is dropped on all.
+        """
         results, remaining = {}, self.remaining
         for index, name in enumerate(remaining):
             self._show(f"tuning {self.title}: {doing} {index + 1}/{len(remaining)}")
@@ -71,7 +74,11 @@ class Contest:
         return results
 
     def wait_for_peers(self) -> None:
-        """For a step to call before each collective: a rank that has failed would never join it."""
+        """Wait for the other ranks, and fail if one of them has.
+
+        A step calls this before each collective, which a rank that has failed would
+        never join.
+        """
         if failure := self._first_failure(None):
             raise PeerFailed(*failure)
 
@@ -80,7 +87,7 @@ class Contest:
             self.seconds = race(samplers, self.ranks)
 
     def race_leaders_on_device(self, sampler_of: Callable[[str], Sampler]) -> None:
-        """After a race of launches, give the leaders their device time, which the host may hide."""
+        """Measure the device time of the fastest launches, which the host may hide."""
         limit = min(self.seconds.values(), default=0.0) * _CLOSE_LAUNCHES
         leaders = [name for name, seconds in self.seconds.items() if seconds <= limit]
         if len(leaders) > 1:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def freeze_input(choice_name: str, index: int, node: ir.IRNode) -> None:
-    """Settles the strides now: Inductor may otherwise pad them after the benchmark."""
+    """Fix the input's strides, which Inductor may otherwise pad after the benchmark."""
     node.realize()
     if ir.is_storage_and_layout(node):
         ir.as_storage_and_layout(node, freeze=True)
@@ -53,6 +53,6 @@ def _hints(values: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
 
 
 def _layout(tensor: torch.Tensor) -> list[tuple[int, int]]:
-    """Sizes with the strides that matter: one of a dimension of size 1 is never used."""
+    """Return the sizes and strides, ignoring the stride where the size is 1."""
     pairs = zip(_hints(tensor.shape), _hints(tensor.stride()), strict=True)
     return [(size, stride if size > 1 else 0) for size, stride in pairs]

@@ -88,7 +88,7 @@ def _tune(
 
 
 def _with_declared_layouts(entrant: Candidate, call: Call) -> Candidate:
-    """Lowering gives a winner's results the op's strides. Here the trace must."""
+    """Make the candidate's trace return the op's strides, as lowering would."""
     if (run := entrant.run) is None:
         return entrant
 

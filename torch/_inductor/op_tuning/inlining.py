@@ -31,7 +31,7 @@ def lower_as(implementation: Implementation, args: Any, kwargs: Any) -> Any:
 
 
 def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]:
-    """Returns the call's output tensors."""
+    """Lower the implementation in the call's place, and return its outputs."""
     call, gm = implementation.call, _private_copy(implementation.lowerable)
     inputs = list(operands)
     if not implementation.is_opaque:
@@ -72,7 +72,10 @@ def lower_with_settings(node: Node) -> Any:
 
 
 def _private_copy(gm: GraphModule) -> GraphModule:
-    """Inductor lowers a node only once, and tells subgraphs and constants apart by name."""
+    """Return a copy of the graph for one call.
+
+    Inductor lowers a node only once, and tells subgraphs and constants apart by name.
+    """
     graph, attributes = Graph(), {}
     graph.output(graph.graph_copy(gm.graph, {}))
     taken = V.graph.seen_subgraphs
@@ -86,7 +89,10 @@ def _private_copy(gm: GraphModule) -> GraphModule:
 
 
 def _show_pointwise_readers(gm: GraphModule) -> None:
-    """A cat fuses only if its own graph shows that pointwise ops read it."""
+    """Show the graph's results being read by the caller's pointwise ops.
+
+    A cat fuses only if its own graph shows that pointwise ops read it.
+    """
     call, output = V.graph.current_node, gm.graph.output_node()
     if all(map(is_pointwise_use, call.users)):
         for node in output.all_input_nodes:
@@ -106,14 +112,18 @@ def _storage_is_read(node: Node) -> bool:
 
 
 def _whole_buffer(value: ir.TensorBox, traced: torch.Tensor) -> ir.IRNode:
-    """The layout that the trace saw: its strides, from the start of a buffer."""
+    """Give the value the layout that the trace saw, at the start of a buffer."""
     if not isinstance(value.data, ir.StorageBox):
         value = clone(value)
     return _boxed(ir.ExternKernel.require_exact_strides(value, traced.stride()))
 
 
 def _as_view(value: ir.TensorBox) -> ir.TensorBox:
-    """Copying into a whole intermediate just renames it, which its other views would not see."""
+    """Return a view of the whole value, for the winner to write to.
+
+    Copying into a whole intermediate just renames it, which its other views would not
+    see.
+    """
     value.realize()
     if not isinstance(value.data, ir.StorageBox):
         return value
@@ -125,7 +135,7 @@ def _as_view(value: ir.TensorBox) -> ir.TensorBox:
 def _as_declared(
     outputs: Sequence[Any], declared: Sequence[torch.Tensor], inputs: Sequence[Any]
 ) -> list[Any]:
-    """An op returns new buffers with the strides of its fake function, whatever a candidate did."""
+    """Return the outputs as new buffers, with the strides of the op's fake function."""
     taken = [_storage(value) for value in inputs if isinstance(value, ir.IRNode)]
     results = []
     for output, fake in zip(outputs, declared, strict=True):

@@ -65,7 +65,10 @@ def make_inputs(
     floats: Floats = Floats.NORMAL,
     only: int | None = None,
 ) -> list[Any]:
-    """With ``only``, the inputs at all other positions get normal floats."""
+    """Make real inputs for the call.
+
+    With ``only``, the inputs at all other positions get normal floats.
+    """
     inputs = []
     for position, (name, fake) in enumerate(zip(call.input_names, call.inputs, strict=True)):
         own = floats if only in (None, position) else Floats.NORMAL
@@ -97,7 +100,7 @@ def make_value(
 
 
 def _generated(name: str, template: torch.Tensor, generate: InputGenerator) -> torch.Tensor:
-    """The generator's values, in the layout that the call has."""
+    """Return the generator's values in the layout that the call has."""
     values = generate(template)
     if not isinstance(values, torch.Tensor) or values.shape != template.shape:
         got = f"shape {tuple(values.shape)}" if isinstance(values, torch.Tensor) else repr(values)

@@ -51,7 +51,11 @@ def integer_ranges(
     candidates: Sequence[GraphModule],
     resolve: Resolve,
 ) -> tuple[dict[int, range], list[str]]:
-    """By position among the inputs; and the names of those left all zero for want of knowing."""
+    """Return the range of each integer input, by position.
+
+    The second result names the inputs that stay all zero, because their use is not
+    understood.
+    """
     ranges, blind = {}, []
     for position, fake in enumerate(call.inputs):
         if not is_integer(fake):
@@ -81,7 +85,10 @@ def _uses(graphs: Sequence[GraphModule], position: int) -> list[_Use]:
 
 
 def _clear(uses: Sequence[_Use]) -> list[_Use]:
-    """That an input is mere data is believed only if no graph casts doubt on it."""
+    """Return the uses that can be trusted.
+
+    An input counts as mere data only if no graph casts doubt on that.
+    """
     clear = [use for use in uses if not (use.is_opaque or use.is_unclear)]
     return [use for use in clear if use.indexed or not any(other.is_unclear for other in uses)]
 
@@ -116,7 +123,7 @@ def _follow(placeholder: Node) -> _Use:
 
 
 def _indices(node: Node) -> dict[Node, Any]:
-    """An indexing op's indices, each with the size of its dimension."""
+    """Return an indexing op's indices, each with the size of its dimension."""
     op: Any = node.target
     arguments = bind(op, node.args, node.kwargs)
     if op.overloadpacket is aten.embedding:

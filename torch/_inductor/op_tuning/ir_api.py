@@ -88,7 +88,7 @@ def tune_ir_call(
 
 
 def _bind_to_op(op: OpOverload, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    """The op's arguments: the tensors in order, and those keywords that its schema has."""
+    """Bind the tensors in order, and those keywords that the op's schema has."""
     schema = op._schema.arguments
     given = {argument.name: named[argument.name] for argument in schema if argument.name in named}
     free = [a.name for a in schema if "Tensor" in str(a.type) and a.name not in given]

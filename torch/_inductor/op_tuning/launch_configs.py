@@ -34,7 +34,7 @@ def mark(nodes: Iterable[Node]) -> None:
 
 
 def kernel_meta() -> dict[str, bool]:
-    """For the kernel that the scheduler is generating, if it is generating one."""
+    """Return extra metadata for the kernel that the scheduler is generating."""
     current = getattr(getattr(V.graph, "scheduler", None), "current_node", None)
     if current is None or getattr(current.get_device(), "type", None) != "cuda":
         return {}
@@ -60,7 +60,7 @@ def _bytes(names: Iterable[str]) -> int:
 
 
 def device_milliseconds(launch: Callable[[], object]) -> float | None:
-    """The time of one among launches that are all queued before the first starts.
+    """Return the time of one launch, among many that are all queued first.
 
     None if it fails: Inductor's benchmark knows which failures only rule a configuration out.
     """

@@ -51,7 +51,7 @@ _plans: weakref.WeakKeyDictionary[Any, dict[object, _Plan | None]] = weakref.Wea
 
 
 def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
-    """The IR for the current node, or NotImplemented if the op is to be lowered as usual."""
+    """Return the IR for the current node, or NotImplemented to lower it as usual."""
     node, op = V.graph.current_node, registration.op
     arguments = bind(op, args, kwargs)
     values = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))

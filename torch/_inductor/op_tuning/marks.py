@@ -27,7 +27,7 @@ def registration_for(op: Any) -> Registration | None:
 
 @contextlib.contextmanager
 def not_tuning(call: Call) -> Iterator[None]:
-    """A candidate that calls its own op means the op itself."""
+    """Suspend tuning, so that a candidate that calls its own op gets the op itself."""
     token = being_inlined.set((*being_inlined.get(), call))
     try:
         yield

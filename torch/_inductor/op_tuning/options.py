@@ -181,7 +181,10 @@ class Registration:
 
 
 def tensor_argument_names(op: OpOverload, first: Callable[..., Any] | None) -> dict[str, str]:
-    """The schema's name for each tensor argument, by that name and by the first candidate's."""
+    """Map each name of a tensor argument to the one in the schema.
+
+    A tensor may also go by its name in the first candidate.
+    """
     arguments = op._schema.arguments
     names = {
         argument.name: argument.name for argument in arguments if "Tensor" in str(argument.type)

@@ -97,7 +97,10 @@ class Neighbourhood:
 
     @staticmethod
     def around(call: Call, node: Node, generated: Collection[str]) -> Neighbourhood:
-        """``generated`` names the arguments whose values the user supplies."""
+        """Find the pointwise ops around a call.
+
+        ``generated`` names the arguments whose values the user supplies.
+        """
         arguments = call.select_inputs(bind(call.op, node.args, node.kwargs))
         mutated = [arguments[position] for position in call.mutated]
         given = [
@@ -117,7 +120,10 @@ class Neighbourhood:
 
     @property
     def examples(self) -> list[Any]:
-        """The probe's inputs as fakes. Symbols come first: a size such as 2*s0 does not bind s0."""
+        """Return the probe's inputs as fakes.
+
+        Symbols come first, since a size such as 2*s0 does not bind s0.
+        """
         own = dict(zip(self.arguments, self.call.inputs, strict=True))
         values = [own.get(source, source.meta["val"]) for source in self.sources]
         symbols = sorted(symbols_in(values), key=str)
@@ -144,7 +150,7 @@ class Neighbourhood:
         return GraphModule({}, graph)
 
     def values(self, inputs: Sequence[Any], resolve: Resolve) -> list[Any]:
-        """The probe's real inputs, given the call's."""
+        """Return the probe's real inputs, given the call's."""
         own = dict(zip(self.arguments, inputs, strict=True))
         examples = self.examples
         symbols = examples[: len(examples) - len(self.sources)]
@@ -166,7 +172,10 @@ class Probe:
 
     @staticmethod
     def generate(neighbourhood: Neighbourhood, implementation: Implementation) -> Probe:
-        """Also hands its Triton kernels to the compile workers, to build in parallel."""
+        """Generate the code of a probe.
+
+        Its Triton kernels go to the compile workers, which build them in parallel.
+        """
         from ..graph import GraphLowering
 
         # Cached for the real graph too, so made while guards still count.
@@ -198,7 +207,10 @@ class Probe:
 def start_loading(
     probes: Mapping[str, Probe], device: torch.device
 ) -> dict[str, Callable[[], Any]]:
-    """C++ kernels are compiled when their module is loaded, so those load side by side."""
+    """Start to load the probes, and return a function that waits for each.
+
+    C++ kernels are compiled when their module is loaded, so those load side by side.
+    """
     threads = config.compile_threads or 1
     if device.type != "cpu" or threads == 1:
         return {name: probe.load for name, probe in probes.items()}
@@ -225,7 +237,10 @@ def cold_turns(values: list[Any], stored: list[Any], device: torch.device) -> li
 
 
 def bound(compiled: Callable[[list[Any]], Any], turns: list[list[Any]], written: list[Any]) -> Run:
-    """A repeatable call. Integers that it updates are reset, or they would leave their range."""
+    """Return a call that can be repeated.
+
+    Integers that it updates are reset, or they would leave their range.
+    """
     counters = [(x, x.clone()) for x in written if not _takes_any_value(x)]
     inputs = itertools.cycle(turns)
 

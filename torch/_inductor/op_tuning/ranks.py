@@ -23,7 +23,7 @@ def has_peers() -> bool:
 
 
 def group_of(node: Node) -> str | None:
-    """The name of the process group, if the node starts a collective."""
+    """Return the name of the process group, if the node starts a collective."""
     return group_among(node.target, node.args, node.kwargs)
 
 

@@ -34,7 +34,11 @@ def register(registration: Registration) -> None:
 
 
 def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
-    """Runs before the op's layout constraints, which would keep the winner from fusing."""
+    """Lower a call of a tuned op, or return NotImplemented.
+
+    This runs before the op's layout constraints, which would keep the winner from
+    fusing.
+    """
     for call in being_inlined.get():
         if call.op is target:
             from ..lowering import fallback_handler

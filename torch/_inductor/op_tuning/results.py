@@ -90,7 +90,7 @@ def _loads(data: bytes) -> list[Result]:
 
 
 def _check_nesting(text: str) -> None:
-    """Before parsing, which recurses."""
+    """Refuse deep nesting before the parser, which recurses, sees it."""
     depth = 0
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     for token in re.finditer(r'"[^"]*"?|[][{}]', unescaped):

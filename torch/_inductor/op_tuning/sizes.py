@@ -53,7 +53,10 @@ class Point:
         return int(min(max(wanted, low), high))
 
     def describe(self, call: Call) -> str:
-        """The same text for the same call in any graph. Dynamic sizes go up to a power of two."""
+        """Return a text that is the same for the same call in any graph.
+
+        Dynamic sizes are rounded up to a power of two.
+        """
         symbols = symbols_in(call.inputs)
         names = {s: sympy.Symbol(f"n{index}") for index, s in enumerate(symbols)}
 
@@ -120,7 +123,11 @@ def upper_bound(size: int | torch.SymInt) -> float:
 
 
 def dispatch_of(registration: Registration, picks_at_run_time: bool) -> Dispatch | None:
-    """An exported graph cannot be compiled again for another range, so it may need one winner."""
+    """Return how to choose by size, or None for one winner at all sizes.
+
+    An exported graph cannot be compiled again for another range, so it may need one
+    winner.
+    """
     if registration.dispatch and V.aot_compilation is True and not picks_at_run_time:
         warn(f"{registration.name} gets one winner for all sizes in this exported graph.")
         return None
@@ -140,7 +147,7 @@ def dispatched_size(call: Call, dispatch: Dispatch, first: Any) -> sympy.Expr:
 
 
 def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float, Point]]:
-    """The end of each range that the size can fall in, and the point at which to tune it."""
+    """Return the end of each range that the size can fall in, and where to tune it."""
     if not size.free_symbols:
         return [(math.inf, Point())]
     low, high = _bounds(size)
@@ -166,7 +173,10 @@ def guard_on_range(call: Call, dispatch: Dispatch, first: Any) -> Point:
 
 
 def _point_where(call: Call, size: sympy.Expr, target: int) -> Point:
-    """Moves one symbol, so that every argument that shares it is resized."""
+    """Return a point at which the size has the target value.
+
+    It moves one symbol, so that every argument that shares it is resized.
+    """
     symbol = min(size.free_symbols, key=str)
 
     def too_large(value: int) -> bool:

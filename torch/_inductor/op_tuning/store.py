@@ -76,7 +76,10 @@ class Store:
         return sorted(found, key=lambda result: tuple(vars(result.key).values()))
 
     def add(self, result: Result, replace: bool = False, quietly: bool = False) -> Result:
-        """Returns the stored result. The first writer's stands, so all processes use one winner."""
+        """Store a result, and return the one that stands.
+
+        The first writer wins, so that all processes use one winner.
+        """
         path = self._path(result.key)
         try:
             try:
@@ -95,7 +98,7 @@ class Store:
         return result
 
     def merge(self, imported: Sequence[Result]) -> int:
-        """Stores results over those that are there, and says how many were new or different."""
+        """Store results over those that are there, and count the new or changed ones."""
         changed = [result for result in imported if self.get(result.key) != result]
         for result in changed:
             _write(self._path(result.key), results.dumps([result]))

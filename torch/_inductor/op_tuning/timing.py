@@ -25,7 +25,7 @@ _FIRST_WAIT_CYCLES, _LONGEST_WAIT_CYCLES = 1 << 20, 1 << 27
 
 
 def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Sampler:
-    """Calls back to back: the slower of launching the work and doing it."""
+    """Time calls back to back, which gives the slower of launching and running."""
 
     def synchronize() -> None:
         if device.type != "cpu":
@@ -50,7 +50,10 @@ def launch_sampler(run: Run, device: torch.device, ranks: Ranks = ALONE) -> Samp
 
 
 def queued_sampler(run: Run) -> Sampler:
-    """Device time of calls that are all queued before the first starts. Nothing is captured."""
+    """Time calls on the device, all queued before the first starts.
+
+    Nothing is captured.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     calls, cycles = 1, _FIRST_WAIT_CYCLES
 
@@ -78,7 +81,9 @@ def queued_sampler(run: Run) -> Sampler:
 def replay_sampler(
     run: Run, estimate: Callable[[Run], float] | None = None, period: int = 1
 ) -> Sampler:
-    """Device time under CUDA-graph replay. ``estimate`` gives a rough one in milliseconds.
+    """Time calls on the device, replayed from a CUDA graph.
+
+    ``estimate`` gives a rough time in milliseconds.
 
     ``run`` may go round ``period`` sets of inputs, which each get the same number of calls.
     """
@@ -111,7 +116,10 @@ def replay_sampler(
 
 
 def race(samplers: Mapping[str, Sampler], ranks: Ranks = ALONE) -> dict[str, float]:
-    """Samples in turn, so that drift hits all alike, and stops sampling the clear losers."""
+    """Return the time of each sampler.
+
+    They take turns, so that drift hits all alike, and clear losers leave early.
+    """
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     running, spent = list(samplers), 0.0
     for rounds in range(1, _MAX_ROUNDS + 1):
@@ -135,7 +143,7 @@ def race(samplers: Mapping[str, Sampler], ranks: Ranks = ALONE) -> dict[str, flo
 
 
 def _typical(samples: list[float]) -> float:
-    """The lower quartile: disturbances only ever add time."""
+    """Return the lower quartile, since disturbances only ever add time."""
     return sorted(samples)[len(samples) // 4]
 
 

@@ -49,7 +49,7 @@ class Implementation:
 
     @cached_property
     def digest(self) -> str:
-        """Identifies what it computes, the same in every process."""
+        """Return a hash of what it computes, which is the same in every process."""
         content = [*_describe(self.gm), fingerprint(dict(self.config_patches), state=True)]
         return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
@@ -60,7 +60,7 @@ class Implementation:
 
     @cached_property
     def lowerable(self) -> GraphModule:
-        """After the passes that the graph around the call has been through."""
+        """Return the graph after the passes that the call's own graph has been through."""
         from .. import compile_fx
 
         if self.is_opaque:
@@ -90,14 +90,17 @@ def op_body(op: OpOverload, device: torch.device) -> Callable[..., Any] | None:
 
 
 def op_fingerprint(op: OpOverload) -> str:
-    """The op's Python code, if any. Not the state that it reads, which no graph holds."""
+    """Return a hash of the op's Python code, if it has any.
+
+    The state that it reads is left out, since no graph holds it.
+    """
     definition = _maybe_get_opdef(op)
     kernels = () if definition is None else tuple(definition._backend_fns.values())
     return fingerprint((str(op._schema), kernels), state=False)
 
 
 def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
-    """Traces ``run(inputs)`` as a pure function, followed by the writes to mutated arguments."""
+    """Trace ``run(inputs)`` as a pure function, followed by its writes to arguments."""
 
     def checked(*inputs: Any) -> list[torch.Tensor]:
         outputs = _checked_outputs(call, run(inputs))
@@ -168,7 +171,7 @@ class _NeedsGuard(GuardOnDataDependentSymNode):
 
 @contextlib.contextmanager
 def _on_trial(call: Call) -> Iterator[None]:
-    """Lets the candidate use constant tensors, but not narrow the sizes that the graph accepts."""
+    """Let the candidate use constant tensors, but not narrow the graph's sizes."""
     static_sizes = {n for x in tensors_in(call.inputs) for n in x.shape if isinstance(n, int)}
 
     def refuse_unless_sizes_match(guard: sympy.Basic, holds: sympy.Basic) -> None:

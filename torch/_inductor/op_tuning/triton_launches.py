@@ -40,7 +40,7 @@ class _WithHeuristics:
 
 
 def _rewrite(value: Any, attributes: tuple[str, ...], path: frozenset[int]) -> Any:
-    """Returns ``value`` itself unless it leads to a kernel."""
+    """Return the value with its kernels made traceable, or itself if it has none."""
     from triton.runtime.autotuner import Autotuner, Heuristics
     from triton.runtime.jit import JITFunction
 

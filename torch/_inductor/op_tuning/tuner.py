@@ -141,7 +141,7 @@ class Tuner:
 
     @cached_property
     def _own_digest(self) -> str | None:
-        """What the op computes for this call, if a trace or the op's name says so."""
+        """Return a hash of what the op computes, if a trace or the op's name tells."""
         if is_builtin(self.call.op):
             return self.call.op.name()
         # An op that is kept out of CUDA graphs reads state, which would be part of its trace.
@@ -372,7 +372,10 @@ class Tuner:
         )
 
     def _dispatching_as_at_run_time(self) -> contextlib.ExitStack:
-        """Python kernels slow each launch, and hold the GIL as ``Ranks.gather`` must not."""
+        """Turn off the Python kernels that tracing uses.
+
+        They slow each launch, and hold the GIL, which ``Ranks.gather`` must not.
+        """
         stack = contextlib.ExitStack()
         stack.enter_context(no_python_dispatcher())
         if self.ranks != ALONE:

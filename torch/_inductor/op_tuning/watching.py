@@ -67,7 +67,7 @@ def _unsent(op: OpOverload, args: Sequence[Any]) -> Any:
 
 
 def watch(call: Call, functions: Sequence[Callable[[Sequence[Any]], Any]]) -> Sightings:
-    """Each function takes the call's inputs."""
+    """Run each function on the call's inputs, and return what it was seen to do."""
     seen = Sightings()
     for function in functions:
 

@@ -44,7 +44,7 @@ class _Tuned:
 
 
 def host_graph(is_inference: bool) -> GraphLowering:
-    """The tuner lowers its probes on behalf of a graph, and the real one does not exist yet."""
+    """Return a graph to lower the tuner's probes in, before the real one exists."""
     empty = Graph()
     empty.output(())
     return GraphLowering(
@@ -223,7 +223,10 @@ def _erase(nodes: Sequence[Node]) -> None:
 
 
 def misreads_storage(winner: GraphModule, inputs: Sequence[Node]) -> bool:
-    """A candidate is traced on tensors that start their storage, which a slice may not."""
+    """Return whether the winner would read the wrong part of an input's storage.
+
+    A candidate is traced on tensors that start their storage, which a slice may not.
+    """
     tensors = [node.meta["val"] for node in inputs if isinstance(node.meta["val"], torch.Tensor)]
     return not all(same_size(tensor.storage_offset(), 0) for tensor in tensors) and any(
         "as_strided" in str(node.target) or any(k.endswith("_storage_offset") for k in node.kwargs)

@@ -48,7 +48,7 @@ class Site:
 
     @cached_property
     def work(self) -> frozenset[Node]:
-        """The nodes that this site and another cannot both replace."""
+        """Return the nodes that this site and another cannot both replace."""
         return frozenset(n for n in self.nodes if n.all_input_nodes and not keeps_order(n))
 
     def reads_own_result(self) -> bool:

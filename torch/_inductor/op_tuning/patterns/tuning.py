@@ -165,7 +165,11 @@ class SiteTuner(Tuner):
 
     @property
     def _is_from_a_user(self) -> bool:
-        """The built-in kernels have tests of their own, and each case adds to a cold start."""
+        """Return whether a user registered the pattern, which gets the full check.
+
+        The built-in kernels have tests of their own, and each case adds to a cold
+        start.
+        """
         return not self.is_builtin
 
     def _stand_in(self, point: Point) -> Tuner:

@@ -32,7 +32,11 @@ _CAST = torch.ops.prims.convert_element_type.default
 
 
 def _can_check_gradients(options: Registration) -> bool:
-    """A user's checker knows only forward's results, and a choice by size is made in lowering."""
+    """Return whether the op can be tuned together with its backward.
+
+    A user's checker knows only forward's results, and a choice by size is made in
+    lowering.
+    """
     return options.accuracy.check is True and options.dispatch is None
 
 
@@ -47,7 +51,11 @@ def op_sites(gm: GraphModule) -> Iterator[Site]:
 
 
 def pattern_sites(gm: GraphModule, states: States) -> Iterator[Site]:
-    """Patterns match ATen ops. A match counts if it starts and ends where Dynamo's nodes do."""
+    """Yield the matches of registered patterns.
+
+    Patterns match ATen ops. A match counts if it starts and ends where Dynamo's nodes
+    do.
+    """
     handles = [handle for handle in registry.registered() if _can_check_gradients(handle.options)]
     if not handles or (traced := _in_aten_ops(gm, states)) is None:
         return

@@ -36,7 +36,11 @@ Run = Callable[[Sequence[Any]], list[Tensor]]
 
 @torch.library.custom_op("inductor::one_after", mutates_args=())
 def _one_after(results: list[Tensor]) -> Tensor:
-    """Gradients are multiplied by this, so that no backward kernel is fused with a forward one."""
+    """Return a one that depends on forward's results.
+
+    Gradients are multiplied by this, so that no backward kernel is fused with a forward
+    one.
+    """
     return torch.ones((), device=results[0].device)
 
 
@@ -98,7 +102,7 @@ class Joint:
 
     @cached_property
     def call(self) -> Call:
-        """Its inputs are the site's, and then the gradients of the results."""
+        """Return a call that takes the site's inputs, and then the results' gradients."""
         unseen = dict(self.examples)
         arguments = pytree.tree_map_only(Node, lambda n: unseen.pop(n, None), self.site.arguments)
         if unseen:

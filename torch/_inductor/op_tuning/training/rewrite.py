@@ -64,7 +64,11 @@ class _Tuned:
 
 
 def tune_with_gradients(gm: GraphModule) -> None:
-    """Inductor's settings, Dynamo's fake mode and the state at the graph's start are in force."""
+    """Replace each site that needs gradients by its winner.
+
+    Inductor's settings, Dynamo's fake mode and the state at the graph's start are in
+    force.
+    """
     if gm.graph.find_nodes(op="call_function", target=torch._C._enter_dual_level):
         return  # a candidate's own backward has no forward-mode rule
     states: dict[GraphModule, States] = {}
@@ -94,7 +98,7 @@ def _follow_states(gm: GraphModule, states: dict[GraphModule, States]) -> None:
 
 
 def _without_autocast() -> contextlib.AbstractContextManager[None]:
-    """The tuner runs traces, which have their casts already."""
+    """Turn autocast off, since the traces that the tuner runs have their casts."""
     state = AmbientState.current()
     off = tuple((device, False, dtype) for device, _, dtype in state.autocast)
     return running_in(state._replace(autocast=off))
@@ -117,7 +121,11 @@ def _sites(gm: GraphModule, states: States) -> Iterator[Site]:
 
 
 def _tune(joint: Joint, chosen: dict[object, Any]) -> _Tuned | None:
-    """``chosen`` has the choices for this graph so far, so that equal sites are tuned once."""
+    """Choose a winner for one site.
+
+    ``chosen`` has the choices for this graph so far, so that equal sites are tuned
+    once.
+    """
     if isinstance(joint.matched_code, Rejected):
         log.info("Not tuning %s with backward: %s", joint.site.options.name, joint.matched_code)
         return None
@@ -156,7 +164,10 @@ def _register(joint: Joint, choice: Choice) -> tuple[str, Run]:
     original, trained, autocast = joint.original, joint.trained, joint.state.autocast
 
     def run_if_checked(arguments: Sequence[Any]) -> list[Tensor]:
-        """The calls of a region share its body, and may differ in what needs a gradient."""
+        """Run the winner if it was checked for these gradients, or else the old code.
+
+        The calls of a region share its body, and may differ in what needs a gradient.
+        """
         tensors, sizes = map(iter, arguments)
         inputs = [next(tensors if kind else sizes) for kind in is_tensor]
         needs = [getattr(x, "requires_grad", False) for x in inputs]

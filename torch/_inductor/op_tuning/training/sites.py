@@ -39,7 +39,7 @@ class Site:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """The code between the arguments and the results, in the graph's order."""
+        """Return the code between the arguments and the results, in the graph's order."""
         found, queue, given = set(), list(self.results), nodes_in(self.arguments)
         while queue:
             node = queue.pop()
@@ -50,7 +50,7 @@ class Site:
 
     @cached_property
     def inputs(self) -> list[Node]:
-        """The distinct nodes among the arguments, and then the other sizes that are read."""
+        """Return the distinct argument nodes, and then the other sizes that are read."""
         read = [n for node in self.nodes for n in node.all_input_nodes if n not in self.nodes]
         return list(dict.fromkeys([*nodes_in(self.arguments), *read]))
 
