@@ -1,9 +1,5 @@
 import pytest
 import torch
-from torch.testing._internal.compile_controls import (
-    assert_matches_eager,
-    isolated,  # noqa: F401
-)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -15,5 +11,10 @@ def test_backward_reads_what_an_input_held_before_forward_updated_it(backend, pa
             x = ((x * 2).sin() + count.add_(1)) * (count - before)
         return x
 
-    counts = [torch.zeros(4, 1), torch.zeros(4, 1)]
-    assert_matches_eager(fn, torch.ones(4, 64, requires_grad=True), counts, backend=backend)
+    def results(run):
+        x, counts = torch.ones(4, 64, requires_grad=True), [torch.zeros(4, 1), torch.zeros(4, 1)]
+        (y := run(x, counts)).sin().sum().backward()
+        return y, x.grad, counts
+
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    torch.testing.assert_close(results(compiled), results(fn))

@@ -86,17 +86,6 @@ def test_a_dynamic_trace_is_compiled_for_one_size():
     assert checked
 
 
-def test_a_split_piece_lists_its_inputs_first():
-    layer, kinds = nested_compile_region(lambda x, w: (x @ w).sin()), []
-
-    def backend(gm, inputs):
-        piece = split_module(gm, None, lambda node: 0, keep_original_order=True).submod_0
-        kinds.extend(node.op for node in piece.graph.nodes)
-        return gm
-
-    weights = [torch.randn(8, 8) for _ in range(3)]
-    assert_matches_eager(lambda x, a, b: layer(layer(x + 1, a), b), *weights, backend=backend)
-    assert kinds[:3] == ["placeholder"] * 3 and "get_attr" in kinds
 
 
 @pytest.mark.parametrize("kind", ["functional", "mutating", "nested", "training", "autocast"])

@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 import torch
 from torch import Tensor
@@ -11,11 +13,19 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.select_algorithm import autotune_select_algorithm
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing._internal.compile_controls import (
-    define_op,
-    isolated,  # noqa: F401
-    on_each_device,
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])]
 )
+
+
+@pytest.fixture(autouse=True)
+def compiling_anew():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with config.patch(fx_graph_cache=False):
+        yield
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -33,7 +43,8 @@ def decompose_k(a, b, layout, part):
 
 
 def lowered_by(choose):
-    op = define_op(matmul)
+    op = torch.library.custom_op(f"test::mm_{uuid.uuid4().hex}", matmul, mutates_args=())
+    op.register_fake(matmul)
 
     @register_lowering(op._opoverload, type_promotion_kind=None)
     def _(a, b):

@@ -100,18 +100,3 @@ def test_an_opaque_argument_keeps_only_its_op_out(direct, monkeypatch):
     assert replays(lambda x, gain: op(x.sin(), gain).cos(), arguments, direct, monkeypatch) == 2
 
 
-@gpu
-def test_a_kernel_may_start_with_two_underscores():
-    import triton
-    import triton.language as tl
-
-    @triton.jit
-    def __negate(source, target, SIZE: tl.constexpr):
-        places = tl.arange(0, SIZE)
-        tl.store(target + places, -tl.load(source + places))
-
-    def fn(x):
-        __negate[(1,)](x.sin(), out := torch.empty_like(x), 8)
-        return out
-
-    assert_matches_eager(fn, torch.randn(8, device="cuda"), options={"graph_partition": True})

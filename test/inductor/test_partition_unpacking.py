@@ -1,48 +1,73 @@
 """A tuple of results never crosses the border of a partition."""
 
-import contextlib
+from unittest import mock
 
+import pytest
 import torch
 from torch import Tensor
-from torch._inductor import config
-from torch._inductor.scheduler import register_should_partition_rule
-from torch.testing._internal.compile_controls import (
-    assert_matches_eager,
-    define_op,
-    isolated,  # noqa: F401
-    on_each_device,
-    partitioned_on_cpu,
-)
+from torch._inductor import config, ir, scheduler, utils
+from torch._inductor.codegen import wrapper
 
 
+@torch.library.custom_op("test::two_results", mutates_args=())
 def pair(x: Tensor) -> tuple[Tensor, Tensor]:
     return x + 1, x + 2
 
 
+@torch.library.custom_op("test::add_between", mutates_args=["total"])
 def add(total: Tensor, x: Tensor) -> None:
     total.add_(x)
 
 
-@on_each_device
+pair.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+
+
+@pytest.fixture
+def partitions(monkeypatch):
+    """Partition CPU kernels as if they could be captured. Yields the partitions that run."""
+    ran, decide = [], scheduler.Scheduler.should_partition
+
+    def as_if_on_gpu(self, node):
+        with mock.patch.object(type(node), "is_gpu", lambda self: True):
+            return decide(self, node)
+
+    def wrap(partition, metadata):
+        return lambda args: ran.append(list(args)) or partition(args)
+
+    monkeypatch.setattr(scheduler.Scheduler, "should_partition", as_if_on_gpu)
+    monkeypatch.setattr(utils._unstable_customized_partition_wrapper, "wrapper", wrap)
+    with config.patch(graph_partition=True, fx_graph_cache=False):
+        yield ran
+
+
+def unpack_late(nodes):
+    late = [node for node in nodes if isinstance(node.node, ir.MultiOutput)]
+    return [*(node for node in nodes[:-1] if node not in late), *late, nodes[-1]]
+
+
+@config.patch(custom_should_partition_ops=["test::add_between"])
 @config.patch({"triton.reorder_for_reducing_graph_partitions": False})
-def test_a_result_that_is_first_used_after_a_split_is_unpacked_before_it(device):
-    pair_op, add_op = define_op(pair), define_op(add, ["total"], fake=lambda total, x: None)
-    register_should_partition_rule(add_op, lambda total, x: True)
-
-    def unpack_late(nodes):
-        is_late = lambda node: isinstance(node.node, torch._inductor.ir.MultiOutput)
-        return [*(n for n in nodes[:-1] if not is_late(n)), *filter(is_late, nodes), nodes[-1]]
-
+@config.patch(_post_fusion_custom_pass=unpack_late, reorder_for_peak_memory=False)
+def check_steps(device, mode):
     def fn(x, y):
-        a, b = pair_op(x)
+        a, b = pair(x)
         total = y * 2
-        add_op(total, x)
+        add(total, x)
         return a * total + b
 
-    on_cpu, x = device == "cpu", torch.randn(8, device=device)
-    late = config.patch(_post_fusion_custom_pass=unpack_late, reorder_for_peak_memory=False)
-    compiled = torch.compile(fn, fullgraph=True, mode=None if on_cpu else "reduce-overhead")
-    with late, partitioned_on_cpu() if on_cpu else contextlib.nullcontext() as partitions:
-        for call in range(4):
-            assert_matches_eager(fn, x + call, x - call, compiled=compiled)
-    assert not on_cpu or partitions.runs[:2] == [(0, 2), (1, 2)]
+    compiled = torch.compile(fn, fullgraph=True, mode=mode)
+    for _ in range(4):
+        x, y = torch.randn(8, device=device), torch.randn(8, device=device)
+        torch.testing.assert_close(compiled(x, y), fn(x, y))
+
+
+def test_a_result_that_is_first_used_after_a_split_is_unpacked_before_it(partitions):
+    check_steps("cpu", None)
+    assert len(partitions) == 8
+    assert all(torch.is_tensor(x) for arguments in partitions for x in arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_such_a_result_survives_a_replay():
+    check_steps("cuda", "reduce-overhead")

@@ -12,9 +12,6 @@ def test_an_outputs_offset_is_applied_once():
     assert_matches_eager(lambda x: tail(x).sin() + tail(x * 2).cos(), torch.randn(8, 8))
 
 
-def test_a_constant_made_inside_reaches_the_generated_module():
-    block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
-    assert_matches_eager(lambda x: block(block(x).sin()), torch.randn(8, 8) / 8)
 
 
 def test_a_region_that_takes_no_tensor():

@@ -21,7 +21,7 @@ def test_git_am_makes_the_patched_tree_with_its_tests(sandbox):
     assert checkout.read("torch/ours.py") == b"value = 1\n"
     assert checkout.read("test/core/test_ours.py").startswith(b'# Owner(s): ["module: core"]')
     message = checkout.text("log", "-1", "--format=%B")
-    assert message.startswith("Greet loudly") and "pytest test/core/test_ours.py" in message
+    assert message.startswith("Greet loudly") and "python test/core/test_ours.py" in message
 
 
 @pytest.mark.slow
@@ -45,11 +45,30 @@ def test_nothing_is_left_out_or_overwritten(sandbox):
     assert "is not empty" in sandbox.refusal("export", sandbox.site)
 
 
-@pytest.mark.parametrize("release", series.releases())
-def test_every_feature_has_tests_and_every_test_of_torch_has_a_feature(release):
-    features = list(exporting.features(series.Series.load(release)))
-    assert all(feature.tests for feature in features)
+def test_a_commit_may_hold_only_files_and_a_release_skips_a_fix_that_it_has(sandbox):
+    features = (
+        "alone\nnot-needed.patch\ntorch/unused.py\ntest/core/test_ours.py\n\n"
+        "[core] Add ours\n> It is useful.\ntorch/ours.py\ndocs/source/ours.md\n\n"
+        "greet.patch\n"
+    )
+    files = {"patches/ours.md": "A page\n", "torch/unused.py": "", "test/core/test_ours.py": ""}
+    sandbox.write(sandbox.checkout, {"patches/features": features, **files})
+    sandbox.install().output("export", "commits")
+    first, second = (path.read_text() for path in sorted(sandbox.root.glob("commits/*")))
+    assert "[core] Add ours\n\nIt is useful." in first and "b/docs/source/ours.md" in first
+    assert "Greet loudly" in second and "unused" not in first + second
+
+
+def test_every_feature_has_tests_and_every_test_of_torch_has_a_feature():
+    exported = set()
+    for release in series.releases():
+        features = list(exporting.features(series.Series.load(release)))
+        tests = [path for feature in features for path in feature.tests]
+        assert all(feature.tests for feature in features) and len(tests) == len(set(tests))
+        fixes = [feature.is_alone for feature in features]
+        assert fixes == sorted(fixes, reverse=True)
+        exported.update(tests)
     found = (path.relative_to(series.SOURCE) for path in series.SOURCE.glob("test/*/test_*.py"))
     ours_alone = "tools", "examples", "released"
     expected = [str(path) for path in found if path.parent.name not in ours_alone]
-    assert sorted(path for feature in features for path in feature.tests) == sorted(expected)
+    assert exported == set(expected)

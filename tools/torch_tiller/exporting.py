@@ -15,6 +15,7 @@ from .series import SOURCE, Series, apply_all
 
 # The label that PyTorch's linter wants at the top of a test file, by its directory.
 _OWNERS = {"higher_order_ops": "higher order operators"}
+_ALLOW_ASSERT = b"# ruff: noqa: S101\n"  # which is how pytest checks
 _MAIN = b"""
 
 if __name__ == "__main__":
@@ -30,20 +31,21 @@ if __name__ == "__main__":
 @dataclass(frozen=True)
 class Feature:
     subject: str | None
+    body: str
     patches: list[Patch]
     files: dict[str, bytes]
     tests: dict[str, bytes]
+    is_alone: bool  # a fix to stock torch that needs no other commit
 
     @property
     def message(self) -> str:
         cases = [patch.message for patch in self.patches]
-        if self.subject and len(cases) > 1:
-            cases = [
-                self.subject,
-                *(case.partition("] ")[2].replace("\n\n", ":\n", 1) for case in cases),
-            ]
-        commands = "\n".join(f"pytest {path}" for path in self.tests)
-        return "\n\n".join([*cases, f"Test Plan:\n\n```\n{commands}\n```"])
+        if self.subject and len(cases) != 1:
+            reasons = (case.partition("] ")[2].replace("\n\n", ":\n", 1) for case in cases)
+            cases = [self.subject, *reasons]
+        commands = "\n".join(f"python {path}" for path in self.tests)
+        plan = f"Test Plan:\n\n```\n{commands}\n```"
+        return "\n\n".join(filter(None, [*cases, self.body, plan]))
 
 
 def features(series: Series) -> Iterator[Feature]:
@@ -56,18 +58,28 @@ def features(series: Series) -> Iterator[Feature]:
         while patches and patches[0].name in entries:  # a release may not need all of them
             own.append(patches.pop(0))
         paths = [path for path in files if any(map(Path(path).match, entries))]
-        tests = {entry: _test_file(entry) for entry in entries if entry.startswith("test/")}
-        if own:
+        taken = {path: files.pop(path) for path in paths}
+        if own or not any(entry.endswith(".patch") for entry in entries):
             subject = entries[0] if entries[0].startswith("[") else None
-            yield Feature(subject, own, {path: files.pop(path) for path in paths}, tests)
+            if not (own or subject):
+                raise TillerError(f"{listing}: give the paragraph at {entries[0]} a subject.")
+            body = "\n".join(entry[1:].strip() for entry in entries if entry.startswith(">"))
+            pages = {entry: _page(entry) for entry in entries if entry.startswith("docs/")}
+            tests = {entry: _test_file(entry) for entry in entries if entry.startswith("test/")}
+            yield Feature(subject, body, own, taken | pages, tests, "alone" in entries)
     if left := [patch.name for patch in patches] + list(files):
         raise TillerError(f"{listing} has no place for {left[0]}. List it, in the series' order.")
+
+
+def _page(path: str) -> bytes:
+    """Return a page for PyTorch's docs. Those are kept beside the patches."""
+    return (SOURCE / "patches" / Path(path).name).read_bytes()
 
 
 def _test_file(path: str) -> bytes:
     area = Path(path).parent.name
     owner = f'# Owner(s): ["module: {_OWNERS.get(area, area)}"]\n'
-    return owner.encode() + (SOURCE / path).read_bytes() + _MAIN
+    return owner.encode() + _ALLOW_ASSERT + (SOURCE / path).read_bytes() + _MAIN
 
 
 def export(base: Base, directory: Path) -> list[str]:

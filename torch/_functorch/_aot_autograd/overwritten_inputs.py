@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+from collections.abc import Iterable
+
 import torch
-from torch._guards import detect_fake_mode
-from torch._higher_order_ops.regions.graphs import outputs_of, storages, value_of
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 
 
 def save_copies_of_overwritten_inputs(
@@ -17,18 +19,18 @@ def save_copies_of_overwritten_inputs(
     """
     if not (writes := _writes(forward)):
         return
-    overwritten = storages([value_of(write.args[0]) for write in writes])
+    overwritten = _storages(write.args[0] for write in writes)
     # What backward updates too must stay the input itself.
-    overwritten -= storages([value_of(write.args[0]) for write in _writes(backward)])
+    overwritten -= _storages(write.args[0] for write in _writes(backward))
     readers = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
-    outputs = outputs_of(forward)
+    outputs: list[Any] = list(forward.graph.output_node().args[0])  # type: ignore[arg-type]
     for position, saved in enumerate(outputs[num_fwd_outputs:], num_fwd_outputs):
-        if isinstance(saved, Node) and storages(value_of(saved)) & overwritten:
+        if _storages([saved]) & overwritten:
             # Views are made ahead of the writes, which end the graph.
             with forward.graph.inserting_before(max(writes[0], saved.next)):
                 outputs[position] = copy = _clone(saved)
             if saved.name in readers:
-                readers[saved.name].meta["val"] = value_of(copy)
+                readers[saved.name].meta["val"] = copy.meta["val"]
     forward.graph.output_node().args = (tuple(outputs),)
     forward.recompile()
 
@@ -37,10 +39,15 @@ def _writes(gm: GraphModule) -> list[Node]:
     return gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
 
 
+def _storages(nodes: Iterable[object]) -> set[StorageWeakRef]:
+    values = (node.meta.get("val") for node in nodes if isinstance(node, Node))
+    tensors = (x for x in values if torch.is_tensor(x) and torch._C._has_storage(x))
+    return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}
+
+
 def _clone(node: Node) -> Node:
     copy = node.graph.call_function(torch.ops.aten.clone.default, (node,))
-    fake_mode = detect_fake_mode([value_of(node)])
-    assert fake_mode is not None
-    with fake_mode, torch.no_grad():
-        copy.meta["val"] = value_of(node).clone()
+    value = node.meta["val"]
+    with value.fake_mode, torch.no_grad():
+        copy.meta["val"] = value.clone()
     return copy

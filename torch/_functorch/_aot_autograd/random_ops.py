@@ -9,14 +9,13 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._functorch import config
-from torch._higher_order_ops.regions.graphs import attribute_of, graphs_in, value_of
-from torch._inductor.op_arguments import bind
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.graph_module import _get_attr
 from torch.utils.checkpoint import CheckpointPolicy
 
 if TYPE_CHECKING:
@@ -31,10 +30,12 @@ def is_random(node: Node) -> bool:
     """Return whether running the node again would give other results, or advance a generator."""
     op = node.target
     if isinstance(op, HigherOrderOperator):
-        attributes = (attribute_of(n) for n in node.all_input_nodes if n.op == "get_attr")
-        graphs = (gm for x in attributes if isinstance(x, GraphModule) for gm in graphs_in(x))
+        owner: Any = node.graph.owning_module
+        names = (str(n.target) for n in node.all_input_nodes if n.op == "get_attr")
+        attributes = (_get_attr(owner, name) for name in names)
+        graphs = (x.graph for x in attributes if isinstance(x, GraphModule))
         return "rng_state" in op.name() or any(
-            is_random(inner) for gm in graphs for inner in gm.graph.nodes
+            is_random(inner) for graph in graphs for inner in graph.nodes
         )
     if not isinstance(op, OpOverload):
         return False
@@ -43,16 +44,17 @@ def is_random(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     # Attention is tagged as random whether or not it drops anything.
-    has_dropout = any(argument.name == "dropout_p" for argument in op._schema.arguments)
-    return not has_dropout or bool(bind(op, node.args, node.kwargs)["dropout_p"])
+    parameters = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(parameters, node.args, strict=False), **node.kwargs)
+    return "dropout_p" not in parameters or bool(given.get("dropout_p"))
 
 
 def results_of(node: Node) -> list[Node]:
     """Return the nodes by which a node's values can be saved."""
-    if not isinstance(value_of(node), (tuple, list)):
+    if not isinstance(node.meta.get("val"), (tuple, list)):
         return [node]
     items = (user for user in node.users if user.target is operator.getitem)
-    return [item for item in items if value_of(item) is not None]
+    return [item for item in items if item.meta.get("val") is not None]
 
 
 def never_recompute(node: Node) -> None:

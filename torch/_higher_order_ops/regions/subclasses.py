@@ -138,7 +138,11 @@ def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any]
 
 
 def _unwrap(value: Any, needs_grad: bool) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
-    """Return a subclass's plain tensors, and a function that wraps others like them."""
+    """Return a subclass's plain tensors, and a function that wraps others like them.
+
+    AOTAutograd's ``subclass_utils`` would also pass on sizes and, from 2.16 on, opaque
+    parts, neither of which a body that was traced already has inputs for.
+    """
     names, context = value.__tensor_flatten__()
     others = {name: getattr(value, name) for name in names}
     # Other parts, such as a DTensor's mesh, are the same for all calls of a body.

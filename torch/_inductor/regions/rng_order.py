@@ -12,7 +12,11 @@ from .lowering import lowered
 
 
 def preserve_rng_order() -> None:
-    """Chain the random ops. Otherwise a fusion can pull one across a region that has another."""
+    """Chain the random ops, or a fusion can pull one across a region that has another.
+
+    Inductor's own ordering, where a base has it, does not look into regions. It also wraps
+    each node in ``control_deps``, which would hide a call from the passes over regions.
+    """
     if not config.fallback_random:
         return
     rng_ops = list(filter(_uses_rng, V.graph.operations))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils._ordered_set import OrderedSet
 
-from .. import ir
+from . import ir
 
 
 def cat_buffers(

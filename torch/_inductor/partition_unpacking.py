@@ -9,17 +9,17 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from .. import config, ir
-from .splits import captures_graphs
+from . import ir
+from .utils import is_using_cudagraph_partition
 
 if TYPE_CHECKING:
-    from ..scheduler import BaseSchedulerNode, Scheduler
+    from .scheduler import BaseSchedulerNode, Scheduler
 
 
 def unpack_before_splits(scheduler: Scheduler) -> list[BaseSchedulerNode]:
     """Return the nodes in order, with each result taken from its tuple before the next split."""
-    is_partitioned = config.graph_partition and captures_graphs()
-    if not (is_partitioned and any(isinstance(x.node, ir.MultiOutput) for x in scheduler.nodes)):
+    tuples = (isinstance(node.node, ir.MultiOutput) for node in scheduler.nodes)
+    if not (is_using_cudagraph_partition() and any(tuples)):
         return scheduler.nodes
     runs: list[list[BaseSchedulerNode]] = []
     captured_in: dict[str, list[BaseSchedulerNode]] = {}

@@ -12,7 +12,7 @@ from .. import ir
 from ..virtualized import V
 
 if TYPE_CHECKING:
-    from ..codegen.subgraph import SubgraphChoiceCaller
+    from .subgraph import SubgraphChoiceCaller
 
 
 def freeze_input(choice_name: str, index: int, node: ir.IRNode) -> None:

@@ -1,0 +1,22 @@
+import operator
+
+import torch
+from torch.fx import Graph, GraphModule, symbolic_trace
+
+
+def test_a_body_with_two_names_keeps_both_when_its_caller_is_inlined():
+    from torch._higher_order_ops.passes import inline_invoke_subgraph as inlining
+
+    def calling(bodies):
+        graph = Graph()
+        x = graph.placeholder("x")
+        for name in bodies:
+            call = graph.call_function(hop, (graph.get_attr(name), name, x))
+            x = graph.call_function(operator.getitem, (call, 0))
+        graph.output((x,))
+        return GraphModule(bodies, graph)
+
+    hop, inner = torch.ops.higher_order.invoke_subgraph, symbolic_trace(lambda x: (x.sin(),))
+    gm = inlining.inline_invoke_subgraph(calling({"outer": calling({"a": inner, "b": inner})}))
+    x = torch.randn(8)
+    torch.testing.assert_close(gm(x), (x.sin().sin(),))
