@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-
 from torch_tiller import switch
 from torch_tiller.tree import is_tree
+
 
 _K = TypeVar("_K")
 _MARK = "benchmark: "
@@ -37,9 +37,13 @@ def wall_seconds(run: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def in_turns(samplers: Mapping[_K, Callable[[], float]], rounds: int) -> dict[_K, float]:
+def in_turns(
+    samplers: Mapping[_K, Callable[[], float]], rounds: int
+) -> dict[_K, float]:
     """The best of each, sampled in turn so that drift hits all alike."""
-    samples = [{key: sample() for key, sample in samplers.items()} for _ in range(rounds)]
+    samples = [
+        {key: sample() for key, sample in samplers.items()} for _ in range(rounds)
+    ]
     return {key: min(taken[key] for taken in samples) for key in samplers}
 
 
@@ -84,7 +88,10 @@ def serve(about: object, samplers: Mapping[str, Callable[[], float]]) -> None:
     """The child's side of ``measure_in_turns``."""
     print(_MARK + json.dumps(about), flush=True)
     for _ in sys.stdin:
-        print(_MARK + json.dumps({name: take() for name, take in samplers.items()}), flush=True)
+        print(
+            _MARK + json.dumps({name: take() for name, take in samplers.items()}),
+            flush=True,
+        )
 
 
 def measure_in_turns(
@@ -112,13 +119,17 @@ def measure_in_turns(
     taken = []
     for _ in range(rounds):
         random.shuffle(turns)  # a GPU's clock depends on what ran just before
-        taken.append({key: samples for turn in turns for key, samples in ask(turn).items()})
+        taken.append(
+            {key: samples for turn in turns for key, samples in ask(turn).items()}
+        )
     for child in children.values():
         child.stdin.close()  # type: ignore[union-attr]
     for child in children.values():
         child.wait()
     best = {
-        key: {name: min(samples[key][name] for samples in taken) for name in taken[0][key]}
+        key: {
+            name: min(samples[key][name] for samples in taken) for name in taken[0][key]
+        }
         for key in children
     }
     return about, best

@@ -20,12 +20,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from common import hardware, measure_in_turns, serve, start, table, wall_seconds
+
+import torch
 from torch import Tensor
 
+
 STEPS, CHECKED_TOKENS, ROOM = 30, 100, 384
-_KEYS = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size"
+_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "vocab_size",
+)
 
 
 def _shape(kind: str, *sizes: int, **more: object) -> dict[str, Any]:
@@ -35,9 +43,19 @@ def _shape(kind: str, *sizes: int, **more: object) -> dict[str, Any]:
 _TIED = {"tie_word_embeddings": True}
 SHAPES = {
     "Qwen3-0.6B": _shape(
-        "qwen3", 1024, 3072, 28, 16, 151936, num_key_value_heads=8, head_dim=128, **_TIED
+        "qwen3",
+        1024,
+        3072,
+        28,
+        16,
+        151936,
+        num_key_value_heads=8,
+        head_dim=128,
+        **_TIED,
     ),
-    "Llama-3.2-1B": _shape("llama", 2048, 8192, 16, 32, 128256, num_key_value_heads=8, **_TIED),
+    "Llama-3.2-1B": _shape(
+        "llama", 2048, 8192, 16, 32, 128256, num_key_value_heads=8, **_TIED
+    ),
     "Llama-3.1-8B": _shape("llama", 4096, 14336, 32, 32, 128256, num_key_value_heads=8),
     "Gemma-3-1B": _shape(
         "gemma3_text",
@@ -96,7 +114,9 @@ def build(row: Row) -> tuple[Any, Tensor]:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**SHAPES[row.model])
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16
+        ).eval()
         return model, torch.randint(3, 30000, (row.batch, row.context + CHECKED_TOKENS))
 
 
@@ -107,7 +127,9 @@ class Decoder:
         import transformers
 
         self.tokens, self.context = tokens, context
-        self.cache = cache = transformers.StaticCache(model.config, max_cache_len=context + ROOM)
+        self.cache = cache = transformers.StaticCache(
+            model.config, max_cache_len=context + ROOM
+        )
         model(tokens[:, :context], past_key_values=cache, logits_to_keep=1)
         self.run = lambda t, p: model(t, position_ids=p, past_key_values=cache).logits
 
@@ -128,7 +150,9 @@ class Decoder:
 
     def logits(self) -> Tensor:
         self.rewind()
-        steps = [self.step(*self.inputs(index)).clone() for index in range(CHECKED_TOKENS)]
+        steps = [
+            self.step(*self.inputs(index)).clone() for index in range(CHECKED_TOKENS)
+        ]
         return torch.cat([steps[0], steps[-1]], 1).float()
 
 
@@ -139,7 +163,9 @@ def in_float32(model: torch.nn.Module) -> Iterator[None]:
 
     def convert(module: torch.nn.Module, _: object, *result: object) -> None:
         for parameter in module.parameters(recurse=False):
-            parameter.data = weights[parameter] if result else weights[parameter].float()
+            parameter.data = (
+                weights[parameter] if result else weights[parameter].float()
+            )
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
@@ -150,7 +176,10 @@ def in_float32(model: torch.nn.Module) -> Iterator[None]:
 
 def error_over_eagers(model: Any, decoder: Decoder) -> float:
     """Return the worse of the first and the last token's errors against float32, over eager's."""
-    got, eager = decoder.logits(), Decoder(model, decoder.tokens, decoder.context).logits()
+    got, eager = (
+        decoder.logits(),
+        Decoder(model, decoder.tokens, decoder.context).logits(),
+    )
     ends = torch.tensor([decoder.context, decoder.tokens.shape[1] - 1], device="cuda")
     with in_float32(model):
         want = model(decoder.tokens, use_cache=False, logits_to_keep=ends).logits
@@ -179,16 +208,24 @@ def first_call(setting: str, call: Callable[[], object]) -> dict[str, Any]:
     with collecting as records:
         seconds = wall_seconds(call, 1)
     tuned = sum(record.get("basis", "").startswith("tuned") for record in records)
-    return {"first": seconds, "tuned": tuned, "decisions": [decisions.describe(r) for r in records]}
+    return {
+        "first": seconds,
+        "tuned": tuned,
+        "decisions": [decisions.describe(r) for r in records],
+    }
 
 
 def measure_steps(row: Row, setting: str) -> None:
     model, tokens = build(row)
     decoder = Decoder(model, tokens, row.context)
-    decoder.run = torch.compile(decoder.run, fullgraph=True, dynamic=False, **SETTINGS[setting])
+    decoder.run = torch.compile(
+        decoder.run, fullgraph=True, dynamic=False, **SETTINGS[setting]
+    )
     inputs = decoder.inputs(0)
     # Stock would compile again for each value of a sliding cache's int, so that is held still.
-    holds_still = setting != "ours" and any(layer.is_sliding for layer in decoder.cache.layers)
+    holds_still = setting != "ours" and any(
+        layer.is_sliding for layer in decoder.cache.layers
+    )
 
     def step() -> None:
         if holds_still:
@@ -211,7 +248,10 @@ def measure_steps(row: Row, setting: str) -> None:
     def from_the_prompt(sample: Callable[[], float]) -> Callable[[], float]:
         return lambda: (decoder.rewind(), sample())[1]  # type: ignore[func-returns-value]
 
-    samplers = {"wall": lambda: wall_seconds(step, STEPS), "device": lambda: device_seconds(step)}
+    samplers = {
+        "wall": lambda: wall_seconds(step, STEPS),
+        "device": lambda: device_seconds(step),
+    }
     serve(about, {name: from_the_prompt(sample) for name, sample in samplers.items()})
 
 
@@ -236,7 +276,10 @@ def measure_generate(row: Row, setting: str) -> None:
             compile_config=config,
         )
 
-    serve(first_call(setting, generate), {"wall": lambda: wall_seconds(generate, 1) / ROOM})
+    serve(
+        first_call(setting, generate),
+        {"wall": lambda: wall_seconds(generate, 1) / ROOM},
+    )
 
 
 def run_by_hand(script: str | None, rows: Sequence[Row]) -> dict[str | None, float]:
@@ -246,7 +289,9 @@ def run_by_hand(script: str | None, rows: Sequence[Row]) -> dict[str | None, flo
     output = subprocess.run(
         [sys.executable, script, *names], stdout=subprocess.PIPE, text=True, check=True
     )
-    found = re.findall(r"by hand (\S+) dependent launch True .*step ([\d.]+)ms", output.stdout)
+    found = re.findall(
+        r"by hand (\S+) dependent launch True .*step ([\d.]+)ms", output.stdout
+    )
     return {name: float(milliseconds) / 1e3 for name, milliseconds in found}
 
 
@@ -263,50 +308,106 @@ def run_jobs(jobs: Sequence[tuple[str, str, str]], store: str) -> dict[Any, Any]
     }
     about, best = measure_in_turns(children, rounds=4)
     for key in children:
-        print(*about[key].pop("decisions"), (key, about[key], best[key]), sep="\n", file=sys.stderr)
+        print(
+            *about[key].pop("decisions"),
+            (key, about[key], best[key]),
+            sep="\n",
+            file=sys.stderr,
+        )
     return {key: about[key] | best[key] for key in children}
 
 
-def report(names: Sequence[str], results: dict[Any, Any], by_hand: dict[str | None, float]) -> None:
+def report(
+    names: Sequence[str], results: dict[Any, Any], by_hand: dict[str | None, float]
+) -> None:
     speeds, costs, gains = [], [], []
     for name in names:
         row, ours = ROWS[name], results["step", name, "ours"]
         setting = min(
-            row.stock_settings, key=lambda setting: results["step", name, setting]["wall"]
+            row.stock_settings,
+            key=lambda setting: results["step", name, setting]["wall"],
         )
         stock, hand = results["step", name, setting], by_hand.get(row.by_hand)
         title = f"{row.model}, batch {row.batch}, context {row.context}"
         gains += [stock["wall"] / ours["wall"]] * (row.by_hand is None)
-        times = (f"{x['wall'] * 1e3:.2f} ({x['device'] * 1e3:.2f})" for x in (stock, ours))
-        beside_hand = [f"{hand * 1e3:.2f}", f"{ours['wall'] / hand:.2f}"] if hand else ["", ""]
-        speeds.append([title, setting, *times, f"{stock['wall'] / ours['wall']:.2f}", *beside_hand])
+        times = (
+            f"{x['wall'] * 1e3:.2f} ({x['device'] * 1e3:.2f})" for x in (stock, ours)
+        )
+        beside_hand = (
+            [f"{hand * 1e3:.2f}", f"{ours['wall'] / hand:.2f}"] if hand else ["", ""]
+        )
+        speeds.append(
+            [
+                title,
+                setting,
+                *times,
+                f"{stock['wall'] / ours['wall']:.2f}",
+                *beside_hand,
+            ]
+        )
         firsts = (f"{x['first']:.0f}" for x in (stock, ours))
         costs.append(
-            [title, *firsts, f"{ours['peak'] / stock['peak']:.3f}", f"{ours['error']:.2f}"]
+            [
+                title,
+                *firsts,
+                f"{ours['peak'] / stock['peak']:.3f}",
+                f"{ours['error']:.2f}",
+            ]
         )
     print(hardware(), end="\n\n")
     times = "stock, ms (device)", "ours, ms (device)"
     table(
-        ["shape of", "stock's best", *times, "stock / ours", "by hand, ms", "ours / by hand"],
+        [
+            "shape of",
+            "stock's best",
+            *times,
+            "stock / ours",
+            "by hand, ms",
+            "ours / by hand",
+        ],
         speeds,
     )
     if gains:
         mean = statistics.geometric_mean(gains)
-        print(f"Geometric mean of stock / ours, without the hand-written rows: {mean:.2f}.\n")
+        print(
+            f"Geometric mean of stock / ours, without the hand-written rows: {mean:.2f}.\n"
+        )
     table(
-        ["shape of", "stock compiles, s", "ours, s", "peak memory / stock's", "error / eager's"],
+        [
+            "shape of",
+            "stock compiles, s",
+            "ours, s",
+            "peak memory / stock's",
+            "error / eager's",
+        ],
         costs,
     )
     if again := results.get(("again", names[0], "ours")):
-        print(f"A second process tunes {again['tuned']} calls of {ROWS[names[0]].model}.\n")
+        print(
+            f"A second process tunes {again['tuned']} calls of {ROWS[names[0]].model}.\n"
+        )
     rates = []
     for name in filter(GENERATED.__contains__, names):
-        stock, ours = (results["generate", name, s]["wall"] for s in ("coordinate descent", "ours"))
+        stock, ours = (
+            results["generate", name, s]["wall"] for s in ("coordinate descent", "ours")
+        )
         rest = 1 - results["step", name, "ours"]["device"] / ours
-        rates.append([ROWS[name].model, math.floor(1 / stock), math.floor(1 / ours), f"{rest:.0%}"])
+        rates.append(
+            [
+                ROWS[name].model,
+                math.floor(1 / stock),
+                math.floor(1 / ours),
+                f"{rest:.0%}",
+            ]
+        )
     if rates:
         table(
-            ["`generate`", "stock, tokens/s", "ours", "of our time, outside the step's kernels"],
+            [
+                "`generate`",
+                "stock, tokens/s",
+                "ours",
+                "of our time, outside the step's kernels",
+            ],
             rates,
         )
 
@@ -314,14 +415,20 @@ def report(names: Sequence[str], results: dict[Any, Any], by_hand: dict[str | No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
-    parser.add_argument("--by-hand", metavar="SCRIPT", help="times hand-written kernels")
-    parser.add_argument("--at-once", type=int, default=13, help="processes that share the GPU")
+    parser.add_argument(
+        "--by-hand", metavar="SCRIPT", help="times hand-written kernels"
+    )
+    parser.add_argument(
+        "--at-once", type=int, default=13, help="processes that share the GPU"
+    )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         job, name, setting = options.child
         with torch.no_grad():
-            return (measure_generate if job == "generate" else measure_steps)(ROWS[name], setting)
+            return (measure_generate if job == "generate" else measure_steps)(
+                ROWS[name], setting
+            )
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"there is no row {unknown.pop()}")
     if not torch.cuda.is_available():
@@ -330,7 +437,11 @@ def main() -> None:
     waves: list[list[tuple[str, str, str]]] = [[]]
     for name in names:
         jobs = [("step", name, s) for s in (*ROWS[name].stock_settings, "ours")]
-        jobs += [("generate", name, s) for s in ("coordinate descent", "ours") if name in GENERATED]
+        jobs += [
+            ("generate", name, s)
+            for s in ("coordinate descent", "ours")
+            if name in GENERATED
+        ]
         if waves[-1] and len(waves[-1]) + len(jobs) > options.at_once:
             waves.append([])
         waves[-1] += jobs
@@ -338,7 +449,9 @@ def main() -> None:
         waves.append([])
     waves[-1].append(("again", names[0], "ours"))
     with tempfile.TemporaryDirectory() as store:
-        results = {key: value for wave in waves for key, value in run_jobs(wave, store).items()}
+        results = {
+            key: value for wave in waves for key, value in run_jobs(wave, store).items()
+        }
     report(names, results, run_by_hand(options.by_hand, [ROWS[name] for name in names]))
 
 

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import common
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn, Tensor
 from torch._inductor import config
+
 
 LAYERS, HIDDEN, HEADS, INNER, CONTEXT = 28, 1024, 16, 3072, 256
 BATCHES = (1, 32)
@@ -37,7 +39,9 @@ class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         shapes = [(HIDDEN, HIDDEN)] * 2 + [(2 * INNER, HIDDEN), (HIDDEN, INNER)]
-        self.q, self.o, self.up, self.down = (nn.Parameter(rand(*shape)) for shape in shapes)
+        self.q, self.o, self.up, self.down = (
+            nn.Parameter(rand(*shape)) for shape in shapes
+        )
         self.norm1, self.norm2 = (nn.Parameter(rand(HIDDEN) + 1) for _ in range(2))
 
     def before(self, x: Tensor) -> Tensor:
@@ -56,13 +60,17 @@ class Layer(nn.Module):
 
 
 def by_hand(layers: Any, x: Tensor) -> Callable[[], Tensor]:
-    before, after = (torch.compile(fn, dynamic=False) for fn in (Layer.before, Layer.after))
+    before, after = (
+        torch.compile(fn, dynamic=False) for fn in (Layer.before, Layer.after)
+    )
     out, pieces, op = torch.zeros_like(x), [], torch.ops.decode.attention.default
     before(layers[0], after(layers[0], x, out))
     for index in range(LAYERS + 1):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             x = after(layers[index - 1], x, out) if index else x
-            pieces.append((graph, before(layers[index], x) if index < LAYERS else None, x))
+            pieces.append(
+                (graph, before(layers[index], x) if index < LAYERS else None, x)
+            )
 
     def step() -> Tensor:
         for graph, q, _ in pieces:
@@ -80,16 +88,26 @@ def below_autograd(step: Callable[[], Tensor]) -> Tensor:
 
 
 def compiled(
-    layers: Any, x: Tensor, regions: bool, settings: dict[str, Any], split_above: int | None = None
+    layers: Any,
+    x: Tensor,
+    regions: bool,
+    settings: dict[str, Any],
+    split_above: int | None = None,
 ) -> Callable[[], Tensor]:
-    call = torch.compiler.nested_compile_region(Layer.forward) if regions else Layer.forward
+    call = (
+        torch.compiler.nested_compile_region(Layer.forward)
+        if regions
+        else Layer.forward
+    )
 
     def model(x: Tensor) -> Tensor:
         for layer in layers:
             x = call(layer, x)
         return x
 
-    model.__code__ = model.__code__.replace()  # so that each row has its own compile cache
+    model.__code__ = (
+        model.__code__.replace()
+    )  # so that each row has its own compile cache
     fn = torch.compile(model, fullgraph=True, dynamic=False, options=settings)
 
     def step() -> Tensor:
@@ -101,16 +119,23 @@ def compiled(
         return step
     from torch._inductor.scheduler import register_should_partition_rule
 
-    with register_should_partition_rule(attention, lambda q, out: q.shape[0] > split_above):
+    with register_should_partition_rule(
+        attention, lambda q, out: q.shape[0] > split_above
+    ):
         step()
     return step
 
 
 def measure(batch: int, who: str) -> None:
     torch.manual_seed(0)
-    layers, x = nn.Sequential(*(Layer() for _ in range(LAYERS))), rand(batch, HIDDEN) * 50
+    layers, x = (
+        nn.Sequential(*(Layer() for _ in range(LAYERS))),
+        rand(batch, HIDDEN) * 50,
+    )
     layers.requires_grad_(False)
-    cache[batch] = tuple(rand(batch, HEADS, CONTEXT, HIDDEN // HEADS) * 50 for _ in "kv")  # type: ignore[assignment]
+    cache[batch] = tuple(
+        rand(batch, HEADS, CONTEXT, HIDDEN // HEADS) * 50 for _ in "kv"
+    )  # type: ignore[assignment]
     graphs = {"triton.cudagraphs": True}
     named = {**graphs, "custom_should_partition_ops": ["decode::attention"]}
     direct = {**graphs, "triton.cudagraph_direct_replay": True}
@@ -130,13 +155,17 @@ def measure(batch: int, who: str) -> None:
     steps = {name: compiled(layers, x, *arguments) for name, arguments in rows.items()}
     for step in steps.values():
         common.wall_seconds(step, 3)
-    steps[HAND] = by_hand(layers, x)  # last: recording the others frees cuBLAS's workspace
+    steps[HAND] = by_hand(
+        layers, x
+    )  # last: recording the others frees cuBLAS's workspace
     steps[BARE] = functools.partial(below_autograd, steps[HAND])
     want = layers(x).float()
     for name, step in steps.items():
         error = (step().float() - want).norm() / want.norm()
         assert error < 0.05, f"{name} differs from eager by {error}"
-    samplers = {name: functools.partial(common.wall_seconds, steps[name], 20) for name in steps}
+    samplers = {
+        name: functools.partial(common.wall_seconds, steps[name], 20) for name in steps
+    }
     common.serve(None, samplers)
 
 
@@ -157,7 +186,9 @@ def report() -> None:
                 own = times[batch, who]
                 row += [f"{own[name] * 1e6:,.0f}", f"{own[name] / own[HAND]:.2f}"]
             rows.append(row)
-    columns = [text for batch in BATCHES for text in (f"batch {batch}, us", "/ by hand")]
+    columns = [
+        text for batch in BATCHES for text in (f"batch {batch}, us", "/ by hand")
+    ]
     common.table([f"{LAYERS} layers", "torch", *columns], rows)
 
 

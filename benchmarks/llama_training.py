@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import common
+
 import torch
 
 
@@ -25,10 +26,14 @@ class Setup:
     stock: bool = False
     hidden: int = 2048
     max_autotune: bool = False
-    budget: float | None = None  # for "regions", of the first ``count`` layers; otherwise global
+    budget: float | None = (
+        None  # for "regions", of the first ``count`` layers; otherwise global
+    )
     count: int = 0  # of layers with a budget or a checkpoint
     gradient_checkpointing: bool = False  # transformers' own, around every layer
-    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # more of LlamaConfig
+    sizes: Mapping[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # more of LlamaConfig
 
 
 def measure(setups: Mapping[str, Setup], threads: int) -> dict[str, dict[str, Any]]:
@@ -46,7 +51,11 @@ def measure(setups: Mapping[str, Setup], threads: int) -> dict[str, dict[str, An
     for name, setup in setups.items():
         other = first.setdefault((setup.layers, setup.hidden), name)
         for key in ("loss", "gradient"):
-            assert abs(about[name][key] / about[other][key] - 1) < 0.02, (name, other, about)
+            assert abs(about[name][key] / about[other][key] - 1) < 0.02, (
+                name,
+                other,
+                about,
+            )
     return {name: about[name] | best[name] for name in setups}
 
 
@@ -77,7 +86,9 @@ def compile_as(setup: Setup, model: Any) -> Any:
         return model
     if setup.how == "regions":
         if setup.count:
-            give_first_layers(region(kind.forward, activation_memory_budget=setup.budget))
+            give_first_layers(
+                region(kind.forward, activation_memory_budget=setup.budget)
+            )
         kind.forward = region(kind.forward)
     elif setup.how == "MLP regions":
         mlp = type(layers[0].mlp)
@@ -85,7 +96,9 @@ def compile_as(setup: Setup, model: Any) -> Any:
     elif setup.how == "checkpoint":
         torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         checkpoint, forward = torch.utils.checkpoint.checkpoint, kind.forward
-        give_first_layers(lambda *a, **kw: checkpoint(forward, *a, use_reentrant=False, **kw))
+        give_first_layers(
+            lambda *a, **kw: checkpoint(forward, *a, use_reentrant=False, **kw)
+        )
     elif setup.budget is not None:
         torch._functorch.config.activation_memory_budget = setup.budget
     return torch.compile(model, fullgraph=True, options=settings)
@@ -93,6 +106,7 @@ def compile_as(setup: Setup, model: Any) -> Any:
 
 def serve(setup: Setup) -> None:
     import transformers
+
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
     on_gpu = torch.cuda.is_available()
@@ -106,31 +120,44 @@ def serve(setup: Setup) -> None:
     sizes.update(dict(setup.sizes))
     torch.manual_seed(0)
     with torch.device("cuda" if on_gpu else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(sizes, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(
+            sizes, dtype=torch.bfloat16
+        )
         tokens = torch.randint(sizes.vocab_size, (4, 1024 if on_gpu else 8))
-    (tokens.bfloat16() @ tokens.bfloat16().T).sum().item()  # loads the device's libraries
+    (
+        tokens.bfloat16() @ tokens.bfloat16().T
+    ).sum().item()  # loads the device's libraries
     compiled, results, tuned = compile_as(setup, model), {}, set()
 
     def step() -> None:
         loss = compiled(tokens, labels=tokens).loss
         loss.backward()
-        results.update(loss=loss.detach(), gradient=model.model.layers[0].mlp.up_proj.weight.grad)
+        results.update(
+            loss=loss.detach(), gradient=model.model.layers[0].mlp.up_proj.weight.grad
+        )
         model.zero_grad()
 
     select = AlgorithmSelectorCache.__call__
 
-    def watch(self: Any, name: str, choices: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def watch(
+        self: Any, name: str, choices: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if len(choices) > 1:
             tuned.add(" @ ".join("x".join(map(str, x.get_size())) for x in inputs[-2:]))
         return select(self, name, choices, inputs, *args, **kwargs)
 
     with mock.patch.object(AlgorithmSelectorCache, "__call__", watch):
-        about: dict[str, Any] = {"compile": common.wall_seconds(step, 1), "tuned": sorted(tuned)}
+        about: dict[str, Any] = {
+            "compile": common.wall_seconds(step, 1),
+            "tuned": sorted(tuned),
+        }
     about |= {key: value.float().norm().item() for key, value in results.items()}
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     step()
-    about["memory"] = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
+    about["memory"] = (
+        torch.cuda.max_memory_allocated() / 2**30 if on_gpu else float("nan")
+    )
     torch.cuda.empty_cache()
 
     def sample() -> float:
@@ -140,12 +167,17 @@ def serve(setup: Setup) -> None:
         return seconds
 
     def kernel_seconds() -> float:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CUDA]
+        ) as profile:
             common.wall_seconds(step, 1)
         torch.cuda.empty_cache()
         return sum(event.device_time_total for event in profile.key_averages()) / 1e6
 
-    common.serve(about, {"step": sample, "device": kernel_seconds if on_gpu else lambda: math.nan})
+    common.serve(
+        about,
+        {"step": sample, "device": kernel_seconds if on_gpu else lambda: math.nan},
+    )
 
 
 def main(report: Any) -> None:

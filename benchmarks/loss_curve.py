@@ -7,10 +7,12 @@ import re
 from pydoc_data.topics import topics
 
 import common
-import torch
 import transformers
-from torch._inductor import decisions
 from training import MODE, ON_GPU
+
+import torch
+from torch._inductor import decisions
+
 
 STEPS, WINDOW = 200, 20
 BATCH, LENGTH, HIDDEN = (8, 512, 512) if ON_GPU else (2, 16, 64)
@@ -36,7 +38,10 @@ def train(text: torch.Tensor, seed: int, is_compiled: bool) -> torch.Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
             return model(tokens, labels=tokens, use_cache=False).loss
 
-    run, losses = torch.compile(loss, mode=MODE, fullgraph=True) if is_compiled else loss, []
+    run, losses = (
+        torch.compile(loss, mode=MODE, fullgraph=True) if is_compiled else loss,
+        [],
+    )
     for starts in torch.randint(len(text) - LENGTH, (STEPS, BATCH, 1)):
         (value := run(text[starts + torch.arange(LENGTH)].to(DEVICE))).backward()
         optimizer.step()
@@ -47,15 +52,24 @@ def train(text: torch.Tensor, seed: int, is_compiled: bool) -> torch.Tensor:
 
 if __name__ == "__main__":
     words = re.findall(r"\w+|\S", "\n".join(topics[name] for name in sorted(topics)))
-    number = {word: rank for rank, (word, _) in enumerate(collections.Counter(words).most_common())}
+    number = {
+        word: rank
+        for rank, (word, _) in enumerate(collections.Counter(words).most_common())
+    }
     text = torch.tensor([number[word] for word in words])
     eager, other = (train(text, seed, False) for seed in (0, 1))
-    with torch._functorch.config.patch(memory_limit=LIMIT), decisions.collect() as records:  # type: ignore[attr-defined]
+    with (
+        torch._functorch.config.patch(memory_limit=LIMIT),
+        decisions.collect() as records,
+    ):  # type: ignore[attr-defined]
         ours = train(text, 0, True)
     (plan,) = (record for record in records if record["kind"] == "memory")
     print(f"{common.hardware()}\n")
     rows = [
-        [f"{i * WINDOW + 1} to {(i + 1) * WINDOW}", *(f"{x[i]:.4f}" for x in (eager, other, ours))]
+        [
+            f"{i * WINDOW + 1} to {(i + 1) * WINDOW}",
+            *(f"{x[i]:.4f}" for x in (eager, other, ours)),
+        ]
         for i in range(0, len(eager), 3)
     ]
     common.table(["steps", "eager", "eager, another seed", "ours"], rows)

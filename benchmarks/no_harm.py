@@ -14,8 +14,14 @@ from unittest import mock
 
 import common
 
+
 COMPILE_ROUNDS, IMPORT_ROUNDS = 3, 15
-TEXT = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 128}
+TEXT = {
+    "hidden_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 128,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "llama": {**TEXT, "intermediate_size": 128, "use_cache": False},
     "gpt2": {**TEXT, "use_cache": False},
@@ -27,8 +33,9 @@ IMPORTS = "torch", "torch._inductor.compile_fx"
 
 
 def serve(name: str) -> None:
-    import torch
     import transformers
+
+    import torch
     from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.utils import run_and_get_code
 
@@ -52,10 +59,20 @@ def serve(name: str) -> None:
         return time.process_time() - start
 
     # Building C++ kernels would take most of the time, and the series has no part in it.
-    mock.patch.object(AsyncCompile, "cpp_pybinding", lambda *args: lambda *buffers: None).start()
-    torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
-    torch._inductor.config.shape_padding = False  # decided by timing, so it differs between runs
-    code = [text for training in (False, True) for text in run_and_get_code(run, training)[1]]
+    mock.patch.object(
+        AsyncCompile, "cpp_pybinding", lambda *args: lambda *buffers: None
+    ).start()
+    torch._inductor.config.fx_graph_cache = (
+        torch._functorch.config.enable_autograd_cache
+    ) = False
+    torch._inductor.config.shape_padding = (
+        False  # decided by timing, so it differs between runs
+    )
+    code = [
+        text
+        for training in (False, True)
+        for text in run_and_get_code(run, training)[1]
+    ]
     # Comments and paths name the cache's directory and torch's own.
     code = [re.sub(r"(?m)^\s*# kernel path.*$|/\S*/torch/", "", text) for text in code]
     profile = cProfile.Profile()
@@ -76,21 +93,27 @@ print(sum(entry.callcount for entry in profile.getstats()) or time.process_time(
 def report() -> None:
     sides = True, False  # whether it is stock
     children = {
-        (name, stock): common.start(name, stock=stock, TORCHINDUCTOR_COMPILE_THREADS="1")
+        (name, stock): common.start(
+            name, stock=stock, TORCHINDUCTOR_COMPILE_THREADS="1"
+        )
         for name in MODELS
         for stock in sides
     }
     about, best = common.measure_in_turns(children, COMPILE_ROUNDS, together=True)
     rows = []
 
-    def add(what: str, seconds: Sequence[float], calls: Sequence[float], note: str = "") -> None:
+    def add(
+        what: str, seconds: Sequence[float], calls: Sequence[float], note: str = ""
+    ) -> None:
         ratios = (f"{ours / stock:.3f}" for stock, ours in (seconds, calls))
         rows.append([what, *(f"{x:.2f}" for x in seconds), *ratios, note])
 
     for name in MODELS:
         code = [about[name, stock]["code"] for stock in sides]
         lines = ("".join(texts).splitlines() for texts in code)
-        sys.stderr.writelines(f"{line}\n" for line in difflib.unified_diff(*lines, lineterm=""))
+        sys.stderr.writelines(
+            f"{line}\n" for line in difflib.unified_diff(*lines, lineterm="")
+        )
         add(
             f"compile {name}",
             [best[name, stock]["compile"] for stock in sides],
@@ -100,9 +123,19 @@ def report() -> None:
     for module in IMPORTS:
         samplers = {s: functools.partial(import_cost, module, s, False) for s in sides}
         seconds = list(common.in_turns(samplers, IMPORT_ROUNDS).values())
-        add(f"import {module}", seconds, [import_cost(module, stock, True) for stock in sides])
+        add(
+            f"import {module}",
+            seconds,
+            [import_cost(module, stock, True) for stock in sides],
+        )
     print(f"{common.hardware()}\n")
-    header = ["stock, CPU s", "ours, CPU s", "ours / stock", "in function calls", "generated code"]
+    header = [
+        "stock, CPU s",
+        "ours, CPU s",
+        "ours / stock",
+        "in function calls",
+        "generated code",
+    ]
     common.table(["task", *header], rows)
 
 

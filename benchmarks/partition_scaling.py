@@ -15,9 +15,11 @@ from typing import Any
 from unittest import mock
 
 import common
+
 import torch
 from torch import Tensor
 from torch._inductor import config, scheduler
+
 
 Op = Callable[[Tensor, Tensor], Tensor]
 
@@ -75,7 +77,10 @@ def measure(shape: str, nodes: int) -> str:
         start = time.thread_time()
         result = partition(self)
         spent.append((time.thread_time() - start, peak))
-        print(f"{shape}, {nodes} nodes: {spent[-1][0]:.2f} s, {peak} bytes", file=sys.stderr)
+        print(
+            f"{shape}, {nodes} nodes: {spent[-1][0]:.2f} s, {peak} bytes",
+            file=sys.stderr,
+        )
         return result
 
     x = torch.zeros(8, 8, device=device)
@@ -99,13 +104,21 @@ def measure(shape: str, nodes: int) -> str:
         except Exception as error:
             return type(getattr(error, "inner_exception", error)).__name__
     ((seconds, peak),) = spent
-    return f"{seconds:.2f} s, {peak / 1e6:.1f} MB (of {time.perf_counter() - start:.0f} s)"
+    return (
+        f"{seconds:.2f} s, {peak / 1e6:.1f} MB (of {time.perf_counter() - start:.0f} s)"
+    )
 
 
 def report(sizes: list[str]) -> None:
-    columns = [(stock, size) for stock in (False, True) for size in sizes[: 1 if stock else None]]
+    columns = [
+        (stock, size)
+        for stock in (False, True)
+        for size in sizes[: 1 if stock else None]
+    ]
     children = {
-        shape: [common.start("measure", shape, size, stock=stock) for stock, size in columns]
+        shape: [
+            common.start("measure", shape, size, stock=stock) for stock, size in columns
+        ]
         for shape in SHAPES
     }
     print(f"{common.hardware()}\n")

@@ -1,13 +1,18 @@
 """max_autotune on the MLP's region alone, between the default and max_autotune everywhere."""
 
 import common
-from llama_training import Setup, main, measure
+from llama_training import main, measure, Setup
+
 
 LAYERS, HIDDEN = 4, 1024
 SETUPS = {
     "default|stock": Setup(LAYERS, stock=True, hidden=HIDDEN),
-    "max_autotune on the MLP|ours": Setup(LAYERS, "MLP regions", hidden=HIDDEN, max_autotune=True),
-    "max_autotune everywhere|stock": Setup(LAYERS, stock=True, hidden=HIDDEN, max_autotune=True),
+    "max_autotune on the MLP|ours": Setup(
+        LAYERS, "MLP regions", hidden=HIDDEN, max_autotune=True
+    ),
+    "max_autotune everywhere|stock": Setup(
+        LAYERS, stock=True, hidden=HIDDEN, max_autotune=True
+    ),
 }
 
 

@@ -1,19 +1,32 @@
 """Peak memory against step time, for each way of recomputing activations."""
 
 import common
-from llama_training import Setup, main, measure
+from llama_training import main, measure, Setup
+
 
 LAYERS = 8
 SETUPS = {
     "global budget (stock)|1": Setup(LAYERS, stock=True),
-    **{f"global budget (stock)|{b}": Setup(LAYERS, stock=True, budget=b) for b in (0.7, 0.4, 0.2)},
     **{
-        f"checkpointing (stock)|{n} layers": Setup(LAYERS, "checkpoint", stock=True, count=n)
+        f"global budget (stock)|{b}": Setup(LAYERS, stock=True, budget=b)
+        for b in (0.7, 0.4, 0.2)
+    },
+    **{
+        f"checkpointing (stock)|{n} layers": Setup(
+            LAYERS, "checkpoint", stock=True, count=n
+        )
         for n in (4, LAYERS)
     },
     **{
         f"region budgets|{b} in {n} layers": Setup(LAYERS, "regions", budget=b, count=n)
-        for b, n in [(1, LAYERS), (0.5, 4), (0.5, LAYERS), (0.25, LAYERS), (0, 4), (0, LAYERS)]
+        for b, n in [
+            (1, LAYERS),
+            (0.5, 4),
+            (0.5, LAYERS),
+            (0.25, LAYERS),
+            (0, 4),
+            (0, LAYERS),
+        ]
     },
 }
 

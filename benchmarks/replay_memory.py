@@ -10,8 +10,10 @@ from typing import Any
 from unittest import mock
 
 import common
+
 import torch
-from torch import Tensor, nn
+from torch import nn, Tensor
+
 
 SIZES, SOAK_STEPS, RELOAD_EVERY = 200, 100_000, 2_500
 gain = [1.0]
@@ -70,7 +72,11 @@ def many_sizes(is_direct: bool) -> float:
 def soak() -> list[list[str]]:
     (model, step), rng, rows = build(64, 1, True), random.Random(0), []
     inputs = [torch.randn(n, 64, device="cuda") for n in (2, 3, 5, 8, 16, 33, 64, 128)]
-    replay, replays, worst = torch.cuda.CUDAGraph.replay, 0, torch.zeros((), device="cuda")
+    replay, replays, worst = (
+        torch.cuda.CUDAGraph.replay,
+        0,
+        torch.zeros((), device="cuda"),
+    )
 
     def counted(graph: torch.cuda.CUDAGraph) -> None:
         nonlocal replays
@@ -90,14 +96,23 @@ def soak() -> list[list[str]]:
                 host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
                 graphs = sum(type(x) is torch.cuda.CUDAGraph for x in gc.get_objects())
                 held = f"{reserved_mib():.0f}", f"{host:.0f}", str(graphs)
-                rows.append([f"{steps:,}", f"{replays / (2 * steps):.1%}", f"{worst:.0e}", *held])
+                rows.append(
+                    [
+                        f"{steps:,}",
+                        f"{replays / (2 * steps):.1%}",
+                        f"{worst:.0e}",
+                        *held,
+                    ]
+                )
     return rows
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         with torch.no_grad():
-            common.reply(soak() if sys.argv[1] == "soak" else many_sizes(sys.argv[1] == "direct"))
+            common.reply(
+                soak() if sys.argv[1] == "soak" else many_sizes(sys.argv[1] == "direct")
+            )
     else:
         children = [common.start(job) for job in ("trees", "direct", "soak")]
         trees, direct, rows = map(common.answer, children)
@@ -106,5 +121,12 @@ if __name__ == "__main__":
             ["sizes", "CUDA graph trees, MiB", "direct replay, MiB", "direct / trees"],
             [[SIZES, f"{trees:.0f}", f"{direct:.0f}", f"{direct / trees:.2f}"]],
         )
-        header = ["steps", "replayed", "worst error", "GPU, MiB", "host peak, MiB", "CUDA graphs"]
+        header = [
+            "steps",
+            "replayed",
+            "worst error",
+            "GPU, MiB",
+            "host peak, MiB",
+            "CUDA graphs",
+        ]
         common.table(header, rows)

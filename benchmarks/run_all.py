@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/performance.md"
 SECTION = re.compile(r"(?s)(<!-- (\w+) -->\n)(.*?)(<!-- end -->)")
@@ -23,16 +24,25 @@ def sections() -> dict[str, str]:
 
 def write(name: str, tables: str) -> None:
     def fill(found: re.Match[str]) -> str:
-        return f"{found[1]}{tables.strip()}\n{found[4]}" if found[2] == name else found[0]
+        return (
+            f"{found[1]}{tables.strip()}\n{found[4]}" if found[2] == name else found[0]
+        )
 
     PAGE.write_text(SECTION.sub(fill, PAGE.read_text()))
 
 
 def tables_of(name: str) -> list[list[list[str]]]:
     """Return the cells of each table, with its header as the first row."""
-    blocks = [text for text in sections()[name].strip().split("\n\n") if text.startswith("|")]
-    tables = [[line for line in text.splitlines() if "| --- |" not in line] for text in blocks]
-    return [[[cell.strip() for cell in line[1:-1].split("|")] for line in own] for own in tables]
+    blocks = [
+        text for text in sections()[name].strip().split("\n\n") if text.startswith("|")
+    ]
+    tables = [
+        [line for line in text.splitlines() if "| --- |" not in line] for text in blocks
+    ]
+    return [
+        [[cell.strip() for cell in line[1:-1].split("|")] for line in own]
+        for own in tables
+    ]
 
 
 def rows_of(name: str) -> list[list[str]]:
@@ -50,8 +60,14 @@ def draw_training(figure: Any, tables: list[list[list[str]]]) -> None:
             label = "activation_memory_budget" if is_budget else way
             curves.setdefault(label, []).append((float(peak), float(milliseconds)))
         for label, points in curves.items():
-            axes.plot(*zip(*sorted(points), strict=True), "s--", label=f"stock, {label}")
-        axes.set(title=header[0], xlabel="peak above the start, GiB", ylabel="device time, ms")
+            axes.plot(
+                *zip(*sorted(points), strict=True), "s--", label=f"stock, {label}"
+            )
+        axes.set(
+            title=header[0],
+            xlabel="peak above the start, GiB",
+            ylabel="device time, ms",
+        )
     axes.legend(fontsize=7)
 
 
@@ -62,18 +78,27 @@ def draw() -> None:
     memory, depth = (Figure((7.5, 4.2), layout="constrained") for _ in range(2))
     axes, rows = memory.subplots(), rows_of("region_memory")
     for way, marker in zip(dict.fromkeys(row[0] for row in rows), "s^o", strict=True):
-        points = sorted((float(x), float(y), text) for own, text, x, y in rows if own == way)
+        points = sorted(
+            (float(x), float(y), text) for own, text, x, y in rows if own == way
+        )
         axes.plot(*list(zip(*points, strict=True))[:2], marker, label=way)
         for x, y, text in points:
-            shift = (6, -2) if marker != "o" else (-2, -11)  # so that close points stay legible
+            shift = (
+                (6, -2) if marker != "o" else (-2, -11)
+            )  # so that close points stay legible
             axes.annotate(text, (x, y), shift, textcoords="offset points", fontsize=7)
     axes.set(xlabel="peak memory, GiB", ylabel="step time, ms")
     axes.margins(0.14)
     axes.legend()
 
     axes, rows = depth.subplots(), rows_of("region_compile_time")
-    for column, (shift, label) in enumerate([(-0.2, "2 layers"), (0.2, "32 layers")], 2):
-        places, seconds = [i + shift for i in range(len(rows))], [float(r[column]) for r in rows]
+    for column, (shift, label) in enumerate(
+        [(-0.2, "2 layers"), (0.2, "32 layers")], 2
+    ):
+        places, seconds = (
+            [i + shift for i in range(len(rows))],
+            [float(r[column]) for r in rows],
+        )
         axes.bar_label(axes.barh(places, seconds, 0.4, label=label), padding=2)
     axes.set_yticks(range(len(rows)), [f"{how} ({who})" for how, who, *_ in rows])
     axes.set(xlabel="cold compile, s")
@@ -93,11 +118,18 @@ def draw() -> None:
 
 def main(names: list[str]) -> None:
     if unknown := set(names) - {*sections(), "plots"}:
-        sys.exit(f"There is no benchmark {unknown.pop()}. They are: {', '.join(sections())}.")
+        sys.exit(
+            f"There is no benchmark {unknown.pop()}. They are: {', '.join(sections())}."
+        )
     for name in [name for name in names or sections() if name != "plots"]:
         print(f"Running {name}", flush=True)
         command = [sys.executable, str(HERE / f"{name}.py")]
-        write(name, subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout)
+        write(
+            name,
+            subprocess.run(
+                command, stdout=subprocess.PIPE, text=True, check=True
+            ).stdout,
+        )
     draw()
 
 

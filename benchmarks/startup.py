@@ -14,20 +14,32 @@ from collections.abc import Callable
 from typing import Any
 
 import common
-import torch
 from decode_models import SHAPES
 
+import torch
+
+
 ON_GPU = torch.cuda.is_available()
-SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 8, "vocab_size": 256}
+SMALL = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 8,
+    "vocab_size": 256,
+}
 LLAMA = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 5632}
 LLAMA |= {"num_attention_heads": 32, "num_hidden_layers": 32}
 MODELS = {"train": LLAMA, "decode": SHAPES["Qwen3-0.6B"]}
 # The first way of each job is its baseline.
-WAYS = {"train": ["each layer", "whole model", "regional"], "decode": ["whole model", "regional"]}
+WAYS = {
+    "train": ["each layer", "whole model", "regional"],
+    "decode": ["whole model", "regional"],
+}
 DEPTHS = [(32, {}), (80, {}), *[(80, SMALL)] * ON_GPU, (800, SMALL)]
 
 
-def training_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
+def training_step(
+    model: Any, way: str
+) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
     tokens = torch.randint(256, (4, 1024 if ON_GPU else 8), device=model.device)
 
     def loss() -> torch.Tensor:
@@ -44,12 +56,16 @@ def training_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], tor
     return step, expected
 
 
-def decoding_step(model: Any, way: str) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
+def decoding_step(
+    model: Any, way: str
+) -> tuple[Callable[[], torch.Tensor], torch.Tensor]:
     import transformers
 
     torch.set_grad_enabled(False)
     prompt = torch.randint(256, (1, 128), device=model.eval().device)
-    cache, control = (transformers.StaticCache(model.config, max_cache_len=512) for _ in range(2))
+    cache, control = (
+        transformers.StaticCache(model.config, max_cache_len=512) for _ in range(2)
+    )
     for filled in (cache, control):
         model(prompt, past_key_values=filled)
     token, position = prompt[:, -1:].clone(), torch.full_like(prompt[:, -1:], 128)
@@ -75,9 +91,13 @@ def child(job: str, way: str, sizes: dict[str, Any]) -> None:
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**MODELS[job] | ({} if ON_GPU else SMALL) | sizes)
+    config = transformers.AutoConfig.for_model(
+        **MODELS[job] | ({} if ON_GPU else SMALL) | sizes
+    )
     with torch.device("cuda" if ON_GPU else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16
+        )
     step, expected = (training_step if job == "train" else decoding_step)(model, way)
     before, results = peak_host_gib(), []
     first = common.wall_seconds(lambda: results.append(step().float()), 1)
@@ -90,10 +110,15 @@ def peak_host_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def starts(job: str, way: str, sizes: dict[str, Any], count: int) -> list[dict[str, float]]:
+def starts(
+    job: str, way: str, sizes: dict[str, Any], count: int
+) -> list[dict[str, float]]:
     """One process after another, on the same caches. Nothing else runs meanwhile."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": f"{cache}/triton"}
+        caches = {
+            "TORCHINDUCTOR_CACHE_DIR": cache,
+            "TRITON_CACHE_DIR": f"{cache}/triton",
+        }
         order = json.dumps([job, way, sizes])
         return [
             common.answer(common.start(order, stock=way != "regional", **caches))

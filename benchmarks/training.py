@@ -18,10 +18,12 @@ from contextlib import nullcontext
 from typing import Any
 
 import common
-import torch
 from decode_models import SHAPES
 from startup import ON_GPU, SMALL
+
+import torch
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
 
 MODE = "regional-autotune-no-cudagraphs"
 MODELS = {
@@ -52,11 +54,16 @@ SAVING = {
 
 
 def prepare(model: Any, setup: Setup) -> None:
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = bool(setup.checkpoints)
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = bool(
+        setup.checkpoints
+    )
     if setup.checkpoints == "full":
         model.gradient_checkpointing_enable()
     elif setup.checkpoints:
-        attention = (f"_scaled_dot_product_{k}_attention" for k in ("cudnn", "flash", "efficient"))
+        attention = (
+            f"_scaled_dot_product_{k}_attention"
+            for k in ("cudnn", "flash", "efficient")
+        )
         saved = [aten.mm.default, *(getattr(aten, name).default for name in attention)]
         contexts = functools.partial(create_selective_checkpoint_contexts, saved)
         options = {"use_reentrant": False, "context_fn": contexts}
@@ -70,13 +77,16 @@ def prepare(model: Any, setup: Setup) -> None:
 
 
 def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
-    import torch._inductor.compile_fx
     import transformers
+
+    import torch._inductor.compile_fx
 
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**sizes | ({} if ON_GPU else SMALL))
     with torch.device(device := "cuda" if ON_GPU else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16
+        )
         tokens = torch.randint(config.vocab_size, (4, 1024 if ON_GPU else 8))
     prepare(model, setup)
     about: dict[str, Any] = {"limit": setup.limit}
@@ -84,7 +94,11 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
     def loss() -> torch.Tensor:
         return model(tokens, labels=tokens, use_cache=False).loss
 
-    compiled = loss if setup.each_layer else torch.compile(loss, fullgraph=True, mode=setup.mode)
+    compiled = (
+        loss
+        if setup.each_layer
+        else torch.compile(loss, fullgraph=True, mode=setup.mode)
+    )
 
     def step() -> None:
         (result := compiled()).backward()
@@ -107,11 +121,19 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             torch.cuda.empty_cache()
             fcntl.flock(lock, fcntl.LOCK_EX)
 
-        with torch._inductor.decisions.collect() if setup.mode else nullcontext([]) as records:  # type: ignore[attr-defined]
+        with (
+            torch._inductor.decisions.collect()
+            if setup.mode
+            else nullcontext([]) as records
+        ):  # type: ignore[attr-defined]
             step()
-        assert not setup.mode or any(record["kind"] == "region" for record in records), records
+        assert not setup.mode or any(
+            record["kind"] == "region" for record in records
+        ), records
         print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)
-        about["compile"] = torch._dynamo.utils.calculate_time_spent()["entire_frame_compile"]
+        about["compile"] = torch._dynamo.utils.calculate_time_spent()[
+            "entire_frame_compile"
+        ]
         about["above"] = peak_above_start(step, device)
         torch.cuda.empty_cache()
     common.serve(about, {"device": functools.partial(device_seconds, step)})
@@ -130,7 +152,9 @@ def device_seconds(step: Any) -> float:
     if not ON_GPU:
         return common.wall_seconds(step, 1)
     step()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA]
+    ) as profile:
         common.wall_seconds(step, 1)
     torch.cuda.empty_cache()
     return sum(event.device_time_total for event in profile.key_averages()) / 1e6
@@ -139,13 +163,17 @@ def device_seconds(step: Any) -> float:
 Results = dict[str, dict[str, Any]]
 
 
-def measure(setups: Mapping[str, Mapping[str, Setup]], layers: int | None) -> dict[str, Results]:
+def measure(
+    setups: Mapping[str, Mapping[str, Setup]], layers: int | None
+) -> dict[str, Results]:
     """Take the setups of each model, and return their results."""
     depth = {"num_hidden_layers": layers} if layers else {}
     with tempfile.NamedTemporaryFile() as lock:
         children = {
             (model, way): common.start(
-                json.dumps([MODELS[model] | depth, dataclasses.asdict(setup), lock.name]),
+                json.dumps(
+                    [MODELS[model] | depth, dataclasses.asdict(setup), lock.name]
+                ),
                 stock=setup.mode is None,
                 TORCHINDUCTOR_COMPILE_THREADS="2",
             )
@@ -153,7 +181,9 @@ def measure(setups: Mapping[str, Mapping[str, Setup]], layers: int | None) -> di
             for way, setup in setups[model].items()
         }
         about, best = common.measure_in_turns(children, rounds=3)
-    results = {m: {way: about[m, way] | best[m, way] for way in setups[m]} for m in setups}
+    results = {
+        m: {way: about[m, way] | best[m, way] for way in setups[m]} for m in setups
+    }
     print(json.dumps(results), file=sys.stderr, flush=True)
     return results
 
@@ -171,7 +201,9 @@ def under_limits(first: Results) -> dict[str, Setup]:
 
 
 def compare(models: Sequence[str], layers: int | None) -> None:
-    first = measure({m: SPEED if m in SPEED_ONLY else SPEED | SAVING for m in models}, layers)
+    first = measure(
+        {m: SPEED if m in SPEED_ONLY else SPEED | SAVING for m in models}, layers
+    )
     ours = measure({model: under_limits(first[model]) for model in models}, layers)
     for model in models:
         report(model, first[model], ours[model])
@@ -180,7 +212,11 @@ def compare(models: Sequence[str], layers: int | None) -> None:
 def report(name: str, first: Results, ours: Results) -> None:
     for result in (*first.values(), *ours.values()):
         for key in ("loss", "gradient"):
-            assert abs(result[key] / first[WHOLE][key] - 1) < 0.02, (key, result, first[WHOLE])
+            assert abs(result[key] / first[WHOLE][key] - 1) < 0.02, (
+                key,
+                result,
+                first[WHOLE],
+            )
 
     def cells(result: Mapping[str, Any]) -> list[str]:
         return [f"{result['above'] / 2**30:.2f}", f"{result['device'] * 1e3:.1f}"]
@@ -195,11 +231,24 @@ def report(name: str, first: Results, ours: Results) -> None:
     if ours:
         least = ours["smallest limit"]
         share = least["limit"] / first[CHECKPOINTS]["above"]
-        rows.append(["", "", "", f"smallest: {share:.2f} of checkpoints'", *cells(least), ""])
-    header = ["stock, GiB", "stock, ms", "our limit", "ours, GiB", "ours, ms", "ours / stock"]
+        rows.append(
+            ["", "", "", f"smallest: {share:.2f} of checkpoints'", *cells(least), ""]
+        )
+    header = [
+        "stock, GiB",
+        "stock, ms",
+        "our limit",
+        "ours, GiB",
+        "ours, ms",
+        "ours / stock",
+    ]
     common.table([name, *header], rows)
     if ours:
-        used = [result["above"] / result["limit"] for result in ours.values() if result["limit"]]
+        used = [
+            result["above"] / result["limit"]
+            for result in ours.values()
+            if result["limit"]
+        ]
         planned, unplanned = (ours[way]["compile"] for way in ("planned", "unplanned"))
         print(
             f"Peak over limit: at most {max(used):.4f}. Under `regional`, a cold compile takes "
@@ -214,10 +263,16 @@ if __name__ == "__main__":
         child(sizes, Setup(**setup), lock_path)
     else:
         parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+        parser.add_argument(
+            "models", nargs="*", default=list(MODELS), help=", ".join(MODELS)
+        )
         parser.add_argument("--layers", type=int)
         arguments = parser.parse_args()
         print(f"{common.hardware()}\n")
-        is_roomy = ON_GPU and torch.cuda.get_device_properties().total_memory > 130 * 2**30
-        for models in [arguments.models] if is_roomy else [[name] for name in arguments.models]:
+        is_roomy = (
+            ON_GPU and torch.cuda.get_device_properties().total_memory > 130 * 2**30
+        )
+        for models in (
+            [arguments.models] if is_roomy else [[name] for name in arguments.models]
+        ):
             compare(models, arguments.layers)

@@ -36,7 +36,9 @@ def rms_norm(x: Tensor, w: Tensor) -> Tensor:
 
 
 def norm_in_parts(x: Tensor, w: Tensor, parts: int) -> Tensor:
-    squares = x.float().square().unflatten(-1, (parts, -1)).sum(-1).sum(-1, keepdim=True)
+    squares = (
+        x.float().square().unflatten(-1, (parts, -1)).sum(-1).sum(-1, keepdim=True)
+    )
     return (x * torch.rsqrt(squares / x.shape[-1] + 1e-6) * w).to(x.dtype)
 
 
@@ -67,7 +69,9 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rotary_by_swap(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x.chunk(2, -1)
-    return x * torch.cat([cos, cos], -1) + torch.cat([-b, a], -1) * torch.cat([sin, sin], -1)
+    return x * torch.cat([cos, cos], -1) + torch.cat([-b, a], -1) * torch.cat(
+        [sin, sin], -1
+    )
 
 
 def rotary_by_stack(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -7,13 +7,20 @@ import sys
 from typing import Any
 
 import common
+
 import torch
 from torch import Tensor
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.utils import get_k_splits
 
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPES = [(256, 16384, 1024), (256, 65536, 1024)] if DEVICE == "cuda" else [(16, 1024, 16)]
+SHAPES = (
+    [(256, 16384, 1024), (256, 65536, 1024)] if DEVICE == "cuda" else [(16, 1024, 16)]
+)
 OPTIONS: dict[str, Any] = {"max_autotune": True, "benchmark_fusion": True}
 
 
@@ -39,7 +46,9 @@ def child() -> None:
     rows = []
     for m, k, n in SHAPES:
         sizes = (m, k), (k, n), (n,)
-        args = [torch.randn(size, device=DEVICE, dtype=torch.float16) / 16 for size in sizes]
+        args = [
+            torch.randn(size, device=DEVICE, dtype=torch.float16) / 16 for size in sizes
+        ]
         rows.append(common.wall_seconds(functools.partial(compiled, *args), 1))
         torch.testing.assert_close(compiled(*args), layer(*args), rtol=2e-2, atol=2e-2)
     common.reply(rows)
@@ -51,8 +60,15 @@ if __name__ == "__main__":
     else:
         children = [common.start("child", stock=stock) for stock in (True, False)]
         rows = [
-            [" x ".join(map(str, shape)), f"{stock:.1f}", f"{ours:.1f}", f"{ours / stock:.2f}"]
-            for shape, stock, ours in zip(SHAPES, *map(common.answer, children), strict=True)
+            [
+                " x ".join(map(str, shape)),
+                f"{stock:.1f}",
+                f"{ours:.1f}",
+                f"{ours / stock:.2f}",
+            ]
+            for shape, stock, ours in zip(
+                SHAPES, *map(common.answer, children), strict=True
+            )
         ]
         print(f"{common.hardware()}\n")
         common.table(["matmul", "stock, s", "ours, s", "ours / stock"], rows)

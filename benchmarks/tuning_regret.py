@@ -16,11 +16,13 @@ from typing import Any
 from unittest import mock
 
 import common
-import torch
 from filelock import FileLock
+from tuning_cases import FAMILIES, op_of
+
+import torch
 from torch._inductor.kernel import custom_op
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from tuning_cases import FAMILIES, op_of
+
 
 MODES = {"replayed": True, "launched": False}
 TUNERS = ("ours", "stock")
@@ -36,7 +38,9 @@ def entrant(family: str, op: Callable[..., Any], args: list[torch.Tensor]) -> Ru
     def model(*args: Any) -> Any:
         return around(op, *args)
 
-    model.__code__ = model.__code__.replace()  # compiled code is found by the code object
+    model.__code__ = (
+        model.__code__.replace()
+    )  # compiled code is found by the code object
     options: dict[str, Any] = {"guard_filter_fn": lambda guards: [False] * len(guards)}
     compiled = torch.compile(model, fullgraph=True, dynamic=False, options=options)
     compiled(*args)
@@ -63,7 +67,10 @@ def medians(samplers: list[Callable[[], float]], rounds: int) -> list[float]:
         samples = {index: samplers[index]() for index in order}
         taken.append((statistics.geometric_mean(samples.values()), samples))
     typical = statistics.median(level for level, _ in taken)
-    return [typical * statistics.median(s[i] / level for level, s in taken) for i in sorted(order)]
+    return [
+        typical * statistics.median(s[i] / level for level, s in taken)
+        for i in sorted(order)
+    ]
 
 
 def with_bound(fn: Callable[..., Any], params: dict[str, int]) -> Callable[..., Any]:
@@ -76,11 +83,15 @@ def with_bound(fn: Callable[..., Any], params: dict[str, int]) -> Callable[..., 
     return candidate
 
 
-def tune_and_time(family: str, args: list[torch.Tensor], oracles: list[Run]) -> dict[str, Any]:
+def tune_and_time(
+    family: str, args: list[torch.Tensor], oracles: list[Run]
+) -> dict[str, Any]:
     """Return, for each mode, the seconds of the best oracle and of the tuned function."""
     runs, times = [*oracles, entrant(family, op_of(family, "tuned"), args)], {}
     for mode, replayed in MODES.items():
-        *others, tuned = medians([sampler(run, replayed) for run in runs], 9 if replayed else 31)
+        *others, tuned = medians(
+            [sampler(run, replayed) for run in runs], 9 if replayed else 31
+        )
         times[mode] = min(others), tuned
     return times
 
@@ -97,8 +108,13 @@ def child(family: str, lock: str) -> None:
 
     with mock.patch.object(CachingAutotuner, "autotune_to_one_config", pick_alone):
         for shape, sizes in FAMILIES[family].shapes.items():
-            args = [torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in sizes]
-            oracles = [entrant(family, op, args) for op in [*candidates, op_of(family, "plain")]]
+            args = [
+                torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in sizes
+            ]
+            oracles = [
+                entrant(family, op, args)
+                for op in [*candidates, op_of(family, "plain")]
+            ]
             samplers[shape] = functools.partial(tune_and_time, family, args, oracles)
     common.serve(None, samplers)  # type: ignore[arg-type]
 
@@ -106,13 +122,17 @@ def child(family: str, lock: str) -> None:
 def report() -> None:
     with tempfile.TemporaryDirectory() as directory:
         children = {
-            (who, family): common.start(family, f"{directory}/lock", stock=who == "stock")
+            (who, family): common.start(
+                family, f"{directory}/lock", stock=who == "stock"
+            )
             for who in TUNERS
             for family in FAMILIES
         }
         times: Any = common.measure_in_turns(children, rounds=1)[1]
     rows, regrets = [], {mode: {who: [] for who in TUNERS} for mode in MODES}  # type: ignore[var-annotated]
-    for family, shape in ((name, shape) for name in FAMILIES for shape in FAMILIES[name].shapes):
+    for family, shape in (
+        (name, shape) for name in FAMILIES for shape in FAMILIES[name].shapes
+    ):
         rows.append([family, shape])
         for mode in MODES:
             rows[-1].append(f"{times['stock', family][shape][mode][0] * 1e6:.1f}")

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 from torch._inductor import decisions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 
 
 @torch.library.custom_op("example::rms_norm", mutates_args=())

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch._inductor import decisions
 
+
 PROMPT = "The tiller of a boat is"
 OURS = "regional-autotune"
 # The arguments of transformers.CompileConfig.
@@ -65,7 +66,9 @@ def load(name: str | None, layers: int) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPE)
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load {name}: {error}\nWithout --model, the demo downloads nothing.")
+        sys.exit(
+            f"Cannot load {name}: {error}\nWithout --model, the demo downloads nothing."
+        )
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -76,9 +79,15 @@ def seconds(run: Callable[[], Any]) -> float:
 
 def busy_milliseconds(run: Callable[[], object]) -> float:
     """Return how long the GPU has a kernel running. Dependent launches overlap."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA]
+    ) as profile:
         run()
-    spans = [event.time_range for event in profile.events() if event.device_type.name == "CUDA"]
+    spans = [
+        event.time_range
+        for event in profile.events()
+        if event.device_type.name == "CUDA"
+    ]
     busy = reached = 0.0
     for start, end in sorted((span.start, span.end) for span in spans):
         busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
@@ -89,14 +98,20 @@ def busy_milliseconds(run: Callable[[], object]) -> float:
 def measure(row: str, options: argparse.Namespace) -> Result:
     import transformers
 
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores|.*Profiler clears events")
+    warnings.filterwarnings(
+        "ignore", "TensorFloat32 tensor cores|.*Profiler clears events"
+    )
     model, tokenizer = load(options.model, options.layers)
     model = model.to(DEVICE).eval()
-    prompt = torch.tensor([tokenizer.encode(PROMPT) if tokenizer else range(1, 9)], device=DEVICE)
+    prompt = torch.tensor(
+        [tokenizer.encode(PROMPT) if tokenizer else range(1, 9)], device=DEVICE
+    )
     how: dict[str, Any] = {"disable_compile": True}
     if settings := ROWS[row]:
         how = {"compile_config": transformers.CompileConfig(**settings)}
-        how["compile_config"]._compile_all_devices = True  # or only a GPU's model is compiled
+        how[
+            "compile_config"
+        ]._compile_all_devices = True  # or only a GPU's model is compiled
 
     def generate() -> Any:
         return model.generate(
@@ -117,7 +132,11 @@ def measure(row: str, options: argparse.Namespace) -> Result:
     busy = busy_milliseconds(generate) / options.tokens if ON_GPU else None
     output = generate()
     got = torch.stack(output.logits, 1)
-    want = model(output.sequences[:, :-1], use_cache=False).logits[:, -options.tokens :].float()
+    want = (
+        model(output.sequences[:, :-1], use_cache=False)
+        .logits[:, -options.tokens :]
+        .float()
+    )
     error = float(((got - want).norm(dim=-1) / want.norm(dim=-1)).max())
     report = [summary(record) for record in records if record["kind"] != "partitions"]
     report += [tokenizer.decode(output.sequences[0])] if tokenizer else []
@@ -128,15 +147,23 @@ def summary(record: decisions.Record) -> str:
     if record["kind"] != "tuning":
         return decisions.describe(record).splitlines()[0]
     rows = {row["name"]: row for row in record["candidates"]}
-    before, after = (rows[name]["microseconds"] for name in ("the op itself", record["winner"]))
+    before, after = (
+        rows[name]["microseconds"] for name in ("the op itself", record["winner"])
+    )
     if before is None:
         return f"{record['name']}: Inductor's code, since {record['candidates'][0]['reason']}"
-    return f"{record['name']}: {before:.1f} us -> {after:.1f} us with {record['winner']}"
+    return (
+        f"{record['name']}: {before:.1f} us -> {after:.1f} us with {record['winner']}"
+    )
 
 
 def in_a_cold_process(row: str, options: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        for name in "TORCHINDUCTOR_CACHE", "TRITON_CACHE", "TORCHINDUCTOR_CUSTOM_OP_TUNING":
+        for name in (
+            "TORCHINDUCTOR_CACHE",
+            "TRITON_CACHE",
+            "TORCHINDUCTOR_CUSTOM_OP_TUNING",
+        ):
             os.environ[f"{name}_DIR"] = os.path.join(caches, name.lower())
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(measure, row, options).result()
@@ -144,19 +171,35 @@ def in_a_cold_process(row: str, options: argparse.Namespace) -> Result:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="torch-tiller demo", description=__doc__)
-    parser.add_argument("--model", help="a pretrained language model, by hub name or directory")
-    parser.add_argument("--layers", type=int, default=12, help="of the seeded Llama (default 12)")
-    parser.add_argument("--tokens", type=int, default=32, help="to generate (default 32)")
+    parser.add_argument(
+        "--model", help="a pretrained language model, by hub name or directory"
+    )
+    parser.add_argument(
+        "--layers", type=int, default=12, help="of the seeded Llama (default 12)"
+    )
+    parser.add_argument(
+        "--tokens", type=int, default=32, help="to generate (default 32)"
+    )
     options = parser.parse_args()
     if options.layers < 1 or options.tokens < 1:
         parser.error("--layers and --tokens must be at least 1")
     if importlib.util.find_spec("transformers") is None:
-        sys.exit("The demo needs transformers. Install it with: pip install 'transformers>=5.17'")
+        sys.exit(
+            "The demo needs transformers. Install it with: pip install 'transformers>=5.17'"
+        )
 
-    one_line = f'cache_implementation="static", compile_config=CompileConfig(mode="{OURS}")'
+    one_line = (
+        f'cache_implementation="static", compile_config=CompileConfig(mode="{OURS}")'
+    )
     print(f"model.generate(..., {one_line})\n")
-    where = torch.cuda.get_device_name() if ON_GPU else "the CPU: no GPU, so CUDA graphs are off"
-    print(f"{options.model or f'A seeded Llama of {options.layers} layers'}, in {DTYPE}")
+    where = (
+        torch.cuda.get_device_name()
+        if ON_GPU
+        else "the CPU: no GPU, so CUDA graphs are off"
+    )
+    print(
+        f"{options.model or f'A seeded Llama of {options.layers} layers'}, in {DTYPE}"
+    )
     print(f"torch {torch.__version__} on {where}")
     results = {}
     for row in ROWS:
@@ -164,13 +207,20 @@ def main() -> int:
         results[row] = in_a_cold_process(row, options)
 
     print("", *dict.fromkeys(results[OURS].report), "", sep="\n")
-    print(f"{'':<18}{'GPU ms a token':>15}{'tokens/s':>10}{'start-up s':>12}{'logit error':>13}")
+    print(
+        f"{'':<18}{'GPU ms a token':>15}{'tokens/s':>10}{'start-up s':>12}{'logit error':>13}"
+    )
     for row, result in results.items():
         busy = f"{result.gpu_milliseconds:.2f}" if ON_GPU else "-"
         rest = f"{result.tokens_a_second:>10.0f}{result.start_up:>12.1f}{result.error:>13.1e}"
         print(f"{row:<18}{busy:>15}{rest}")
-    if wrong := [row for row, result in results.items() if not result.error <= TOLERANCE]:
-        print(f"\nFAILED: the logits differ from eager's: {', '.join(wrong)}", file=sys.stderr)
+    if wrong := [
+        row for row, result in results.items() if not result.error <= TOLERANCE
+    ]:
+        print(
+            f"\nFAILED: the logits differ from eager's: {', '.join(wrong)}",
+            file=sys.stderr,
+        )
         return 1
     print(f"\nThe logits match eager transformers to within {TOLERANCE:.0e}.")
     return 0

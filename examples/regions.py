@@ -1,9 +1,13 @@
 """Trains a stack whose layers are one region, with its own settings and partitioner."""
 
 import torch
-from torch import Tensor, nn
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch import nn, Tensor
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
 from torch._inductor import decisions
+
 
 options = NestedCompileRegionOptions(
     backend=NestedCompileBackend.INDUCTOR,
@@ -27,5 +31,7 @@ model = nn.Sequential(*(Block() for _ in range(4))).to(device)
 x = torch.randn(8, 64, device=device, requires_grad=True)
 with decisions.collect() as records:
     (got,) = torch.autograd.grad(torch.compile(model)(x).sum(), x)
-torch.testing.assert_close(got, *torch.autograd.grad(model(x).sum(), x), rtol=1e-4, atol=1e-4)
+torch.testing.assert_close(
+    got, *torch.autograd.grad(model(x).sum(), x), rtol=1e-4, atol=1e-4
+)
 print(*map(decisions.describe, records), sep="\n")

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn, Tensor
 from torch._inductor.scheduler import register_should_partition_rule
 from torch._inductor.utils import set_customized_partition_wrappers
+
 
 step = {"batch": 0, "scale": 1.0}  # what an engine sets on the host before each step
 graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Any]] = {}
@@ -31,13 +32,17 @@ class Layer(nn.Module):
         return x + self.o(out)
 
 
-def capture_by_batch_size(partition: Callable[..., Any], metadata: Any) -> Callable[..., Any]:
+def capture_by_batch_size(
+    partition: Callable[..., Any], metadata: Any
+) -> Callable[..., Any]:
     """Every input keeps its address: it is a weight, the engine's buffer or a graph's output."""
 
     def run(args: list[Any]) -> Any:
         key = metadata.partition_index, int(step["batch"])
         if not step["batch"]:
-            return partition(args)  # the warm-up, in which kernels are compiled and tuned
+            return partition(
+                args
+            )  # the warm-up, in which kernels are compiled and tuned
         if key not in graphs:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 graphs[key] = graph, partition(args)
@@ -59,4 +64,8 @@ with torch.no_grad():
         step.update(batch=batch, scale=index)
         x = buffer[:batch].normal_()
         torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
-print(f"captured {len(graphs)} graphs" if device == "cuda" else "no GPU, so nothing was captured")
+print(
+    f"captured {len(graphs)} graphs"
+    if device == "cuda"
+    else "no GPU, so nothing was captured"
+)

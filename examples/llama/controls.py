@@ -5,14 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
-from torch._inductor.scheduler import register_should_partition_rule
 from transformers import AttentionInterface
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm
+
+import torch
+import torch.nn.functional as F
+from torch import nn, Tensor
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
+from torch._inductor.scheduler import register_should_partition_rule
 
 
 @dataclass
@@ -27,17 +34,30 @@ step = Step()
 
 @torch.library.custom_op("demo::attention", mutates_args=("keys", "values", "out"))
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, out: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    scale: float,
 ) -> None:
     start, end = step.position, step.position + q.shape[2]
     keys[:, :, start:end], values[:, :, start:end] = k, v
     attended = F.scaled_dot_product_attention(
-        q, keys[:, :, :end], values[:, :, :end], is_causal=start == 0, scale=scale, enable_gqa=True
+        q,
+        keys[:, :, :end],
+        values[:, :, :end],
+        is_causal=start == 0,
+        scale=scale,
+        enable_gqa=True,
     )
     out.copy_(attended.transpose(1, 2))
 
 
-def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any) -> Any:
+def attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **kwargs: Any
+) -> Any:
     out = q.new_empty(q.transpose(1, 2).shape)
     attention(q, k, v, module.keys, module.values, out, kwargs["scaling"])
     return out, None
@@ -55,7 +75,9 @@ def use_attention_op(model: Any, max_tokens: int) -> None:
 
 def norm_by_mean(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(
+        x.dtype
+    )
 
 
 def norm_by_length(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -120,7 +142,9 @@ def use_controls(model: Any) -> None:
     )
     for layer in model.model.layers:
         layer.__class__ = RegionLayer
-        layer.input_layernorm.__class__ = layer.post_attention_layernorm.__class__ = TunedNorm
+        layer.input_layernorm.__class__ = layer.post_attention_layernorm.__class__ = (
+            TunedNorm
+        )
         layer.mlp.down_proj.__class__ = TunedLinear
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._inductor import decisions
 from torch._inductor.utils import fresh_cache
 
+
 PROMPT = "The tiller of a boat is"
 # Relative to the norm of each token's logits.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
@@ -47,11 +48,15 @@ def load(name: str | None, layers: int, dtype: torch.dtype) -> tuple[Any, Any]:
     try:
         kind = transformers.AutoConfig.from_pretrained(name).model_type
         if kind != "llama":
-            sys.exit(f"{name} is a {kind} model. Name a Llama: HuggingFaceTB/SmolLM2-135M-Instruct")
+            sys.exit(
+                f"{name} is a {kind} model. Name a Llama: HuggingFaceTB/SmolLM2-135M-Instruct"
+            )
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        sys.exit(f"Cannot load {name}: {error}\nWithout --model, the demo downloads nothing.")
+        sys.exit(
+            f"Cannot load {name}: {error}\nWithout --model, the demo downloads nothing."
+        )
 
 
 def generate(
@@ -67,7 +72,9 @@ def generate(
     for step.position in range(prompt.shape[1], prompt.shape[1] + count):
         start = time.perf_counter()
         torch.compiler.cudagraph_mark_step_begin()
-        logits.append(decode(token, positions[step.position].reshape(1, 1).clone()).clone())
+        logits.append(
+            decode(token, positions[step.position].reshape(1, 1).clone()).clone()
+        )
         token = logits[-1].argmax(-1)
         token.item()  # a server would now send it
         seconds.append(time.perf_counter() - start)
@@ -77,7 +84,9 @@ def generate(
 
 def worst_error(reference: Any, tokens: Tensor, logits: Tensor) -> float:
     """Against the unchanged transformers model, in eager, on the same tokens."""
-    want = reference(tokens[:, :-1], use_cache=False).logits[:, -logits.shape[1] :].float()
+    want = (
+        reference(tokens[:, :-1], use_cache=False).logits[:, -logits.shape[1] :].float()
+    )
     return float(((logits.float() - want).norm(dim=-1) / want.norm(dim=-1)).max())
 
 
@@ -88,7 +97,9 @@ def show_decisions(records: list[decisions.Record]) -> None:
             print(decisions.describe(record))
             continue
         print(decisions.describe(record).splitlines()[0])
-        splits = Counter((s["op"], s["reason"]) for p in record["partitions"] for s in p["splits"])
+        splits = Counter(
+            (s["op"], s["reason"]) for p in record["partitions"] for s in p["splits"]
+        )
         for (op, reason), count in splits.items():
             print(f"  {count} x {op}: {reason}")
 
@@ -96,26 +107,42 @@ def show_decisions(records: list[decisions.Record]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a pretrained Llama, by hub name or directory")
-    parser.add_argument("--layers", type=int, default=12, help="of the seeded model (default 12)")
-    parser.add_argument("--tokens", type=int, default=32, help="to generate (default 32)")
+    parser.add_argument(
+        "--layers", type=int, default=12, help="of the seeded model (default 12)"
+    )
+    parser.add_argument(
+        "--tokens", type=int, default=32, help="to generate (default 32)"
+    )
     options = parser.parse_args()
     if options.layers < 1 or options.tokens < 1:
         parser.error("--layers and --tokens must be at least 1")
     try:
         import controls
     except ModuleNotFoundError as error:
-        sys.exit(f"The demo needs {error.name}. Install it with: pip install 'transformers>=5.17'")
+        sys.exit(
+            f"The demo needs {error.name}. Install it with: pip install 'transformers>=5.17'"
+        )
 
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    where = torch.cuda.get_device_name() if on_gpu else "the CPU: no GPU, so CUDA graphs are off"
+    where = (
+        torch.cuda.get_device_name()
+        if on_gpu
+        else "the CPU: no GPU, so CUDA graphs are off"
+    )
     progress(f"torch {torch.__version__} on {where}")
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # about the rotary angles
+    warnings.filterwarnings(
+        "ignore", "TensorFloat32 tensor cores"
+    )  # about the rotary angles
     # cuDNN's attention would build a plan for each new length, in every mode alike.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    (reference, tokenizer), (model, _) = (load(options.model, options.layers, dtype) for _ in "ab")
+    (reference, tokenizer), (model, _) = (
+        load(options.model, options.layers, dtype) for _ in "ab"
+    )
     reference, model = reference.to(device).eval(), model.to(device).eval()
-    prompt = torch.tensor([tokenizer.encode(PROMPT) if tokenizer else range(1, 9)], device=device)
+    prompt = torch.tensor(
+        [tokenizer.encode(PROMPT) if tokenizer else range(1, 9)], device=device
+    )
     controls.use_attention_op(model, prompt.shape[1] + options.tokens)
     size = f"{len(model.model.layers)} layers, {model.num_parameters() / 1e6:.0f}M parameters"
     progress(f"{options.model or 'seeded Llama'}: {size}, {dtype}")
@@ -141,12 +168,17 @@ def main() -> int:
         "custom_should_partition_ops": ["demo::attention"],
         "coordinate_descent_tuning": True,
     }
-    measure("stock's best", torch.compile(decode, fullgraph=True, dynamic=False, options=stock))
+    measure(
+        "stock's best",
+        torch.compile(decode, fullgraph=True, dynamic=False, options=stock),
+    )
     torch.compiler.reset()
     controls.use_controls(model)
     settings = {"triton.cudagraphs": on_gpu, "triton.cudagraph_direct_replay": True}
     with decisions.collect() as records:
-        compiled = torch.compile(decode, fullgraph=True, dynamic=False, options=settings)
+        compiled = torch.compile(
+            decode, fullgraph=True, dynamic=False, options=settings
+        )
         tokens = measure("with the controls", compiled)
     progress("done")
 
@@ -157,7 +189,10 @@ def main() -> int:
     if tokenizer:
         print(f"\n{tokenizer.decode(tokens[0])}")
     if wrong := [name for name, row in rows.items() if not row[2] <= TOLERANCE[dtype]]:
-        print(f"\nFAILED: the logits differ from eager's: {', '.join(wrong)}", file=sys.stderr)
+        print(
+            f"\nFAILED: the logits differ from eager's: {', '.join(wrong)}",
+            file=sys.stderr,
+        )
         return 1
     print(f"\nThe logits match eager transformers to within {TOLERANCE[dtype]:.0e}.")
     return 0

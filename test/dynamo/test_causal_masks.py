@@ -1,6 +1,7 @@
 """Attention loses its mask only while that is causal, and always gives eager's results."""
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
@@ -13,6 +14,7 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
+
 
 MODE = "regional-autotune-no-cudagraphs"
 
@@ -38,8 +40,13 @@ class Backend:
     def causal(self):
         """Return, for each graph, whether each attention in it is causal."""
         is_attention = lambda node: node.target is F.scaled_dot_product_attention
-        found = [[n for g in graphs_in(gm) for n in g.graph.nodes] for gm in self.graphs]
-        return [[bool(n.kwargs.get("is_causal")) for n in filter(is_attention, x)] for x in found]
+        found = [
+            [n for g in graphs_in(gm) for n in g.graph.nodes] for gm in self.graphs
+        ]
+        return [
+            [bool(n.kwargs.get("is_causal")) for n in filter(is_attention, x)]
+            for x in found
+        ]
 
 
 def attend(x, mask):
@@ -63,7 +70,10 @@ MASKS = {
     "causal": (lower, True),
     "added": (lambda n: torch.where(lower(n), 0.0, -torch.inf), True),
     "added, finite": (lambda n: (~lower(n)).float() * torch.finfo().min, True),
-    "a bias": (lambda n: torch.where(lower(n), torch.arange(n) * 0.5, -torch.inf), False),
+    "a bias": (
+        lambda n: torch.where(lower(n), torch.arange(n) * 0.5, -torch.inf),
+        False,
+    ),
     "only damped": (lambda n: torch.where(lower(n), 0.0, -3.0), False),
     "a window": (lambda n: lower(n) & ~lower(n).tril(-3), False),
     "transposed": (lambda n: lower(n).T, False),
@@ -155,7 +165,10 @@ def test_a_mask_that_shows_later_positions_gets_no_guard():
 
 
 def test_without_its_guards_a_padded_batch_fails_loudly():
-    options = {"builtin_candidates": True, "guard_filter_fn": lambda guards: [False] * len(guards)}
+    options = {
+        "builtin_candidates": True,
+        "guard_filter_fn": lambda guards: [False] * len(guards),
+    }
     compiled = torch.compile(padded, options=options, fullgraph=True)
     assert_matches_eager(padded, *batch(8, 0), compiled=compiled)
     with pytest.raises(RuntimeError, match="causal attention mask"):
@@ -173,11 +186,19 @@ def test_inference_waits_for_no_guard_and_other_modes_change_nothing():
 def test_a_transformers_model_with_plain_padded_and_packed_batches(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(num_hidden_layers=3, vocab_size=64, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=3, vocab_size=64, use_cache=False, **sizes
+    )
     model = transformers.LlamaForCausalLM(config).to(device)
-    tokens, weights = torch.randint(64, (2, 32), device=device), list(model.parameters())
+    tokens, weights = (
+        torch.randint(64, (2, 32), device=device),
+        list(model.parameters()),
+    )
     loss = lambda **more: model(tokens, labels=tokens, **more).loss
-    compiled, places = torch.compile(loss, mode=MODE, fullgraph=True), torch.arange(32).to(device)
+    compiled, places = (
+        torch.compile(loss, mode=MODE, fullgraph=True),
+        torch.arange(32).to(device),
+    )
     for more, causal in [
         ({}, 3),
         ({"attention_mask": (places >= 0).repeat(2, 1)}, 3),
@@ -185,6 +206,8 @@ def test_a_transformers_model_with_plain_padded_and_packed_batches(device):
         ({"position_ids": (places % 16).repeat(2, 1)}, 0),
     ]:
         counters.clear()
-        got, want = (torch.autograd.grad(fn(**more), weights) for fn in (compiled, loss))
+        got, want = (
+            torch.autograd.grad(fn(**more), weights) for fn in (compiled, loss)
+        )
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-5)
         assert counters["compile_regions"]["causal_masks"] == causal

@@ -1,8 +1,12 @@
 """The controls can be reached from ``torch.compiler``, at no cost to ``import torch``."""
 
 import pytest
+
 import torch
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
 from torch._inductor.kernel import custom_op
 from torch._inductor.scheduler import register_should_partition_rule
 from torch.testing._internal.compile_controls import run_script

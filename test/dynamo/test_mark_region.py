@@ -3,6 +3,7 @@ import inspect
 import pickle
 
 import pytest
+
 import torch
 from torch import nn
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
@@ -35,7 +36,9 @@ def regions(model, **how):
     """Compares with eager, and gives each region's calls, bodies and settings."""
     x = torch.randn(3, 8)
     with torch.no_grad(), decisions.collect() as records:
-        torch.testing.assert_close(torch.compile(model, fullgraph=True, **how)(x), model(x))
+        torch.testing.assert_close(
+            torch.compile(model, fullgraph=True, **how)(x), model(x)
+        )
     found = [r for r in records if r["kind"] == "region"]
     return [(r["calls"], r["bodies"], list(r["settings"].values())) for r in found]
 
@@ -47,7 +50,9 @@ def test_only_marked_instances_are_regions_and_equal_options_share_a_body():
     assert regions(model) == [(2, 1, ["3"]), (1, 1, ["5"])]
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
 def test_a_copy_keeps_the_mark_and_runs_its_own_weights(clone):
     model, x = blocks(), torch.randn(3, 8)
     for block in model:
@@ -66,7 +71,9 @@ def test_decompositions_are_pickled_with_the_mark():
     table = {torch.ops.aten.tanh.default: halved}
     block = mark_region(Block(), NestedCompileRegionOptions(decompositions=table))
     other, x = pickle.loads(pickle.dumps(block)), torch.randn(3, 8)
-    torch.testing.assert_close(torch.compile(other, backend="aot_eager")(x), block.linear(x))
+    torch.testing.assert_close(
+        torch.compile(other, backend="aot_eager")(x), block.linear(x)
+    )
 
 
 def test_gradients_and_hooks_are_eagers():
@@ -78,7 +85,9 @@ def test_gradients_and_hooks_are_eagers():
         mark_region(block)
     backend = torch._dynamo.testing.AotEagerAndRecordGraphs()
     out = torch.compile(model, backend=backend, fullgraph=True)(x)
-    torch.testing.assert_close(torch.autograd.grad(out.sum(), [*model.parameters()]), want)
+    torch.testing.assert_close(
+        torch.autograd.grad(out.sum(), [*model.parameters()]), want
+    )
     assert backend.graphs[0].code.count("higher_order.invoke_subgraph(") == 4
 
 
@@ -114,7 +123,10 @@ def test_export(strict):
 def test_the_module_looks_as_before():
     plain, marked = Block(), mark_region(Block())
     assert inspect.signature(marked.forward) == inspect.signature(plain.forward)
-    assert (repr(marked), list(marked.state_dict())) == (repr(plain), list(plain.state_dict()))
+    assert (repr(marked), list(marked.state_dict())) == (
+        repr(plain),
+        list(plain.state_dict()),
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,18 @@
 """A region that cannot be kept is inlined, with right results and one warning."""
 
 import warnings
+
 import pytest
+
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 from torch._dynamo.region_tracing import RegionInlinedWarning
-from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region as region
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
-    define_op,
-    graph_caches,
     inlining_allowed,
     isolated,  # noqa: F401
-    on_each_device,
     strict_regions,  # noqa: F401
 )
-from torch.utils.checkpoint import checkpoint
 
 
 def rand(*shape, grad=True, device="cpu"):
@@ -67,7 +61,9 @@ def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
 
     step = guarded if body is raises else call
     fn = lambda x: step(step(x))
-    with pytest.raises(Exception, match=f"{body.__name__} cannot be kept, because .*{cause}"):
+    with pytest.raises(
+        Exception, match=f"{body.__name__} cannot be kept, because .*{cause}"
+    ):
         torch.compile(fn)(rand(grad=False))
     torch.compiler.reset()
     with (
@@ -132,12 +128,32 @@ def uses_its_operand_again(block, x):
         (enables_grad, without_grad, "starts to record gradients"),
         (disables_grad, twice, "leaves the grad mode"),
         (lambda x: x.detach_() + 1, uses_its_operand_again, "calls detach_"),
-        (lambda x: x.detach().add_(x.cos().detach() * (x + 1)), twice, "alias made by detach"),
+        (
+            lambda x: x.detach().add_(x.cos().detach() * (x + 1)),
+            twice,
+            "alias made by detach",
+        ),
         (prints, twice, "has an ordered effect"),
-        (lambda x: (writes_and_views(x), x * 2), lambda f, x: sum(f(x * 2)), "writes_and_views"),
-        (lambda x: x.sin(), lambda f, x: torch.vmap(f)(x), "under a torch.func transform"),
-        (lambda x: x.sin().sum(), lambda f, x: torch.func.grad(f)(x), "torch.func transform"),
-        (lambda x: x * 2, lambda f, x: f(torch.complex(x, x).conj().imag), "conjugated or negated"),
+        (
+            lambda x: (writes_and_views(x), x * 2),
+            lambda f, x: sum(f(x * 2)),
+            "writes_and_views",
+        ),
+        (
+            lambda x: x.sin(),
+            lambda f, x: torch.vmap(f)(x),
+            "under a torch.func transform",
+        ),
+        (
+            lambda x: x.sin().sum(),
+            lambda f, x: torch.func.grad(f)(x),
+            "torch.func transform",
+        ),
+        (
+            lambda x: x * 2,
+            lambda f, x: f(torch.complex(x, x).conj().imag),
+            "conjugated or negated",
+        ),
     ],
 )
 def test_what_cannot_cross_a_border_is_inlined(body, call, cause):

@@ -1,6 +1,7 @@
 """Layers that differ only in floats are traced once, share one body, and match eager."""
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -16,13 +17,19 @@ from torch.testing._internal.compile_controls import (
 )
 from torch.utils.checkpoint import checkpoint
 
+
 RATES = [0.1, 0.2, 0.3, 0.3, 0.5]
 
 
 class Layer(nn.Module):
     def __init__(self, index, rate, body):
         super().__init__()
-        self.index, self.rate, self.body, self.linear = index, rate, body, nn.Linear(8, 8)
+        self.index, self.rate, self.body, self.linear = (
+            index,
+            rate,
+            body,
+            nn.Linear(8, 8),
+        )
 
     @torch.compiler.nested_compile_region
     def forward(self, x):
@@ -88,11 +95,15 @@ def test_layers_with_other_floats_share_a_trace_and_a_body(body):
     _, run = stack(BODIES[body])
     compiled, bodies = compiled_counting(run)
     assert_matches_eager(run, example(), compiled=compiled, tol=1e-6)
-    assert bodies == [1] and counters["compile_regions"]["reused_traces"] == len(RATES) - 1
+    assert (
+        bodies == [1] and counters["compile_regions"]["reused_traces"] == len(RATES) - 1
+    )
 
 
 def test_a_checkpoint_draws_the_same_again():
-    _, run = stack(drop_path, call=lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+    _, run = stack(
+        drop_path, call=lambda layer, x: checkpoint(layer, x, use_reentrant=False)
+    )
     compiled, bodies = compiled_counting(run)
     assert_matches_eager(run, example(), compiled=compiled)
     assert bodies == [1]
@@ -115,7 +126,9 @@ def test_rates_at_the_ends_take_their_own_path(body):
 
 OTHER_USES = {
     "a size": lambda layer, y: y * layer.rate * y[: int(layer.rate * 10)].sum(0),
-    "a test of the result": lambda layer, y: y * layer.rate if 1 - layer.rate > 0.75 else -y,
+    "a test of the result": lambda layer, y: (
+        y * layer.rate if 1 - layer.rate > 0.75 else -y
+    ),
     "another op": lambda layer, y: y.clamp(max=layer.rate * 2) * layer.rate,
     "text": lambda layer, y: y * len(f"{layer.rate * 3}"),
     "an equal constant": lambda layer, y: y * (layer.index + 1.0) + y.sin() * 1.0,
@@ -123,7 +136,9 @@ OTHER_USES = {
     "integers": lambda layer, y: (y > 0).long() * layer.rate + y,
     "no dimensions": lambda layer, y: y.sum() * layer.rate,
     "an unused op": lambda layer, y: (y * layer.rate, y * 0.1)[1],
-    "a checkpoint": lambda layer, y: checkpoint(lambda y: y * layer.rate, y, use_reentrant=False),
+    "a checkpoint": lambda layer, y: checkpoint(
+        lambda y: y * layer.rate, y, use_reentrant=False
+    ),
 }
 
 
@@ -153,7 +168,9 @@ def test_inductor_draws_as_eager_under_fallback_random(device):
     layers, run = stack(lambda layer, y: F.dropout(drop_path(layer, y), layer.rate))
     layers.to(device)
     with decisions.collect() as records:
-        assert_matches_eager(run, example(device=device), options={"fallback_random": True})
+        assert_matches_eager(
+            run, example(device=device), options={"fallback_random": True}
+        )
     assert {record["bodies"] for record in records if record["kind"] == "region"} == {1}
 
 
@@ -162,12 +179,18 @@ def test_inductor_drops_at_each_rate_and_scales_in_full_precision(device):
     @torch.compiler.nested_compile_region
     def block(x, settings):
         keep = 1 - settings.rate
-        return F.dropout(x, settings.rate), torch.empty_like(x).bernoulli_(keep), x * keep
+        return (
+            F.dropout(x, settings.rate),
+            torch.empty_like(x).bernoulli_(keep),
+            x * keep,
+        )
 
     layers, _ = stack(None)
     x = (torch.rand(1 << 14, device=device) + 1).bfloat16()
     with decisions.collect() as records:
-        results = torch.compile(lambda x: [block(x, layer) for layer in layers], fullgraph=True)(x)
+        results = torch.compile(
+            lambda x: [block(x, layer) for layer in layers], fullgraph=True
+        )(x)
     assert [record["bodies"] for record in records if record["kind"] == "region"] == [1]
     for rate, (dropped, drawn, scaled) in zip(RATES, results, strict=True):
         for mask in (dropped != 0, drawn):

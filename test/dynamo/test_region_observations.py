@@ -3,13 +3,15 @@
 import math
 
 import pytest
+
 import torch
 from torch._dynamo.bytecode_transformation import cleaned_instructions
 from torch._dynamo.regions.reuse import heap, operations
 
 
 @pytest.mark.parametrize(
-    ("a", "b"), [(1, True), (1, 1.0), (0.0, -0.0), (math.nan, -math.nan), ((1, 2), (1, 2.0))]
+    ("a", "b"),
+    [(1, True), (1, 1.0), (0.0, -0.0), (math.nan, -math.nan), ((1, 2), (1, 2.0))],
 )
 def test_constants_that_a_program_can_tell_apart_differ(a, b):
     assert heap.same_constant(a, a) and not heap.same_constant(a, b)
@@ -34,7 +36,11 @@ def test_the_instructions_of_a_usual_layer_are_known_and_a_global_write_is_not()
         last = x
 
     def unknown(fn):
-        looking = (x for x in cleaned_instructions(fn.__code__) if x.opname not in operations.MOVES)
+        looking = (
+            x
+            for x in cleaned_instructions(fn.__code__)
+            if x.opname not in operations.MOVES
+        )
         return [inst.opname for inst in looking if operations.kind_of(inst) is None]
 
     assert unknown(usual) == [] and unknown(writes) == ["STORE_GLOBAL"]

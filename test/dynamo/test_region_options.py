@@ -4,18 +4,22 @@ import functools
 import inspect
 
 import pytest
+from expecttest import assert_expected_inline
+
 import torch
 import torch._dynamo.testing
 import torch.fx.traceback
-from expecttest import assert_expected_inline
 from torch._dynamo.testing import EagerAndRecordGraphs
 from torch._higher_order_ops.invoke_subgraph import (
+    mark_compile_region,
     NestedCompileBackend,
     NestedCompileRegionOptions,
-    mark_compile_region,
 )
 from torch.compiler import nested_compile_region
-from torch.testing._internal.compile_controls import isolated, run_script, strict_regions  # noqa: F401
+from torch.testing._internal.compile_controls import (
+    run_script,
+)
+
 
 INDUCTOR, DEFAULT = NestedCompileBackend.INDUCTOR, NestedCompileBackend.DEFAULT
 
@@ -26,13 +30,20 @@ def inductor(**configs):
 
 def calls(fn):
     backend, x = EagerAndRecordGraphs(), torch.randn(4)
-    torch.testing.assert_close(torch.compile(fn, backend=backend, fullgraph=True)(x), fn(x))
+    torch.testing.assert_close(
+        torch.compile(fn, backend=backend, fullgraph=True)(x), fn(x)
+    )
     (gm,) = backend.graphs
-    return gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    return gm.graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.invoke_subgraph
+    )
 
 
 def configs(nodes):
-    return [node.meta["custom"]["compile_with_inductor"]["inductor_configs"] for node in nodes]
+    return [
+        node.meta["custom"]["compile_with_inductor"]["inductor_configs"]
+        for node in nodes
+    ]
 
 
 def sine(x):
@@ -41,21 +52,37 @@ def sine(x):
 
 def test_defaults_and_enum_values():
     options = NestedCompileRegionOptions()
-    assert (options.backend, options.inductor_configs, options.partitioner) == (DEFAULT, None, None)
-    assert [backend.value for backend in NestedCompileBackend] == ["inductor", "default"]
+    assert (options.backend, options.inductor_configs, options.partitioner) == (
+        DEFAULT,
+        None,
+        None,
+    )
+    assert [backend.value for backend in NestedCompileBackend] == [
+        "inductor",
+        "default",
+    ]
 
 
 def test_both_positional_forms_and_replace():
-    ours = NestedCompileRegionOptions(INDUCTOR, {"max_autotune": True}, "default_partition")
+    ours = NestedCompileRegionOptions(
+        INDUCTOR, {"max_autotune": True}, "default_partition"
+    )
     assert (ours.backend, ours.partitioner, ours.fw_compiler) == (
         INDUCTOR,
         "default_partition",
         None,
     )
     stock = NestedCompileRegionOptions(sine, None, "default_partition", {})
-    assert (stock.fw_compiler, stock.decompositions, stock.backend) == (sine, {}, DEFAULT)
+    assert (stock.fw_compiler, stock.decompositions, stock.backend) == (
+        sine,
+        {},
+        DEFAULT,
+    )
     changed = dataclasses.replace(ours, partitioner=None, bw_compiler=sine)
-    assert (changed.backend, changed.inductor_configs) == (INDUCTOR, {"max_autotune": True})
+    assert (changed.backend, changed.inductor_configs) == (
+        INDUCTOR,
+        {"max_autotune": True},
+    )
     assert (changed.partitioner, changed.bw_compiler) == (None, sine)
     assert dataclasses.replace(stock) == stock
 
@@ -108,7 +135,9 @@ def test_bare_called_and_on_methods(decorator):
             return x * scale
 
     model = Model()
-    nodes = calls(lambda x: model(model.called(model.called(model.bare(model.bare(x)))), scale=3))
+    nodes = calls(
+        lambda x: model(model.called(model.called(model.bare(model.bare(x)))), scale=3)
+    )
     assert ["custom" in node.meta for node in nodes] == [False] * 4 + [True]
     assert configs(nodes[4:]) == [{}]
     assert model.forward.__doc__ == "Scales."
@@ -123,7 +152,10 @@ def test_modules_and_bound_methods_take_options():
 
 
 def test_one_function_wrapped_twice_keeps_both_options():
-    on, off = (nested_compile_region(sine, backend_options=inductor(dce=v)) for v in (True, False))
+    on, off = (
+        nested_compile_region(sine, backend_options=inductor(dce=v))
+        for v in (True, False)
+    )
     plain = nested_compile_region(sine)
     nodes = calls(lambda x: plain(plain(off(on(off(on(x)))))))
     assert configs(nodes[:4]) == [{"dce": True}, {"dce": False}] * 2
@@ -134,7 +166,9 @@ def test_one_function_wrapped_twice_keeps_both_options():
 
 def test_closures_from_one_factory_keep_their_options():
     def make(value):
-        return nested_compile_region(lambda x: x.sin(), backend_options=inductor(dce=value))
+        return nested_compile_region(
+            lambda x: x.sin(), backend_options=inductor(dce=value)
+        )
 
     on, off = make(True), make(False)
     assert configs(calls(lambda x: off(on(x)))) == [{"dce": True}, {"dce": False}]
@@ -153,7 +187,8 @@ def test_later_edits_change_nothing():
 
 def test_options_override_an_enclosing_annotation():
     block = nested_compile_region(
-        sine, backend_options=NestedCompileRegionOptions(INDUCTOR, {}, "default_partition")
+        sine,
+        backend_options=NestedCompileRegionOptions(INDUCTOR, {}, "default_partition"),
     )
     outer = {"compile_with_inductor": {"inductor_configs": {"dce": True}}, "stage": 1}
 
@@ -167,7 +202,9 @@ def test_options_override_an_enclosing_annotation():
         1,
         "default_partition",
     )
-    assert configs(call.graph.find_nodes(op="call_method", target="cos")) == [{"dce": True}]
+    assert configs(call.graph.find_nodes(op="call_method", target="cos")) == [
+        {"dce": True}
+    ]
 
 
 def test_a_default_region_is_not_marked_for_inductor():
@@ -201,7 +238,9 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("holder", HOLDERS)
-@pytest.mark.parametrize("options", [None, NestedCompileRegionOptions()], ids=["bare", "options"])
+@pytest.mark.parametrize(
+    "options", [None, NestedCompileRegionOptions()], ids=["bare", "options"]
+)
 def test_a_deep_copy_runs_its_own_weights(holder, options):
     model = torch.nn.ModuleDict({"inner": torch.nn.Linear(4, 4, bias=False)})
     decorate = torch.compiler.nested_compile_region(backend_options=options)
@@ -210,6 +249,9 @@ def test_a_deep_copy_runs_its_own_weights(holder, options):
     torch.nn.init.zeros_(average.inner.weight)
     backend = torch._dynamo.testing.EagerAndRecordGraphs()
     both = lambda x: (model(model(x)), average(average(x)))
-    for original, copied in both(x), torch.compile(both, backend=backend, fullgraph=True)(x):
+    for original, copied in (
+        both(x),
+        torch.compile(both, backend=backend, fullgraph=True)(x),
+    ):
         assert original.any() and not copied.any()
     assert backend.graphs[0].code.count("higher_order.invoke_subgraph(") == 4

@@ -4,6 +4,7 @@ import warnings
 from unittest import mock
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._dynamo.region_tracing import RegionInlinedWarning
@@ -29,7 +30,9 @@ def may_inline():
 
 
 def with_settings(fn, settings):
-    return region(fn, backend_options=NestedCompileRegionOptions(inductor_configs=settings))
+    return region(
+        fn, backend_options=NestedCompileRegionOptions(inductor_configs=settings)
+    )
 
 
 def test_a_namesake_of_an_inlined_region_is_kept():
@@ -60,7 +63,9 @@ def test_an_internal_error_asks_for_a_report_and_fails_a_test(where):
             with torch._dynamo.config.patch(verify_compile_regions=True):
                 torch.compile(fn, backend="eager")(x)
         torch.compiler.reset()
-        with pytest.warns(RegionInlinedWarning, match=r"KeyError: 'planted'.*Please report it"):
+        with pytest.warns(
+            RegionInlinedWarning, match=r"KeyError: 'planted'.*Please report it"
+        ):
             with torch._dynamo.config.patch(verify_compile_regions=False):
                 assert_matches_eager(fn, x, backend="eager")
 
@@ -120,8 +125,12 @@ def test_an_inlined_region_keeps_a_setting_that_guards_its_numerics():
     block = with_settings(lambda x: x.t_() @ x, settings)
     config = torch._inductor.config
     with (
-        config.patch(post_grad_custom_pre_pass=lambda _: seen.append(config.get_config_copy())),
+        config.patch(
+            post_grad_custom_pre_pass=lambda _: seen.append(config.get_config_copy())
+        ),
         pytest.warns(RegionInlinedWarning, match="keeps .*emulate_precision_casts"),
     ):
         assert_matches_eager(lambda x: block(x @ x), torch.randn(4, 4))
-    assert [key for key in settings if seen[0][key] == settings[key]] == ["emulate_precision_casts"]
+    assert [key for key in settings if seen[0][key] == settings[key]] == [
+        "emulate_precision_casts"
+    ]

@@ -6,9 +6,10 @@ import os
 import types
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region
@@ -18,6 +19,7 @@ from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     strict_regions,  # noqa: F401
 )
+
 
 DEPTH = 6
 shared = types.SimpleNamespace()
@@ -32,7 +34,12 @@ class Settings:
 class Layer(nn.Module):
     def __init__(self, index, body, width=4):
         super().__init__()
-        self.layer_idx, self.body, self.flag, self.settings = index, body, False, Settings()
+        self.layer_idx, self.body, self.flag, self.settings = (
+            index,
+            body,
+            False,
+            Settings(),
+        )
         self.up, self.down = nn.Linear(4, width), nn.Linear(width, 4)
         self.register_buffer("count", torch.zeros(()))
 
@@ -109,7 +116,9 @@ def test_only_the_first_call_runs_the_body_on_fake_tensors():
         return y.cos()
 
     def count(depth):
-        layers = nn.Sequential(*(Layer(0, lambda _, y: noted(y.t()).t() + 1) for _ in range(depth)))
+        layers = nn.Sequential(
+            *(Layer(0, lambda _, y: noted(y.t()).t() + 1) for _ in range(depth))
+        )
         runs.clear()
         torch.compile(lambda x: layers(x * 2), backend=lambda gm, _: lambda *_: [0])(x)
         return len(runs)
@@ -146,7 +155,7 @@ def test_a_variable_of_a_closure_that_the_caller_sets_is_seen():
 
     def run(x):
         nonlocal scale
-        for scale in (2, 2, 3):  # noqa: B007
+        for scale in (2, 2, 3):
             x = block(x)
         return x
 
@@ -162,7 +171,9 @@ def test_weights_passed_as_arguments_are_not_mixed_up():
         return x
 
     weights = [torch.randn(4, 4, requires_grad=True) for _ in range(DEPTH)]
-    assert_matches_eager(run, torch.randn(3, 4, requires_grad=True), weights, backend="aot_eager")
+    assert_matches_eager(
+        run, torch.randn(3, 4, requires_grad=True), weights, backend="aot_eager"
+    )
     assert reused() == DEPTH - 1
 
 
@@ -178,7 +189,9 @@ CHANGES = {
     "a flag": lambda layer: setattr(layer, "flag", True),
     "an inner object": lambda layer: setattr(layer.settings, "scale", 3.0),
     "a function": lambda layer: setattr(layer, "body", lambda layer, y: -y),
-    "a submodule": lambda layer: setattr(layer, "up", nn.Sequential(layer.up, nn.ReLU())),
+    "a submodule": lambda layer: setattr(
+        layer, "up", nn.Sequential(layer.up, nn.ReLU())
+    ),
     "a bias": lambda layer: setattr(layer.up, "bias", None),
     "a shape": lambda layer: (
         setattr(layer, "up", nn.Linear(4, 8)),
@@ -202,7 +215,9 @@ def test_a_late_layer_that_differs_is_noticed(change, when):
 
 def test_what_layers_reach_through_their_class_is_guarded_once():
     def module_class(factor):
-        return type("Scale", (nn.Module,), {"shift": 1.0, "forward": lambda self, y: y * factor})
+        return type(
+            "Scale", (nn.Module,), {"shift": 1.0, "forward": lambda self, y: y * factor}
+        )
 
     layers, run = stack(lambda layer, y: layer.scale(y) + layer.scale.shift)
     first = module_class(2.0)
@@ -210,7 +225,10 @@ def test_what_layers_reach_through_their_class_is_guarded_once():
         layer.scale = first()
     compiled = check(layers, run)
     (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(run.__code__)
-    assert reused() == DEPTH - 1 and str(entry.guard_manager).count("cell_contents == 2.0") == 1
+    assert (
+        reused() == DEPTH - 1
+        and str(entry.guard_manager).count("cell_contents == 2.0") == 1
+    )
     first.shift = 5.0
     check(layers, run, compiled)
     layers[4].scale.shift = 7.0
@@ -237,7 +255,9 @@ READS = {
     "a formatted index": lambda layer, y: y * 2 if f"{layer.layer_idx}" == "4" else y,
     "a constant result": lambda layer, y: y * 2 if is_marked(layer.up.bias) else y,
     "its identity": lambda layer, y: y * 2 if layer is shared.layers[4] else y,
-    "a weight's identity": lambda layer, y: y * 2 if layer.up.weight is shared.weight else y,
+    "a weight's identity": lambda layer, y: (
+        y * 2 if layer.up.weight is shared.weight else y
+    ),
     "a list of layers": lambda layer, y: y * 2 if layer in shared.first_three else y,
     "a dict of layers": lambda layer, y: y * shared.scales[layer],
 }
@@ -246,7 +266,11 @@ READS = {
 @pytest.mark.parametrize("read", READS)
 def test_a_layer_that_tells_itself_from_the_others_is_traced(read):
     layers, run = stack(READS[read])
-    shared.layers, shared.weight, shared.first_three = layers, layers[4].up.weight, [*layers][:3]
+    shared.layers, shared.weight, shared.first_three = (
+        layers,
+        layers[4].up.weight,
+        [*layers][:3],
+    )
     nn.init.constant_(layers[4].up.bias, 7)
     shared.scales = {layer: 2 if layer.layer_idx == 4 else 1 for layer in layers}
     check(layers, run)
@@ -267,7 +291,9 @@ WRITES = {
     "the layer": (flagged, lambda layer, index: setattr(layer, "flag", index == 4)),
     "a shared object": (
         lambda layer, y: y * shared.settings.scale,
-        lambda layer, index: setattr(shared.settings, "scale", 2.0 if index == 4 else 1.0),
+        lambda layer, index: setattr(
+            shared.settings, "scale", 2.0 if index == 4 else 1.0
+        ),
     ),
 }
 
@@ -293,7 +319,8 @@ def test_weights_swapped_in_by_functional_call_are_not_mixed_up():
 
 def test_a_context_variable_set_between_calls_is_seen():
     layers, run = stack(
-        lambda layer, y: y * variable.get(), lambda layer, i: variable.set(2.0 if i == 4 else 1.0)
+        lambda layer, y: y * variable.get(),
+        lambda layer, i: variable.set(2.0 if i == 4 else 1.0),
     )
     # Older releases break the graph at a context variable.
     with inlining_allowed() if torch.__version__ < "2.16" else contextlib.nullcontext():
@@ -375,7 +402,9 @@ changes = st.lists(st.tuples(late_layers, st.sampled_from(list(CHANGES))), max_s
 
 
 @settings(
-    max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 6)), deadline=None, derandomize=True
+    max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 6)),
+    deadline=None,
+    derandomize=True,
 )
 @given(
     st.sampled_from(BODIES),
@@ -399,7 +428,9 @@ def test_random_stacks_match_eager(body, before, after, modes, repeats):
     run.casts, compiled = "autocast" in modes.values(), None
     for batch in (before, after):
         for index, change in batch:
-            with contextlib.suppress(AttributeError):  # after another change to the same layer
+            with contextlib.suppress(
+                AttributeError
+            ):  # after another change to the same layer
                 CHANGES[change](layers[index])
         try:
             run(torch.randn(3, 4))

@@ -11,9 +11,10 @@ import sys
 import types
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import torch
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import decisions
@@ -25,20 +26,28 @@ from torch.testing._internal.compile_controls import (
 )
 from torch.utils.checkpoint import checkpoint
 
+
 DEPTH = 4
 
 
 class Layer(nn.Module):
     def __init__(self, index, body, value=None):
         super().__init__()
-        self.index, self.body, self.value, self.linear = index, body, value, nn.Linear(4, 4)
+        self.index, self.body, self.value, self.linear = (
+            index,
+            body,
+            value,
+            nn.Linear(4, 4),
+        )
 
     def forward(self, x, state):
         return self.body(self, self.linear(x), state)
 
 
 def stack(body, values=(None,) * DEPTH):
-    return nn.ModuleList(Layer(index, body, value) for index, value in enumerate(values))
+    return nn.ModuleList(
+        Layer(index, body, value) for index, value in enumerate(values)
+    )
 
 
 def run_layers(layers, x, state):
@@ -60,7 +69,10 @@ def compare(layers, state=None, run=run_layers, compiled=None, backend="aot_eage
     """Compares results, gradients and the state with eager's. Returns the region's record."""
     x, results = torch.randn(3, 4, requires_grad=True), []
     compiled = compiled or torch.compile(run, backend=backend)
-    with torch._dynamo.config.patch(auto_compile_regions=True), decisions.collect() as records:
+    with (
+        torch._dynamo.config.patch(auto_compile_regions=True),
+        decisions.collect() as records,
+    ):
         for fn, own in (run, copy.deepcopy(state)), (compiled, copy.deepcopy(state)):
             out = fn(layers, x, own)
             gradients = torch.autograd.grad(out.sum(), [x, *layers.parameters()])
@@ -135,9 +147,18 @@ REUSED = {
     "a constant function": (lambda layer, y, _: y * two(), list),
     "a view": (lambda layer, y, _: torch.cat([y, y], 1)[:, 2:6], list),
     "a transposed weight": (lambda layer, y, _: y @ layer.linear.weight.T, list),
-    "a partial": (lambda layer, y, _: functools.partial(torch.add, alpha=2)(y, y), list),
-    "a checkpoint": (lambda layer, y, _: checkpoint(layer.linear, y, use_reentrant=False), list),
-    "a signature": (lambda layer, y, _: y * len(inspect.signature(layer.forward).parameters), list),
+    "a partial": (
+        lambda layer, y, _: functools.partial(torch.add, alpha=2)(y, y),
+        list,
+    ),
+    "a checkpoint": (
+        lambda layer, y, _: checkpoint(layer.linear, y, use_reentrant=False),
+        list,
+    ),
+    "a signature": (
+        lambda layer, y, _: y * len(inspect.signature(layer.forward).parameters),
+        list,
+    ),
 }
 
 
@@ -149,7 +170,9 @@ def test_one_trace_serves_all_layers(name):
     assert counters["compile_regions"]["reused_traces"] == DEPTH - 1
 
 
-@pytest.mark.parametrize("name", ["an object in a list", "an item of a dict", "a stash"])
+@pytest.mark.parametrize(
+    "name", ["an object in a list", "an item of a dict", "a stash"]
+)
 def test_verification_traces_every_call(name):
     body, make_state = REUSED[name]
     with torch._dynamo.config.patch(verify_region_reuse=True):
@@ -163,7 +186,9 @@ def test_verification_fails_if_a_read_goes_unnoticed(monkeypatch):
 
     monkeypatch.setattr(Observations, "pin", lambda self, number: None)
     with torch._dynamo.config.patch(verify_region_reuse=True):
-        with pytest.raises(Exception, match=r"Layer\.forward would have reused .* in its graph"):
+        with pytest.raises(
+            Exception, match=r"Layer\.forward would have reused .* in its graph"
+        ):
             compare(stack(lambda layer, y, _: y * layer.index))
 
 
@@ -172,19 +197,26 @@ def test_a_cache_that_the_compiled_function_makes():
         made = [Slot.__new__(Slot) for _ in layers]
         for slot, past in zip(made, state, strict=True):
             slot.past, slot.length = past * 2, 2
-        return run_layers(layers, x, made).sum() + sum(s.past.sum() * s.length for s in made)
+        return run_layers(layers, x, made).sum() + sum(
+            s.past.sum() * s.length for s in made
+        )
 
     assert compare(stack(update_slot), tensors(), run)["traced"] == 1
 
 
 def test_a_changed_index_recompiles():
-    layers, compiled = stack(update_slot), torch.compile(run_layers, backend="aot_eager")
+    layers, compiled = (
+        stack(update_slot),
+        torch.compile(run_layers, backend="aot_eager"),
+    )
     compare(layers, slots(), compiled=compiled)
     layers[2].index, layers[3].index = 3, 2
     compare(layers, slots(), compiled=compiled)
 
 
-@pytest.mark.parametrize("indices", [(0, 1, 1, 2), (0, 1, 2, 0), (0, -1, 3, 1)], ids=str)
+@pytest.mark.parametrize(
+    "indices", [(0, 1, 1, 2), (0, 1, 2, 0), (0, -1, 3, 1)], ids=str
+)
 @pytest.mark.parametrize("name", ["an object in a list", "an item of a list"])
 def test_layers_that_share_a_slot(name, indices):
     body, make_state = REUSED[name]
@@ -244,12 +276,19 @@ def scaled_by_index(layer, y, state):
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_the_record_names_the_line_that_forced_each_trace(backend):
     layers = stack(scaled_by_index)
-    layers[2].index, layers[3].index = 0, 1  # newer releases inline a body that is called once
+    layers[2].index, layers[3].index = (
+        0,
+        1,
+    )  # newer releases inline a body that is called once
     record = compare(layers, backend=backend)
     assert record["kind"] == ("region" if backend == "inductor" else "traces")
     (cause,) = record["causes"]
-    assert "self.index, which is 1, not 0" in cause["cause"] and "index" in cause["advice"]
-    assert cause["source"] == f"{__file__}:{scaled_by_index.__code__.co_firstlineno + 2}"
+    assert (
+        "self.index, which is 1, not 0" in cause["cause"] and "index" in cause["advice"]
+    )
+    assert (
+        cause["source"] == f"{__file__}:{scaled_by_index.__code__.co_firstlineno + 2}"
+    )
     assert cause["source"] in decisions.describe(record)
 
 
@@ -280,7 +319,11 @@ OBSERVATIONS = {
     "the sign of a NaN": (math.nan, -math.nan, lambda v: math.copysign(1, v) < 0),
     "the sign of zero": (0.0, -0.0, lambda v: math.copysign(1, v) < 0),
     "a bool for an int": (1, True, lambda v: isinstance(v, bool)),
-    "a storage": (torch.ones(4)[:4], torch.ones(8)[:4], lambda v: v.untyped_storage().size() > 16),
+    "a storage": (
+        torch.ones(4)[:4],
+        torch.ones(8)[:4],
+        lambda v: v.untyped_storage().size() > 16,
+    ),
     "a stride": (torch.ones(2, 2), torch.ones(2, 2).T, lambda v: v.stride(0) == 1),
     "a copied int": (1, 2, lambda v: tuple(reversed([v, 0]))[1] == 2),
     "a sum": (1, 2, lambda v: v + 1 == 3),
@@ -306,7 +349,10 @@ HOLDERS = {
     "tuple": (lambda v: (v, 0), lambda v: next(iter(v))),
     "dict": (lambda v: {"key": v}, lambda v: v.get("key")),
     "slot": (Box, lambda v: v.inside),
-    "namespace": (lambda v: types.SimpleNamespace(v=v), lambda v: getattr(v, "v", None)),
+    "namespace": (
+        lambda v: types.SimpleNamespace(v=v),
+        lambda v: getattr(v, "v", None),
+    ),
 }
 
 
@@ -334,7 +380,10 @@ def test_a_layer_is_told_apart_by(name):
 
 
 @settings(max_examples=3 * int(os.environ.get("TORCH_TILLER_EXAMPLES", 6)))
-@given(st.sampled_from(list(OBSERVATIONS)), st.lists(st.sampled_from(list(HOLDERS)), max_size=3))
+@given(
+    st.sampled_from(list(OBSERVATIONS)),
+    st.lists(st.sampled_from(list(HOLDERS)), max_size=3),
+)
 def test_random_observations_match_eager(name, holders):
     torch.compiler.reset()
     check_observation(name, holders)

@@ -3,11 +3,15 @@ import pickle
 import warnings
 
 import pytest
+
 import torch
 from torch import nn
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._dynamo.utils import counters
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
 from torch._higher_order_ops.regions.graphs import direct_calls, graphs_in
 from torch._inductor import decisions
 from torch.compiler import nested_compile_region
@@ -20,6 +24,7 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import checkpoint
+
 
 MODES = ["regional", "regional-autotune", "regional-autotune-no-cudagraphs"]
 
@@ -44,7 +49,9 @@ class Stack(nn.Module):
         self.layers = layers
 
     def forward(self, x):
-        for layer in self.layers.values() if hasattr(self.layers, "values") else self.layers:
+        for layer in (
+            self.layers.values() if hasattr(self.layers, "values") else self.layers
+        ):
             x = layer(x)
         return x
 
@@ -84,7 +91,9 @@ def calls_found(model, fn=None):
 
 
 def region_calls(records, graph="forward"):
-    return [r["calls"] for r in records if r["kind"] == "region" and r["graph"] == graph]
+    return [
+        r["calls"] for r in records if r["kind"] == "region" and r["graph"] == graph
+    ]
 
 
 @on_each_device
@@ -97,7 +106,9 @@ def test_each_mode_trains_with_its_blocks_as_regions(device, mode):
 def test_a_modes_settings_can_be_given_as_options_and_end_with_their_compile():
     assert set(MODES) <= set(torch._inductor.list_mode_options())
     model = nn.Sequential(*blocks())
-    assert region_calls(check(model, options=torch._inductor.list_mode_options("regional"))) == [3]
+    assert region_calls(
+        check(model, options=torch._inductor.list_mode_options("regional"))
+    ) == [3]
     assert region_calls(check(model)) == []
 
 
@@ -137,21 +148,27 @@ def test_only_the_outermost_blocks_count():
 
 
 def test_a_marked_region_keeps_its_options():
-    options = NestedCompileRegionOptions(NestedCompileBackend.INDUCTOR, {"epilogue_fusion": False})
+    options = NestedCompileRegionOptions(
+        NestedCompileBackend.INDUCTOR, {"epilogue_fusion": False}
+    )
 
     class Marked(Block):
         forward = nested_compile_region(Block.forward, backend_options=options)
 
     records = check(nn.Sequential(*blocks(2, Marked)), mode="regional")
     assert region_calls(records) == [2]
-    assert all("epilogue_fusion = False" in decisions.describe(record) for record in records)
+    assert all(
+        "epilogue_fusion = False" in decisions.describe(record) for record in records
+    )
 
 
 def test_hooks_run_and_the_model_is_not_changed():
     model, forward = nn.Sequential(*blocks()), Block.forward
     before = [set(vars(module)) for module in model]
     assert calls_found(model) == (3, 0)
-    assert Block.forward is forward and before == [set(vars(module)) for module in model]
+    assert Block.forward is forward and before == [
+        set(vars(module)) for module in model
+    ]
     hooked = pickle.loads(pickle.dumps(model))
     hooked[1].register_forward_pre_hook(lambda module, args: args[0] * 2)
     hooked[2].register_forward_hook(lambda module, args, y: y - args[0])
@@ -166,7 +183,9 @@ def test_a_block_that_cannot_be_a_region_is_inlined_without_a_warning():
             return self.linear(x)
 
     with torch._dynamo.config.patch(auto_compile_regions=True):
-        records = check(nn.Sequential(*blocks(2, Breaks)), backend="aot_eager", fullgraph=False)
+        records = check(
+            nn.Sequential(*blocks(2, Breaks)), backend="aot_eager", fullgraph=False
+        )
     assert "Breaks.forward is inlined, because" in decisions.describe(records[0])
 
 
@@ -204,7 +223,10 @@ class Counts(Block):
 @pytest.mark.parametrize("starts", [(2, 2, 2), (0, 0, 0), (2, 5, 2)], ids=str)
 def test_an_int_that_the_code_advances_causes_no_recompile(starts):
     model, x = nn.Sequential(*map(Counts, starts)), torch.randn(4, 8)
-    eager, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, mode=MODES[2])
+    eager, compiled = (
+        copy.deepcopy(model),
+        torch.compile(model, fullgraph=True, mode=MODES[2]),
+    )
     with torch.no_grad():
         for _ in range(5):
             torch.testing.assert_close(compiled(x), eager(x))

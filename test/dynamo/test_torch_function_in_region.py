@@ -7,7 +7,10 @@ class CosineForSine(torch.overrides.TorchFunctionMode):
 
 
 def test_a_mode_sees_the_ops_inside_a_region():
-    block, mode = torch.compiler.nested_compile_region(lambda x: torch.sin(x)), CosineForSine()
+    block, mode = (
+        torch.compiler.nested_compile_region(lambda x: torch.sin(x)),
+        CosineForSine(),
+    )
 
     def fn(x):
         with mode:

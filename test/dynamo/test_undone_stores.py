@@ -1,6 +1,7 @@
 """A checkpoint in a region may set an outside attribute, if it also sets it back."""
 
 import pytest
+
 import torch
 from torch._dynamo.utils import counters
 from torch.testing._internal.compile_controls import (
@@ -22,7 +23,9 @@ settings = Settings()
 
 def stack(body):
     vars(settings).update(vars(Settings()))
-    block = torch.compiler.nested_compile_region(lambda x: checkpoint(body, x, use_reentrant=False))
+    block = torch.compiler.nested_compile_region(
+        lambda x: checkpoint(body, x, use_reentrant=False)
+    )
     return lambda x: block(block(block(x * 2))) * settings.scale
 
 
@@ -44,7 +47,9 @@ def resetting(x):
 
 @pytest.mark.parametrize("body", [restoring, resetting])
 def test_an_undone_store_keeps_the_graph_and_the_trace(body):
-    assert_matches_eager(stack(body), torch.randn(4, requires_grad=True), backend="aot_eager")
+    assert_matches_eager(
+        stack(body), torch.randn(4, requires_grad=True), backend="aot_eager"
+    )
     assert counters["compile_regions"]["reused_traces"] == 2
     assert vars(settings) == vars(Settings())
 

@@ -1,7 +1,9 @@
 """PyTorch's ways of keeping a compile for another process, with regions, a rule and a tuned op."""
 
 import pytest
+
 from torch.testing._internal.compile_controls import run_script
+
 
 SCRIPT = """
 import pathlib, sys, torch
@@ -58,10 +60,14 @@ except RuntimeError as error:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["aot_compile", "caching_precompile", "save_cache_artifacts"])
+@pytest.mark.parametrize(
+    "way", ["aot_compile", "caching_precompile", "save_cache_artifacts"]
+)
 def test_another_machine_compiles_nothing_and_notices_a_changed_layer(way, tmp_path):
     cold, warm = (
-        run_script(tmp_path, SCRIPT, way, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / machine))
+        run_script(
+            tmp_path, SCRIPT, way, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / machine)
+        )
         for machine in ("build", "server")
     )
     assert cold == "3 1"

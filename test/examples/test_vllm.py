@@ -4,9 +4,10 @@ import importlib.util
 import re
 
 import pytest
-from torch.testing._internal.compile_controls import run_script
 
+from torch.testing._internal.compile_controls import run_script
 from torch_tiller.series import SOURCE
+
 
 MODEL = """
 import sys, time
@@ -84,9 +85,18 @@ print({record["winner"] for record in records if record["kind"] == "tuning"})
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 @pytest.mark.parametrize("splitter", ["fx", "inductor"])
 def test_attention_is_split_out_of_regions_and_ops_are_tuned(splitter, tmp_path):
-    lines = re.search(r"(?s)```python\n(.*?)```", (SOURCE / "docs/serving.md").read_text())[1]
-    offline = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_PLUGINS": ""}
-    places = {"VLLM_CACHE_ROOT": str(tmp_path), "TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR": str(tmp_path)}
+    lines = re.search(
+        r"(?s)```python\n(.*?)```", (SOURCE / "docs/serving.md").read_text()
+    )[1]
+    offline = {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_PLUGINS": "",
+    }
+    places = {
+        "VLLM_CACHE_ROOT": str(tmp_path),
+        "TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR": str(tmp_path),
+    }
     output = run_script(
         tmp_path, lines + MODEL, splitter, VLLM_TARGET_DEVICE="cpu", **offline, **places
     )

@@ -3,9 +3,13 @@
 import io
 
 import pytest
+
 import torch
 from torch import nn
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
 from torch._higher_order_ops.regions.graphs import calls_in
 from torch._higher_order_ops.regions.info import own_settings, region_info
 from torch.compiler import nested_compile_region
@@ -14,7 +18,10 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 
-each_way = pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
+
+each_way = pytest.mark.parametrize(
+    "strict", [False, True], ids=["non-strict", "strict"]
+)
 
 
 def region(fn, backend_options=NestedCompileRegionOptions()):
@@ -44,7 +51,9 @@ def round_trip(model, strict, calls=2):
         for _ in range(2):
             torch.testing.assert_close(program.module()(x), model(x))
         assert len([*calls_in(program.graph_module)]) == calls
-    return [body for program in programs[2:] for _, body in calls_in(program.graph_module)]
+    return [
+        body for program in programs[2:] for _, body in calls_in(program.graph_module)
+    ]
 
 
 CONSTANTS = {
@@ -74,10 +83,15 @@ def test_options_are_saved_and_loaded(strict):
         "default_partition",
         activation_memory_budget=0.5,
     )
-    for body in round_trip(Twice(region(lambda x: x.sin(), backend_options=options)), strict):
+    for body in round_trip(
+        Twice(region(lambda x: x.sin(), backend_options=options)), strict
+    ):
         loaded = region_info(body).options
         assert own_settings(body) == {"max_fusion_size": 3}
-        assert (loaded.backend, loaded.partitioner) == (options.backend, "default_partition")
+        assert (loaded.backend, loaded.partitioner) == (
+            options.backend,
+            "default_partition",
+        )
         assert loaded.activation_memory_budget == 0.5
 
 
@@ -85,7 +99,9 @@ def test_an_option_that_is_code_is_left_out_with_a_warning():
     settings = {"max_fusion_size": 3, "post_grad_custom_post_pass": lambda graph: None}
     options = NestedCompileRegionOptions(inductor_configs=settings)
     with pytest.warns(UserWarning, match="post_grad_custom_post_pass is not saved"):
-        bodies = round_trip(Twice(region(lambda x: x.sin(), backend_options=options)), False)
+        bodies = round_trip(
+            Twice(region(lambda x: x.sin(), backend_options=options)), False
+        )
     assert all(own_settings(body) == {"max_fusion_size": 3} for body in bodies)
 
 

@@ -1,24 +1,17 @@
 """An exported program with regions computes what the model does."""
 
-import warnings
 import pytest
+
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch._dynamo.region_tracing import RegionInlinedWarning
-from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region as region
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
-    define_op,
-    graph_caches,
     inlining_allowed,
     isolated,  # noqa: F401
-    on_each_device,
     strict_regions,  # noqa: F401
 )
-from torch.utils.checkpoint import checkpoint
 
 
 def rand(*shape, grad=True, device="cpu"):
@@ -90,8 +83,12 @@ def test_a_decomposed_export_keeps_a_regions_writes(strict, nested):
 
     block = region(lambda x, state: update(x.cos(), state) * 2) if nested else update
     fn = lambda x, state: block(block(x, state), state)
-    model = type("Model", (nn.Module,), {"forward": lambda self, x, state: fn(x, state)})()
-    program = torch.export.export(model, (rand(grad=False), rand(grad=False)), strict=strict)
+    model = type(
+        "Model", (nn.Module,), {"forward": lambda self, x, state: fn(x, state)}
+    )()
+    program = torch.export.export(
+        model, (rand(grad=False), rand(grad=False)), strict=strict
+    )
     assert_matches_eager(fn, rand(), rand(grad=False), compiled=program.module())
     decomposed = program.run_decompositions().module()
     assert_matches_eager(fn, rand(grad=False), rand(grad=False), compiled=decomposed)
@@ -99,13 +96,17 @@ def test_a_decomposed_export_keeps_a_regions_writes(strict, nested):
 
 def test_an_exported_region_inside_cond_has_gradients():
     block = region(lambda x: x.sin() * 2)
-    assert_exports(lambda x: torch.cond(x.sum() > 0, block, block, (x,)), rand(), strict=True)
+    assert_exports(
+        lambda x: torch.cond(x.sum() > 0, block, block, (x,)), rand(), strict=True
+    )
 
 
 @pytest.mark.parametrize("cause", ["one graph failed", "uses vmap"])
 @inlining_allowed()
 def test_non_strict_export_inlines_what_it_cannot_keep(cause):
-    block = region((lambda x, y: torch.vmap(torch.mul)(x, y)) if "vmap" in cause else breaks)
+    block = region(
+        (lambda x, y: torch.vmap(torch.mul)(x, y)) if "vmap" in cause else breaks
+    )
     with pytest.warns(RegionInlinedWarning, match=cause) as caught:
         assert_exports(lambda x: block(block(x, x), x), rand(), strict=False)
     assert sum(w.category is RegionInlinedWarning for w in caught) == 1

@@ -1,7 +1,9 @@
 import torch
 
 
-@torch.library.custom_op("test::noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
+@torch.library.custom_op(
+    "test::noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+)
 def noise(x: torch.Tensor) -> torch.Tensor:
     return torch.rand_like(x)
 

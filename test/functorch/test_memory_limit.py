@@ -5,6 +5,7 @@ import functools
 import warnings
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -23,10 +24,11 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import (
-    CheckpointPolicy,
     checkpoint,
+    CheckpointPolicy,
     create_selective_checkpoint_contexts,
 )
+
 
 ROWS, WIDTH = 1024, 32
 
@@ -38,14 +40,18 @@ class Block(nn.Module):
         self.dropout, self.run = dropout, lambda fn, x: fn(x)
 
     def body(self, x):
-        return self.down(F.dropout(F.gelu(self.up(F.layer_norm(x, (WIDTH,)))), self.dropout))
+        return self.down(
+            F.dropout(F.gelu(self.up(F.layer_norm(x, (WIDTH,)))), self.dropout)
+        )
 
     def forward(self, x):
         return x + self.run(self.body, x)
 
 
 class Job:
-    def __init__(self, blocks=None, device="cpu", context=contextlib.nullcontext, **how):
+    def __init__(
+        self, blocks=None, device="cpu", context=contextlib.nullcontext, **how
+    ):
         self.model = nn.Sequential(*(blocks or (Block() for _ in range(6)))).to(device)
         self.x, self.device = torch.randn(ROWS, WIDTH, device=device), device
         self.how, self.context = how or {"mode": "regional"}, context
@@ -83,7 +89,9 @@ class Job:
         peak, got = self.measure(self.fn)
         (record,) = [record for record in self.records if record["kind"] == "memory"]
         torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
-        assert peak <= limit and 0.95 * peak <= record["peak"] <= min(1.05 * peak, limit)
+        assert peak <= limit and 0.95 * peak <= record["peak"] <= min(
+            1.05 * peak, limit
+        )
         assert "mode" not in self.how or "dry run" in record["basis"]
         return record
 
@@ -98,8 +106,14 @@ def test_early_calls_recompute_and_no_more_of_them_than_needed(device):
     record = job.fit(0.8)
     # The first call has a body of its own, since its input needs no gradient.
     recomputes = [budget is not None for budget in budgets(record)[1:]]
-    assert recomputes == sorted(recomputes, reverse=True) and recomputes[0] and not recomputes[-1]
-    assert [r["kind"] for r in job.records].count("region") == 2  # of forward and of backward
+    assert (
+        recomputes == sorted(recomputes, reverse=True)
+        and recomputes[0]
+        and not recomputes[-1]
+    )
+    assert [r["kind"] for r in job.records].count(
+        "region"
+    ) == 2  # of forward and of backward
     assert "(Block.forward): as without a limit" in decisions.describe(record)
     tighter = job.fit(0.45)
     assert sum(call["saved_bytes"] for call in tighter["calls"]) < 0.4 * job.free[0]
@@ -117,7 +131,10 @@ def test_a_graph_without_regions_fits(device, share):
 def test_a_backend_that_fuses_nothing_fits(regions):
     with torch._dynamo.config.patch(auto_compile_regions=regions):
         record = Job(backend="aot_eager").fit(0.5)
-    assert bool(record["calls"]) == regions and "as if nothing were fused" in record["basis"]
+    assert (
+        bool(record["calls"]) == regions
+        and "as if nothing were fused" in record["basis"]
+    )
 
 
 def test_a_roomy_limit_changes_nothing():
@@ -131,7 +148,9 @@ def test_a_roomy_limit_changes_nothing():
 @on_each_device
 @pytest.mark.parametrize("mode", ["regional", "default"])
 def test_dropout_keeps_its_mask(device, mode):
-    Job([Block(dropout=0.3) for _ in range(6)], device, mode=mode).fit(0.6, against_eager=False)
+    Job([Block(dropout=0.3) for _ in range(6)], device, mode=mode).fit(
+        0.6, against_eager=False
+    )
 
 
 @pytest.mark.slow
@@ -147,7 +166,9 @@ def test_blocks_of_several_sizes_and_gradients_that_accumulate():
     record = job.fit(0.5)
     once = [weight.grad.clone() for weight in job.model.parameters()]
     assert peak_bytes(lambda: job.step(job.fn)) <= record["limit"]
-    torch.testing.assert_close([p.grad for p in job.model.parameters()], [2 * x for x in once])
+    torch.testing.assert_close(
+        [p.grad for p in job.model.parameters()], [2 * x for x in once]
+    )
 
 
 @pytest.mark.slow
@@ -163,22 +184,35 @@ def test_a_region_keeps_its_own_budget_and_the_rest_is_planned_around_it():
 def test_what_a_checkpoint_must_save_is_saved():
     def policy(context, op, *args, **kwargs):
         is_matmul = op in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
-        return CheckpointPolicy.MUST_SAVE if is_matmul else CheckpointPolicy.PREFER_RECOMPUTE
+        return (
+            CheckpointPolicy.MUST_SAVE
+            if is_matmul
+            else CheckpointPolicy.PREFER_RECOMPUTE
+        )
 
-    job, contexts = Job(), functools.partial(create_selective_checkpoint_contexts, policy)
-    selective = lambda fn, x: checkpoint(fn, x, use_reentrant=False, context_fn=contexts)
+    job, contexts = (
+        Job(),
+        functools.partial(create_selective_checkpoint_contexts, policy),
+    )
+    selective = lambda fn, x: checkpoint(
+        fn, x, use_reentrant=False, context_fn=contexts
+    )
     job.x.requires_grad_()  # or the first block has a body of its own, which may be inlined
     for block in job.model[:3]:
         block.run = selective
     calls = job.fit(0.8)["calls"]
     assert (
-        min(call["saved_bytes"] for call in calls[:3]) >= ROWS * 128 * 4 > calls[3]["saved_bytes"]
+        min(call["saved_bytes"] for call in calls[:3])
+        >= ROWS * 128 * 4
+        > calls[3]["saved_bytes"]
     )
 
 
 @pytest.mark.slow
 def test_regions_inside_regions():
-    job = Job([nn.Sequential(mark_region(Block()), mark_region(Block())) for _ in range(3)])
+    job = Job(
+        [nn.Sequential(mark_region(Block()), mark_region(Block())) for _ in range(3)]
+    )
     for pair in job.model:
         mark_region(pair)
     assert len(job.fit(0.5)["calls"]) == 3
@@ -188,7 +222,9 @@ def test_regions_inside_regions():
 @on_each_device
 def test_too_small_a_limit_names_one_that_is_met(device):
     job = Job(device=device)
-    with pytest.raises(BackendCompilerFailed, match=r"peak: \d+ of float32\[1024, ") as caught:
+    with pytest.raises(
+        BackendCompilerFailed, match=r"peak: \d+ of float32\[1024, "
+    ) as caught:
         job.compile("1KB")
     smallest = caught.value.inner_exception.smallest
     assert f"{smallest:,} bytes" in str(caught.value) and smallest < 0.45 * job.free[0]
@@ -225,7 +261,10 @@ def test_a_warm_start_plans_nothing_and_reports_the_plan():
     with graph_caches(), config.patch(enable_autograd_cache=True):
         cold = job.fit(0.6)
         hits = counters["aot_autograd"]["autograd_cache_hit"]
-        assert job.fit(0.6) == cold and counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
+        assert (
+            job.fit(0.6) == cold
+            and counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
+        )
         assert job.fit(0.45)["peak"] < cold["peak"]
 
 
@@ -239,24 +278,40 @@ def test_a_step_of_several_graphs_warns_once(breaks):
             torch._dynamo.graph_break()
         return x.exp().sum()
 
-    with warnings.catch_warnings(record=True) as caught, config.patch(memory_limit="1MiB"):
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        config.patch(memory_limit="1MiB"),
+    ):
         warnings.simplefilter("always")
-        torch.compile(loss, backend="aot_eager")(torch.randn(8, requires_grad=True)).backward()
+        torch.compile(loss, backend="aot_eager")(
+            torch.randn(8, requires_grad=True)
+        ).backward()
     assert sum("not for their sum" in str(w.message) for w in caught) == bool(breaks)
 
 
 @pytest.mark.parametrize(
     ("value", "size"),
-    [("8GiB", 8 << 30), ("8GB", 8 * 10**9), (" 1.5 mib ", 3 << 19), ("100", 100), (2e9, 2 * 10**9)],
+    [
+        ("8GiB", 8 << 30),
+        ("8GB", 8 * 10**9),
+        (" 1.5 mib ", 3 << 19),
+        ("100", 100),
+        (2e9, 2 * 10**9),
+    ],
 )
 def test_sizes(value, size):
     with config.patch(memory_limit=value):
         assert limit_in_bytes() == size
 
 
-@pytest.mark.parametrize("value", ["plenty", "8G", "1,5GB", "", 0, -1, 0.5, True, float("nan")])
+@pytest.mark.parametrize(
+    "value", ["plenty", "8G", "1,5GB", "", 0, -1, 0.5, True, float("nan")]
+)
 def test_a_value_that_is_no_size_is_a_value_error(value):
-    with config.patch(memory_limit=value), pytest.raises(ValueError, match="is no size"):
+    with (
+        config.patch(memory_limit=value),
+        pytest.raises(ValueError, match="is no size"),
+    ):
         torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
 
 
@@ -267,7 +322,9 @@ def test_a_transformers_model(device, checkpointed):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(num_hidden_layers=4, vocab_size=128, use_cache=False, **sizes)
+        transformers.LlamaConfig(
+            num_hidden_layers=4, vocab_size=128, use_cache=False, **sizes
+        )
     )
     if checkpointed:
         model.gradient_checkpointing_enable()

@@ -1,7 +1,9 @@
 """memory_limit under DDP and FSDP2, on two CPU ranks."""
 
 import pytest
+
 from torch.testing._internal.compile_controls import run_script
+
 
 SCRIPT = """
 import copy, pathlib, sys, warnings

@@ -1,9 +1,12 @@
 import pytest
+
 import torch
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("part", [lambda c: c, lambda c: c[::2][0]], ids=["whole", "view"])
+@pytest.mark.parametrize(
+    "part", [lambda c: c, lambda c: c[::2][0]], ids=["whole", "view"]
+)
 def test_backward_reads_what_an_input_held_before_forward_updated_it(backend, part):
     def fn(x, counts):
         for count in map(part, counts):
@@ -12,7 +15,10 @@ def test_backward_reads_what_an_input_held_before_forward_updated_it(backend, pa
         return x
 
     def results(run):
-        x, counts = torch.ones(4, 64, requires_grad=True), [torch.zeros(4, 1), torch.zeros(4, 1)]
+        x, counts = (
+            torch.ones(4, 64, requires_grad=True),
+            [torch.zeros(4, 1), torch.zeros(4, 1)],
+        )
         (y := run(x, counts)).sin().sum().backward()
         return y, x.grad, counts
 

@@ -1,6 +1,7 @@
 """With regions too, a budget never has backward draw other random numbers than forward did."""
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
@@ -10,6 +11,7 @@ from torch.testing._internal.compile_controls import (
     on_each_device,
     strict_regions,  # noqa: F401
 )
+
 
 NOISE = {
     "dropout": lambda x: F.dropout(x, 0.5),

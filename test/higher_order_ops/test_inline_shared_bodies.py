@@ -16,7 +16,12 @@ def test_a_body_with_two_names_keeps_both_when_its_caller_is_inlined():
         graph.output((x,))
         return GraphModule(bodies, graph)
 
-    hop, inner = torch.ops.higher_order.invoke_subgraph, symbolic_trace(lambda x: (x.sin(),))
-    gm = inlining.inline_invoke_subgraph(calling({"outer": calling({"a": inner, "b": inner})}))
+    hop, inner = (
+        torch.ops.higher_order.invoke_subgraph,
+        symbolic_trace(lambda x: (x.sin(),)),
+    )
+    gm = inlining.inline_invoke_subgraph(
+        calling({"outer": calling({"a": inner, "b": inner})})
+    )
     x = torch.randn(8)
     torch.testing.assert_close(gm(x), (x.sin().sin(),))

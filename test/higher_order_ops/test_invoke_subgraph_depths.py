@@ -10,7 +10,9 @@ def test_unused_results_of_an_inner_region_whose_caller_is_called_twice():
         return outer(outer(x))
 
     x = torch.randn(8)
-    torch.testing.assert_close(torch.compile(fn, backend="aot_eager", fullgraph=True)(x), fn(x))
+    torch.testing.assert_close(
+        torch.compile(fn, backend="aot_eager", fullgraph=True)(x), fn(x)
+    )
 
 
 def test_a_region_called_from_another_region_and_then_directly():
@@ -21,4 +23,6 @@ def test_a_region_called_from_another_region_and_then_directly():
         return inner(outer(inner(outer(x))))
 
     x = torch.randn(8)
-    torch.testing.assert_close(torch.compile(fn, backend="aot_eager", fullgraph=True)(x), fn(x))
+    torch.testing.assert_close(
+        torch.compile(fn, backend="aot_eager", fullgraph=True)(x), fn(x)
+    )

@@ -1,24 +1,18 @@
 """Views and writes at a region's boundary behave as they do in eager."""
 
-import warnings
 import pytest
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch._dynamo.region_tracing import RegionInlinedWarning
-from torch._dynamo.utils import counters
+from torch import Tensor
 from torch.compiler import nested_compile_region as region
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
-    graph_caches,
-    inlining_allowed,
     isolated,  # noqa: F401
     on_each_device,
     strict_regions,  # noqa: F401
 )
-from torch.utils.checkpoint import checkpoint
 
 
 training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
@@ -54,7 +48,9 @@ def test_saved_slices_of_one_buffer_keep_their_offsets(device):
     @region
     def attend(x, w):
         q, k, v = (x @ w).split(8, -1)
-        return F.scaled_dot_product_attention(*(t.view(1, 1, 4, 8) for t in (q, k, v))).view(4, 8)
+        return F.scaled_dot_product_attention(
+            *(t.view(1, 1, 4, 8) for t in (q, k, v))
+        ).view(4, 8)
 
     fn = lambda x, w: attend(attend(x, w), w)
     assert_matches_eager(fn, rand(4, 8, device=device), rand(8, 24, device=device) / 4)
@@ -113,7 +109,9 @@ def test_updates_of_an_input_are_ordered_with_the_callers_reads(grad, device):
         between = state + 1
         return before, first, between, step(state, x), state * 2
 
-    assert_matches_eager(fn, rand(grad=False, device=device), rand(grad=grad, device=device))
+    assert_matches_eager(
+        fn, rand(grad=False, device=device), rand(grad=grad, device=device)
+    )
 
 
 @training
@@ -147,7 +145,9 @@ def test_writes_by_keyword_by_custom_op_and_by_an_inner_region():
 
 
 def test_batch_norm_updates_its_statistics_in_training():
-    block = region(lambda x, mean, var: F.batch_norm(x, mean, var, training=True).tanh())
+    block = region(
+        lambda x, mean, var: F.batch_norm(x, mean, var, training=True).tanh()
+    )
     fn = lambda x, mean, var: block(block(x, mean, var), mean, var)
     assert_matches_eager(fn, rand(), torch.zeros(8), torch.ones(8))
 

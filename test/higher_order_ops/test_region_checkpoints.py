@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -19,10 +20,11 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 from torch.utils.checkpoint import (
-    CheckpointPolicy,
     checkpoint,
+    CheckpointPolicy,
     create_selective_checkpoint_contexts,
 )
+
 
 LAYERS = 4
 checkpointed = functools.partial(checkpoint, use_reentrant=False)
@@ -43,32 +45,43 @@ def stack(block, call=lambda block, *args: block(*args)):
 
 def inputs(device="cpu"):
     shapes = [(64, 8), *[(8, 32), (32, 8)] * LAYERS]
-    return [(torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes]
+    return [
+        (torch.randn(shape, device=device) / 4).requires_grad_() for shape in shapes
+    ]
 
 
 def cost(fn):
     """Return the bytes that a step saves beside its inputs, and how many matmuls it runs."""
     torch.compiler.reset()
     boxed = lambda gm, _: torch._functorch.aot_autograd.make_boxed_func(gm)
-    backend = aot_autograd(fw_compiler=boxed, partition_fn=min_cut_rematerialization_partition)
+    backend = aot_autograd(
+        fw_compiler=boxed, partition_fn=min_cut_rematerialization_partition
+    )
     compiled, args = torch.compile(fn, backend=backend, fullgraph=True), inputs()
     assert_matches_eager(fn, *args, compiled=compiled)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU]
+    ) as profile:
         y = compiled(*args)
         saved = {
-            t.untyped_storage().data_ptr(): t.untyped_storage() for t in y.grad_fn.saved_tensors
+            t.untyped_storage().data_ptr(): t.untyped_storage()
+            for t in y.grad_fn.saved_tensors
         }
         y.sum().backward()
     own = saved.keys() - {x.data_ptr() for x in args}
     matmuls = sum(event.name == "aten::mm" for event in profile.events())
     # A generator's state takes a few kilobytes, whatever the batch.
     state = torch.get_rng_state().nbytes
-    return sum(saved[key].nbytes() for key in own if saved[key].nbytes() != state), matmuls
+    return sum(
+        saved[key].nbytes() for key in own if saved[key].nbytes() != state
+    ), matmuls
 
 
 def saving_matmuls(ctx, op, *args, **kwargs):
     is_matmul = op is torch.ops.aten.mm.default
-    return CheckpointPolicy.MUST_SAVE if is_matmul else CheckpointPolicy.PREFER_RECOMPUTE
+    return (
+        CheckpointPolicy.MUST_SAVE if is_matmul else CheckpointPolicy.PREFER_RECOMPUTE
+    )
 
 
 SELECTIVE = functools.partial(create_selective_checkpoint_contexts, saving_matmuls)
@@ -95,14 +108,18 @@ def test_a_checkpoint_around_several_calls_saves_only_its_input(nested):
         pair = lambda x, up, down: block(block(x, up, down), up, down)
         return region(pair) if nested and block is not mlp else pair
 
-    wanted, got = (cost(stack(twice(block), checkpointed)) for block in (mlp, region(mlp)))
+    wanted, got = (
+        cost(stack(twice(block), checkpointed)) for block in (mlp, region(mlp))
+    )
     assert got == wanted
 
 
 def test_only_the_checkpointed_calls_recompute():
     def half(block):
         first, second = stack(block, checkpointed), stack(block)
-        return lambda x, *weights: second(first(x, *weights[:LAYERS]), *weights[LAYERS:])
+        return lambda x, *weights: second(
+            first(x, *weights[:LAYERS]), *weights[LAYERS:]
+        )
 
     # The result of the last checkpoint is saved, where stock runs a matmul to get it again.
     (saved, matmuls), activation = cost(half(mlp)), inputs()[0].nbytes
@@ -125,7 +142,9 @@ def test_the_global_budget_applies_once(budget):
 
 
 def test_a_regions_budget_wins_over_the_global_one():
-    block = region(mlp, backend_options=NestedCompileRegionOptions(activation_memory_budget=1.0))
+    block = region(
+        mlp, backend_options=NestedCompileRegionOptions(activation_memory_budget=1.0)
+    )
     wanted = cost(stack(block))
     with torch._functorch.config.patch(activation_memory_budget=0.0):
         assert cost(stack(block)) == wanted
@@ -150,10 +169,16 @@ def check_blocks(device, mode):
         return x
 
     x = torch.randn(2, 2, 8, 16, device=device, requires_grad=True)
-    with torch._inductor.config.patch(fallback_random=True), decisions.collect() as records:
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        decisions.collect() as records,
+    ):
         assert_matches_eager(fn, x, tol=1e-3, mode=mode)
     regions = [record for record in records if record["kind"] == "region"]
-    assert [(record["calls"], record["bodies"]) for record in regions] == [(3, 1), (3, 1)]
+    assert [(record["calls"], record["bodies"]) for record in regions] == [
+        (3, 1),
+        (3, 1),
+    ]
 
 
 @on_each_device
@@ -165,7 +190,8 @@ def test_checkpointed_blocks_that_the_mode_finds_share_a_body(device):
 def test_checkpointed_dropout_keeps_its_mask_under_cuda_graphs():
     block = region(lambda x, w: F.dropout(x * w, 0.5) * w)
     fn = torch.compile(
-        lambda x, w: checkpointed(block, checkpointed(block, x, w), w), mode="reduce-overhead"
+        lambda x, w: checkpointed(block, checkpointed(block, x, w), w),
+        mode="reduce-overhead",
     )
     for _ in range(4):
         x, w = (torch.ones(4096, device="cuda", requires_grad=True) for _ in range(2))

@@ -1,24 +1,18 @@
 """Regions work with the caches and the other features of PyTorch."""
 
-import warnings
 import pytest
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch._dynamo.region_tracing import RegionInlinedWarning
+from torch import nn
 from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region as region
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
-    define_op,
     graph_caches,
-    inlining_allowed,
     isolated,  # noqa: F401
-    on_each_device,
     strict_regions,  # noqa: F401
 )
-from torch.utils.checkpoint import checkpoint
 
 
 training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
@@ -123,7 +117,9 @@ def test_a_custom_autograd_function_inside():
 def test_a_region_called_inside_and_outside_cond(grad):
     block = region(lambda x: x.sin() * 2)
     branches = lambda x: block(block(x)), lambda x: block(x).cos()
-    assert_matches_eager(lambda x: torch.cond(x.sum() > 0, *branches, (block(x),)), rand(grad=grad))
+    assert_matches_eager(
+        lambda x: torch.cond(x.sum() > 0, *branches, (block(x),)), rand(grad=grad)
+    )
 
 
 def test_a_torch_function_mode_sees_the_ops_inside():
@@ -154,4 +150,6 @@ def test_a_conjugated_gradient():
 
 def test_bound_methods_and_builtins_can_be_regions():
     linear, sine = region(nn.Linear(8, 8).forward), region(torch.sin)
-    assert_matches_eager(lambda x: sine(linear(sine(linear(x)))), rand(), backend="aot_eager")
+    assert_matches_eager(
+        lambda x: sine(linear(sine(linear(x)))), rand(), backend="aot_eager"
+    )

@@ -1,11 +1,15 @@
 from unittest import mock
 
 import pytest
+
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch._functorch import partitioners
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
@@ -13,11 +17,14 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 
+
 INDUCTOR = NestedCompileBackend.INDUCTOR
 
 
 def region(fn, *args, **kwargs):
-    return nested_compile_region(fn, backend_options=NestedCompileRegionOptions(*args, **kwargs))
+    return nested_compile_region(
+        fn, backend_options=NestedCompileRegionOptions(*args, **kwargs)
+    )
 
 
 def chain(x):
@@ -29,18 +36,27 @@ def leaf(device="cpu"):
 
 
 def bodies(gm):
-    return [module for module in gm.children() if isinstance(module, torch.fx.GraphModule)]
+    return [
+        module for module in gm.children() if isinstance(module, torch.fx.GraphModule)
+    ]
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_callable_partitions_its_region_once(backend):
     seen = []
 
-    def partition(joint, inputs, *, num_fwd_outputs, static_lifetime_input_indices=None):
+    def partition(
+        joint, inputs, *, num_fwd_outputs, static_lifetime_input_indices=None
+    ):
         seen.append({str(node.target) for node in joint.graph.nodes})
-        return partitioners.default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs)
+        return partitioners.default_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs
+        )
 
-    block, other = region(chain, partitioner=partition), nested_compile_region(torch.nn.GELU())
+    block, other = (
+        region(chain, partitioner=partition),
+        nested_compile_region(torch.nn.GELU()),
+    )
     fn = lambda x: block(block(block(other(other(x))))).sum()
     assert_matches_eager(fn, leaf(), backend=backend)
     assert len(seen) == 1 and "aten.tanh.default" in seen[0]
@@ -59,7 +75,9 @@ def test_names_choose_what_is_saved():
 
 def test_a_name_is_looked_up_at_compile_time():
     block = region(chain, partitioner="default_partition")
-    with mock.patch.object(partitioners, "default_partition", wraps=partitioners.default_partition):
+    with mock.patch.object(
+        partitioners, "default_partition", wraps=partitioners.default_partition
+    ):
         assert_matches_eager(lambda x: block(x), leaf())
         assert partitioners.default_partition.call_count == 1
 
@@ -92,7 +110,10 @@ def test_inductors_joint_passes_run_before_a_custom_partitioner():
 
 
 def test_gradients_of_an_input_used_twice_are_summed_inside():
-    block, backend = region(lambda x: x.sin() * x.cos(), INDUCTOR), AotEagerAndRecordGraphs()
+    block, backend = (
+        region(lambda x: x.sin() * x.cos(), INDUCTOR),
+        AotEagerAndRecordGraphs(),
+    )
     assert_matches_eager(lambda x: block(x), leaf(), backend=backend)
     (outer,), add = backend.bw_graphs, torch.ops.aten.add.Tensor
     assert not outer.graph.find_nodes(op="call_function", target=add)
@@ -104,10 +125,16 @@ def test_a_partitioner_is_told_which_inputs_are_weights_in_every_call():
 
     def partition(joint, inputs, *, static_lifetime_input_indices, **kwargs):
         placeholders = joint.graph.find_nodes(op="placeholder")
-        seen.extend(tuple(placeholders[i].meta["val"].shape) for i in static_lifetime_input_indices)
+        seen.extend(
+            tuple(placeholders[i].meta["val"].shape)
+            for i in static_lifetime_input_indices
+        )
         return partitioners.default_partition(joint, inputs, **kwargs)
 
-    weight, bias = torch.nn.Parameter(torch.randn(8, 8)), torch.nn.Parameter(torch.randn(8))
+    weight, bias = (
+        torch.nn.Parameter(torch.randn(8, 8)),
+        torch.nn.Parameter(torch.randn(8)),
+    )
     block = region(lambda x, w, b: (x @ w + b).sin(), partitioner=partition)
     fn = lambda x: block(block(x, weight, bias), weight, bias * 2)
     assert_matches_eager(fn, torch.randn(4, 8, requires_grad=True), backend="aot_eager")
@@ -117,7 +144,9 @@ def test_a_partitioner_is_told_which_inputs_are_weights_in_every_call():
 def test_a_memory_budget_makes_its_region_alone_recompute():
     def saved_activations(first, second):
         mlp = lambda x, w: (((x @ w).tanh() @ w).tanh() @ w).tanh()
-        a, b = (region(mlp, activation_memory_budget=budget) for budget in (first, second))
+        a, b = (
+            region(mlp, activation_memory_budget=budget) for budget in (first, second)
+        )
         fn = lambda x, w: b(a(x, w), w)
         x, shapes = torch.randn(64, 8, requires_grad=True), []
         torch.compiler.reset()
@@ -128,7 +157,11 @@ def test_a_memory_budget_makes_its_region_alone_recompute():
             compiled(x, leaf())
         return shapes.count(x.numel())
 
-    assert saved_activations(0, 0) < saved_activations(0, None) < saved_activations(None, None)
+    assert (
+        saved_activations(0, 0)
+        < saved_activations(0, None)
+        < saved_activations(None, None)
+    )
 
 
 @pytest.mark.parametrize("budget", [-0.1, 2, float("nan"), "low"])
@@ -138,14 +171,22 @@ def test_a_bad_memory_budget_is_refused(budget):
 
 
 def test_a_value_that_every_call_computes_alike_is_saved_once():
-    block = nested_compile_region(lambda x, mask: (x @ torch.where(mask, 1.0, -1.0)).tanh())
+    block = nested_compile_region(
+        lambda x, mask: (x @ torch.where(mask, 1.0, -1.0)).tanh()
+    )
 
     def fn(x, mask, other):
         return block(block(block(block(x, mask), mask), other), mask)
 
-    args = torch.randn(2, 8, requires_grad=True), torch.rand(8, 8) < 0.5, torch.rand(8, 8) < 0.5
+    args = (
+        torch.randn(2, 8, requires_grad=True),
+        torch.rand(8, 8) < 0.5,
+        torch.rand(8, 8) < 0.5,
+    )
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x) or x, lambda x: x
+    ):
         torch.compile(fn)(*args)
     assert sum(x.shape == (8, 8) and x.is_floating_point() for x in saved) == 2
     assert_matches_eager(fn, *args)
@@ -162,4 +203,6 @@ def test_backward_recomputes_the_floats_and_bools_made_from_sizes(backend):
     fn = lambda x: block(block(x))
     compiled = torch.compile(fn, backend=backend, dynamic=True, fullgraph=True)
     for shape in ((6, 4), (9, 2), (3, 7)):
-        assert_matches_eager(fn, torch.randn(shape, requires_grad=True), compiled=compiled)
+        assert_matches_eager(
+            fn, torch.randn(shape, requires_grad=True), compiled=compiled
+        )

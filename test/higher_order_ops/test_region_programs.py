@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from unittest import mock
 
 import pytest
+from hypothesis import assume, example, given, HealthCheck, Phase, settings
+from hypothesis import strategies as st
+
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, Phase, assume, example, given, settings
-from hypothesis import strategies as st
 from torch import Tensor
 from torch._dynamo.regions import boundary
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
@@ -35,6 +36,7 @@ from torch.testing._internal.compile_controls import (
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+
 
 examples = settings(
     max_examples=int(os.environ.get("TORCH_TILLER_EXAMPLES", 12)),
@@ -94,7 +96,9 @@ class Program:
         functions = []
         draws = any(step[0] == "dropout" for steps, _ in self.blocks for step in steps)
         for index, (steps, results) in enumerate(self.blocks):
-            steps = tuple((STEPS.get(step) or functions[step], *at) for step, *at in steps)
+            steps = tuple(
+                (STEPS.get(step) or functions[step], *at) for step, *at in steps
+            )
             body = self.block(steps, results, draws)
             body.__qualname__ = f"block{index}"
             functions.append(self.call_of(mark(body), index in self.checkpointed))
@@ -108,14 +112,18 @@ class Program:
 
     @staticmethod
     def block(steps, results, draws):
-        steps = tuple((step, step.__code__.co_argcount == 3, i, j) for step, i, j in steps)
+        steps = tuple(
+            (step, step.__code__.co_argcount == 3, i, j) for step, i, j in steps
+        )
 
         def body(x, y, w):
             values = [x, y, w]
             for step, is_block, i, j in steps:
                 a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
                 values.extend(step(a, b, w) if is_block else [step(a, b)])
-            if draws:  # a draw that nothing uses may be skipped, which shifts the later masks
+            if (
+                draws
+            ):  # a draw that nothing uses may be skipped, which shifts the later masks
                 values.append(sum(values) / len(values))
             return tuple(values[-1 - i % len(values)] for i in results)
 
@@ -129,7 +137,10 @@ class Program:
 
     def inputs(self, device, size=4):
         trained = [self.training, False, self.training]
-        return [torch.randn(size, size, device=device, requires_grad=flag) for flag in trained]
+        return [
+            torch.randn(size, size, device=device, requires_grad=flag)
+            for flag in trained
+        ]
 
     def as_region(self, block):
         if self.budget[0] is None and "export" not in self.way:
@@ -148,7 +159,9 @@ def programs(draw, names, ways=("static",)):
             call = draw(st.tuples(st.integers(0, index - 1), positions, positions))
             steps.insert(draw(st.integers(0, len(steps))), call)
         blocks.append((tuple(steps), (0, draw(positions))))
-        if all(s in read_only or (s in STEPS and not s.endswith("_")) for s, _, _ in steps):
+        if all(
+            s in read_only or (s in STEPS and not s.endswith("_")) for s, _, _ in steps
+        ):
             read_only.append(index)
     way = draw(st.sampled_from(ways))
     if "export" in way or not draw(st.booleans()):
@@ -173,7 +186,9 @@ class Provenance(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if torch.is_tensor(result) and not op.is_view:
             self.alive.append(result)
-            sources = self.of(filter(torch.is_tensor, tree_leaves(args))) | set(self.running)
+            sources = self.of(filter(torch.is_tensor, tree_leaves(args))) | set(
+                self.running
+            )
             self.sources[result.untyped_storage().data_ptr()] |= sources
         return result
 
@@ -217,7 +232,9 @@ def expected_regions(program):
 
 def count_calls(gm):
     """Count each call once for each time that it runs."""
-    children = [attribute_of(n) for n in gm.graph.find_nodes(op="get_attr") for _ in n.users]
+    children = [
+        attribute_of(n) for n in gm.graph.find_nodes(op="get_attr") for _ in n.users
+    ]
     subgraphs = [child for child in children if isinstance(child, torch.fx.GraphModule)]
     return len(direct_calls(gm)) + sum(map(count_calls, subgraphs))
 
@@ -231,12 +248,18 @@ def check(program, device, context=contextlib.nullcontext, mode=None):
         try:
             compare(program, lambda block: block, device)
         except AssertionError:
-            assume(False)  # plain torch.compile, with no region and no split, is wrong on it too
+            assume(
+                False
+            )  # plain torch.compile, with no region and no split, is wrong on it too
         raise
-    inlined = set(re.findall(r"The region (\w+) was inlined", str([w.message for w in caught])))
+    inlined = set(
+        re.findall(r"The region (\w+) was inlined", str([w.message for w in caught]))
+    )
     calls, used, may_inline = expected_regions(program)
     assert inlined <= may_inline
-    least, most = (sum(name not in inlined for name in names) for names in (used, calls))
+    least, most = (
+        sum(name not in inlined for name in names) for names in (used, calls)
+    )
     assert least <= kept <= most
 
 
@@ -271,8 +294,15 @@ def compare(program, mark, device, context=contextlib.nullcontext, mode=None):
     budget = torch._functorch.config.patch(activation_memory_budget=program.budget[1])
     kept, verify = [0], boundary.verify_boundaries
     counting = lambda gm: (verify(gm), kept.append(count_calls(gm)))
-    with exact_masks, budget, mock.patch.object(boundary, "verify_boundaries", counting), context():
-        compiled = torch.compile(fn, fullgraph=True, mode=mode, dynamic=program.way == "dynamic")
+    with (
+        exact_masks,
+        budget,
+        mock.patch.object(boundary, "verify_boundaries", counting),
+        context(),
+    ):
+        compiled = torch.compile(
+            fn, fullgraph=True, mode=mode, dynamic=program.way == "dynamic"
+        )
         for call in range(3 if mode else 1):  # CUDA graphs warm up, record and replay
             assert_matches_eager(fn, *(x + call for x in args), compiled=compiled)
         if program.way == "dynamic":
@@ -283,7 +313,13 @@ def compare(program, mark, device, context=contextlib.nullcontext, mode=None):
 
 
 MATMUL, MUL = ((((name, 2, 0), ("tanh", 0, 0)), (0, 0)) for name in ("matmul", "mul"))
-RECYCLES_A_SAVED_BUFFER = (("add", 2, 2), (0, 0, 0), ("mul", 5, 5), (0, 0, 0), ("add", 0, 3))
+RECYCLES_A_SAVED_BUFFER = (
+    ("add", 2, 2),
+    (0, 0, 0),
+    ("mul", 5, 5),
+    (0, 0, 0),
+    ("add", 0, 3),
+)
 DONATES_AN_INPUT = (("matmul", 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0))
 WITHOUT_SPLITS = [name for name in STEPS if "split" not in name]
 
@@ -304,14 +340,19 @@ def test_exported_regions_change_nothing(program):
     check(program, "cpu")
 
 
-programs_with_splits = programs([n for n in STEPS if n != "dropout"] + ["split", "split_"] * 2)
+programs_with_splits = programs(
+    [n for n in STEPS if n != "dropout"] + ["split", "split_"] * 2
+)
 WRITES_UNSEEN = (("tanh", 3, 0), ("split_", 7, 4), ("tail", 6, 3)), (0, 5)
 
 
 @pytest.mark.slow
 @examples
 @example(
-    Program((WRITES_UNSEEN, (((0, 5, 5), (0, 6, 0), ("add_", 5, 2), (0, 4, 7)), (0, 7))), True)
+    Program(
+        (WRITES_UNSEEN, (((0, 5, 5), (0, 6, 0), ("add_", 5, 2), (0, 4, 7)), (0, 7))),
+        True,
+    )
 )
 @given(programs_with_splits)
 def test_splits_change_nothing_and_no_split_op_is_captured(program):

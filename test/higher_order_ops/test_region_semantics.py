@@ -1,18 +1,15 @@
 """A region never changes what a program computes."""
 
-import warnings
 import pytest
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch._dynamo.region_tracing import RegionInlinedWarning
-from torch._dynamo.utils import counters
 from torch.compiler import nested_compile_region as region
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel, SDPBackend
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
-    define_op,
-    graph_caches,
     inlining_allowed,
     isolated,  # noqa: F401
     on_each_device,
@@ -124,7 +121,9 @@ def test_backward_uses_the_mask_that_forward_drew(wrapper, device):
         "checkpoint": lambda x: checkpoint(twice, x, use_reentrant=False),
         "region": region(twice),
     }
-    fn = torch.compile(lambda x: [call.get(wrapper, twice)(x) for _ in "ab"], fullgraph=True)
+    fn = torch.compile(
+        lambda x: [call.get(wrapper, twice)(x) for _ in "ab"], fullgraph=True
+    )
     x = torch.ones(512, device=device, requires_grad=True)
     budget = 0.01 if wrapper == "budget" else 1.0
     with torch._functorch.config.patch(activation_memory_budget=budget):
@@ -137,7 +136,9 @@ def test_backward_uses_the_mask_that_forward_drew(wrapper, device):
 def test_a_call_without_a_gradient_among_equal_calls():
     drop = region(lambda x: F.dropout(x, 0.5))
     x = torch.ones(256, requires_grad=True)
-    fn = torch.compile(lambda x: (drop(x).detach(), drop(x), drop(x).detach()), fullgraph=True)
+    fn = torch.compile(
+        lambda x: (drop(x).detach(), drop(x), drop(x).detach()), fullgraph=True
+    )
     _, y, _ = fn(x)
     y.sum().backward()
     torch.testing.assert_close(x.grad, y)
@@ -194,11 +195,15 @@ def test_a_write_keeps_its_gradient_though_the_caller_detaches_the_operand_later
 def test_an_inner_region_returns_a_value_that_the_outermost_caller_uses_again(grad):
     swap = region(lambda x, y: (y, x))
     outer = region(lambda x, y: torch.add(*swap(x, y)).sin())
-    assert_matches_eager(lambda x, y: outer(x, y) * x - y, rand(grad=grad), rand(grad=grad))
+    assert_matches_eager(
+        lambda x, y: outer(x, y) * x - y, rand(grad=grad), rand(grad=grad)
+    )
 
 
 @training
-@pytest.mark.parametrize("twice", ["as two arguments", "as an attribute", "in the closure"])
+@pytest.mark.parametrize(
+    "twice", ["as two arguments", "as an attribute", "in the closure"]
+)
 def test_one_tensor_in_two_parts_is_not_assumed_of_later_calls(twice, grad):
     layer = torch.nn.Linear(8, 8).requires_grad_(grad)
     block = region(lambda layer, x, y: (x - 2 * y).sin() + layer.weight)
@@ -239,14 +244,23 @@ def test_sizes_that_were_equal_when_traced_may_differ_later():
     fn = lambda x, y: (block(x), block(y))
     compiled = torch.compile(fn, fullgraph=True)
     for rows in ((2, 2), (3, 3), (4, 4), (4, 6), (7, 5)):
-        assert_matches_eager(fn, *(rand(n, 8, grad=False) for n in rows), compiled=compiled)
+        assert_matches_eager(
+            fn, *(rand(n, 8, grad=False) for n in rows), compiled=compiled
+        )
 
 
 @training
-@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True)
-@pytest.mark.parametrize("use", ["inside", "as a result", "in another region", "as a number"])
+@torch._dynamo.config.patch(
+    capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
+)
+@pytest.mark.parametrize(
+    "use", ["inside", "as a result", "in another region", "as a number"]
+)
 def test_a_size_from_data_differs_between_calls(use, grad):
-    total, positive = region(lambda x: x[x > 0].sin().sum()), region(lambda x: x[x > 0].sin())
+    total, positive = (
+        region(lambda x: x[x > 0].sin().sum()),
+        region(lambda x: x[x > 0].sin()),
+    )
     count = region(lambda x: (x.sin(), (x > 0).sum().item()))
     once = {
         "inside": total,
@@ -263,7 +277,10 @@ def test_a_size_from_data_differs_between_calls(use, grad):
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_a_size_from_data_that_no_result_shows_is_inlined():
     doubled = region(lambda x: x[x > 0].repeat(2))
-    with inlining_allowed(), pytest.warns(RegionInlinedWarning, match="computes from data"):
+    with (
+        inlining_allowed(),
+        pytest.warns(RegionInlinedWarning, match="computes from data"),
+    ):
         assert_matches_eager(lambda x: doubled(x) + 1, rand(), backend="aot_eager")
 
 
@@ -282,12 +299,18 @@ def test_nested_regions_with_keywords_containers_and_none(grad):
     @region
     def inner(pair, *, bias=None, func=torch.sin):
         y = func(pair["a"] @ pair["b"][0])
-        return {"y": y if bias is None else y + bias, "nothing": None, "ids": y.argmax(-1)}
+        return {
+            "y": y if bias is None else y + bias,
+            "nothing": None,
+            "ids": y.argmax(-1),
+        }
 
     @region
     def outer(x, w):
         first = inner({"a": x, "b": [w]}, func=torch.cos)
-        return inner({"a": first["y"], "b": [w]}, bias=w[first["ids"]])["y"], first["nothing"]
+        return inner({"a": first["y"], "b": [w]}, bias=w[first["ids"]])["y"], first[
+            "nothing"
+        ]
 
     fn = lambda x, w: outer(outer(x, w)[0], w)[0]
     assert_matches_eager(fn, rand(grad=grad), rand(grad=grad))
@@ -312,7 +335,9 @@ def update_after_a_read(x):
 def test_an_inner_region_trains_with_in_place_ops_on_its_own_values(body, also_direct):
     inner = region(body)
     outer = region(lambda x: inner(inner(x)) / 2)
-    assert_matches_eager(lambda x: outer(outer(inner(x) if also_direct else x)), rand(4, 4))
+    assert_matches_eager(
+        lambda x: outer(outer(inner(x) if also_direct else x)), rand(4, 4)
+    )
 
 
 def test_an_outer_region_updates_a_view_that_an_inner_one_returned():
@@ -338,7 +363,9 @@ def attend(x):
 
 
 @pytest.mark.parametrize(
-    "use", [torch.Tensor.detach, torch.ones_like, lambda y: y > 0], ids=["detach", "like", "mask"]
+    "use",
+    [torch.Tensor.detach, torch.ones_like, lambda y: y > 0],
+    ids=["detach", "like", "mask"],
 )
 def test_an_operand_that_gets_no_gradient(use):
     block = region(lambda x, y: x.sin() * use(y))
@@ -354,7 +381,9 @@ def test_a_region_called_once_holds_two_that_share_an_inner_one(grad):
 
 
 def test_a_constant_made_inside_trains():
-    block = region(lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)]))
+    block = region(
+        lambda x: x * torch.tensor([[float(i + j) for i in range(8)] for j in range(8)])
+    )
     assert_matches_eager(lambda x: block(block(x).sin()), rand() / 8)
 
 

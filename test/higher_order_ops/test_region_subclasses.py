@@ -1,12 +1,17 @@
 import pytest
+
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._higher_order_ops.regions.graphs import calls_by_body
 from torch._inductor import decisions
 from torch.compiler import nested_compile_region as region
-from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor, init_device_mesh, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    parallelize_module,
+    RowwiseParallel,
+)
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     isolated,  # noqa: F401
@@ -23,7 +28,10 @@ def test_tensor_subclasses(grad):
     results = []
     for run in (fn, torch.compile(fn, fullgraph=True)):
         torch.manual_seed(0)
-        x, w = (TwoTensor(torch.randn(8, 8), torch.randn(8, 8)).requires_grad_(grad) for _ in "xw")
+        x, w = (
+            TwoTensor(torch.randn(8, 8), torch.randn(8, 8)).requires_grad_(grad)
+            for _ in "xw"
+        )
         with decisions.collect() as records:
             y = run(x, w)
         grads = torch.autograd.grad(y, (x, w), y.detach()) if grad else ()
@@ -44,7 +52,10 @@ def test_dtensors(mesh):
     block = region(lambda x, w: (x @ w).redistribute(mesh, [Replicate()]).tanh())
 
     def fn(x, w):
-        x, w = DTensor.from_local(x, mesh, [Replicate()]), DTensor.from_local(w, mesh, [Shard(1)])
+        x, w = (
+            DTensor.from_local(x, mesh, [Replicate()]),
+            DTensor.from_local(w, mesh, [Shard(1)]),
+        )
         return block(block(x, w), w).to_local()
 
     assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
@@ -63,7 +74,9 @@ def test_an_unused_dtensor_result(mesh):
 
 @torch._dynamo.config.patch(strict_compile_regions=True)
 def test_a_dtensor_result_that_wraps_an_input(mesh):
-    block = region(lambda x, w: (DTensor.from_local(x, mesh, [Shard(0)]), (x * w).tanh()))
+    block = region(
+        lambda x, w: (DTensor.from_local(x, mesh, [Shard(0)]), (x * w).tanh())
+    )
 
     def fn(x, w):
         wrapped, y = block(x * 2, w)
@@ -77,9 +90,13 @@ def test_a_dtensor_result_that_wraps_an_input(mesh):
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_tensor_parallel_layers_share_one_body(mesh, compiler):
-    layers = [nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)) for _ in range(5)]
+    layers = [
+        nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)) for _ in range(5)
+    ]
     for layer in layers:
-        parallelize_module(layer, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        parallelize_module(
+            layer, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        )
     block, bodies = region(lambda layer, x: x + layer(x)), []
 
     def backend(gm, inputs):
@@ -99,9 +116,14 @@ def assert_pairs_match_eager(fn):
     results = []
     for run in (fn, torch.compile(fn, fullgraph=True, backend="aot_eager")):
         torch.manual_seed(0)
-        x, w = (TwoTensor(torch.randn(4, 4), torch.randn(4, 4)).requires_grad_() for _ in "xw")
+        x, w = (
+            TwoTensor(torch.randn(4, 4), torch.randn(4, 4)).requires_grad_()
+            for _ in "xw"
+        )
         y = run(x, w)
-        results.append([(t.a, t.b) for t in (y, *torch.autograd.grad(y, (x, w), y.detach()))])
+        results.append(
+            [(t.a, t.b) for t in (y, *torch.autograd.grad(y, (x, w), y.detach()))]
+        )
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 

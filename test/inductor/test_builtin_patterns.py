@@ -4,9 +4,10 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+import transformers
+
 import torch
 import torch.nn.functional as F
-import transformers
 from torch._dynamo.utils import counters
 from torch._inductor import config, decisions
 from torch._inductor.fx_passes import pad_mm
@@ -21,12 +22,16 @@ from torch.testing._internal.compile_controls import (
     wherever_kernels_run,
 )
 
+
 MODE = "regional-autotune"
 GROUPED = {"num_key_value_heads": 2, "head_dim": 64}
 # Each family with its settings, and what must be among the arguments of the kernels that it uses.
 FAMILIES = {
     "llama": (GROUPED, ["weight2", "gated", "residual", "position", "rotates_key"]),
-    "qwen3": (GROUPED | {"attention_bias": True}, ["bias2", "query_weight", "key_weight"]),
+    "qwen3": (
+        GROUPED | {"attention_bias": True},
+        ["bias2", "query_weight", "key_weight"],
+    ),
     "gemma2": (
         GROUPED | {"attn_implementation": "eager"},
         ["cap=50", "norm_offset=1", "gelu_tanh"],
@@ -45,7 +50,10 @@ def test_under_the_interpreter():
 
 @pytest.fixture(autouse=True)
 def kernels_win():
-    with config.patch({"test_configs.force_custom_op_decomposition": True}), torch.no_grad():
+    with (
+        config.patch({"test_configs.force_custom_op_decomposition": True}),
+        torch.no_grad(),
+    ):
         yield
 
 
@@ -57,10 +65,19 @@ def make_model(kind, device, dtype, **settings):
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
     }
-    tokens = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    tokens = {
+        "vocab_size": 128,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     settings = transformers.AutoConfig.for_model(kind, **sizes | tokens | settings)
-    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention)
-    for parameter in model.parameters():  # or all norms would be ones, and all biases zeros
+    model = transformers.AutoModelForCausalLM.from_config(
+        settings, attn_implementation=attention
+    )
+    for (
+        parameter
+    ) in model.parameters():  # or all norms would be ones, and all biases zeros
         parameter.add_(torch.randn_like(parameter) * 0.1)
     return model.to(device, dtype).eval()
 
@@ -68,7 +85,9 @@ def make_model(kind, device, dtype, **settings):
 def decoder(model, prompt, length=40):
     cache = transformers.StaticCache(config=model.config, max_cache_len=length)
     model(prompt, past_key_values=cache)
-    return lambda token, position: model(token, position_ids=position, past_key_values=cache).logits
+    return lambda token, position: (
+        model(token, position_ids=position, past_key_values=cache).logits
+    )
 
 
 def decode(step, tokens, start):
@@ -87,21 +106,27 @@ def check_decoding(model, batch, steps, length=40):
     eager = decode(decoder(model, tokens[:, :8], length), tokens, 8)
     step = decoder(model, tokens[:, :8], length)
     with decisions.collect() as records:
-        got = decode(torch.compile(step, fullgraph=True, dynamic=False, mode=MODE), tokens, 8)
+        got = decode(
+            torch.compile(step, fullgraph=True, dynamic=False, mode=MODE), tokens, 8
+        )
     assert (got - want).norm() <= 1.5 * (eager - want).norm()
     assert not (tokens.is_cuda and counters["inductor"]["cudagraph_skips"])
     return records
 
 
 def kernels(records):
-    used = [r for r in records if r["kind"] == "tuning" and r["winner"] != "the op itself"]
+    used = [
+        r for r in records if r["kind"] == "tuning" and r["winner"] != "the op itself"
+    ]
     return [record for record in used if record["calls"]]
 
 
 def compare(fn, *args, **options):
     """Returns the arguments of each kernel that the compiled function uses."""
     with decisions.collect() as records:
-        got = torch.compile(fn, fullgraph=True, mode=f"{MODE}-no-cudagraphs", **options)(*args)
+        got = torch.compile(
+            fn, fullgraph=True, mode=f"{MODE}-no-cudagraphs", **options
+        )(*args)
     torch.testing.assert_close(got, fn(*args), rtol=4e-2, atol=4e-2)
     return [record["arguments"] for record in kernels(records)]
 
@@ -118,7 +143,9 @@ def test_a_family_decodes_with_our_kernels(device, dtype, kind):
     records = check_decoding(model, batch=1 + 2 * (len(kind) % 2 == 0), steps=3)
     used = kernels(records)
     assert len(used) == sum(record["kind"] == "tuning" for record in records)
-    assert [text for text in expected if all(text not in r["arguments"] for r in used)] == []
+    assert [
+        text for text in expected if all(text not in r["arguments"] for r in used)
+    ] == []
 
 
 @wherever_kernels_run
@@ -128,25 +155,40 @@ def test_a_llama_layer_is_five_kernels_and_nothing_else(device, dtype):
     step = torch.compile(decoder(model, tokens[:, :8]), fullgraph=True, mode=MODE)
     _, (code,) = run_and_get_code(decode, step, tokens, 8)
     body = code.split("def auto_functionalized_subgraph_0(")[1].split("return (")[0]
-    lines = [line for line in body.splitlines() if not line.strip().startswith(("#", "assert"))]
+    lines = [
+        line
+        for line in body.splitlines()
+        if not line.strip().startswith(("#", "assert"))
+    ]
     calls = Counter(
-        line.split("torch.ops.")[1].split(".default")[0] for line in lines if "torch.ops." in line
+        line.split("torch.ops.")[1].split(".default")[0]
+        for line in lines
+        if "torch.ops." in line
     )
     assert calls == {"inductor.skinny_linear": 4, "inductor.decode_attention_": 1}
-    assert not any(word in line for line in lines for word in ("empty_strided", "fused", "extern"))
+    assert not any(
+        word in line for line in lines for word in ("empty_strided", "fused", "extern")
+    )
 
 
 @wherever_kernels_run
 def test_a_sliding_cache_compiles_once_before_it_is_full_and_once_after(device, dtype):
-    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
-    model = make_model("gemma3_text", device, dtype, sliding_window=11, **layers, **GROUPED)
+    layers = {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    model = make_model(
+        "gemma3_text", device, dtype, sliding_window=11, **layers, **GROUPED
+    )
     with partitioned_on_cpu() as partitions:
         records = check_decoding(model, batch=1, steps=6)
     assert partitions.arguments and all(
         torch.is_tensor(x) for run in partitions.arguments for x in run
     )
     assert counters["stats"]["unique_graphs"] == 2
-    assert [(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"] == [(4, 2)] * 2
+    assert [(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"] == [
+        (4, 2)
+    ] * 2
     assert sum(record["name"] == "decode_attention" for record in kernels(records)) == 4
 
 
@@ -158,7 +200,8 @@ def test_generate_with_padding_and_then_at_other_sizes(device, dtype):
     for batch, length in (2, 6), (3, 9), (4, 12):
         prompt = torch.randint(3, 128, (batch, length), device=device)
         mask = (
-            torch.arange(length, device=device) >= torch.arange(batch, device=device)[:, None]
+            torch.arange(length, device=device)
+            >= torch.arange(batch, device=device)[:, None]
         ).long()
         options = {
             "max_new_tokens": 3,
@@ -173,9 +216,13 @@ def test_generate_with_padding_and_then_at_other_sizes(device, dtype):
             )  # fmt: skip
         mask = F.pad(mask, (0, 3), value=1)
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        want = model(got.sequences, attention_mask=mask, position_ids=positions).logits[:, -4:-1]
+        want = model(got.sequences, attention_mask=mask, position_ids=positions).logits[
+            :, -4:-1
+        ]
         assert (torch.stack(got.logits, 1) - want).norm() < 3e-2 * want.norm()
-        assert sum(record["calls"] for record in kernels(records)) == (6 if batch < 4 else 0)
+        assert sum(record["calls"] for record in kernels(records)) == (
+            6 if batch < 4 else 0
+        )
 
 
 @wherever_kernels_run
@@ -196,7 +243,9 @@ def test_a_norm_that_is_needed_elsewhere_or_is_over_other_rows_stays(device, dty
         return F.linear(normed, weight).relu(), normed
 
     def by_head(x, weight, scale):
-        return F.linear(F.rms_norm(x.view(2, 4, 16), [16], scale).view(2, 64), weight).relu()
+        return F.linear(
+            F.rms_norm(x.view(2, 4, 16), [16], scale).view(2, 64), weight
+        ).relu()
 
     for (used,) in compare(returned, x, weight), compare(by_head, x, weight, scale):
         assert "relu" in used and "norm" not in used
@@ -226,7 +275,11 @@ def test_attention_alone_gains_and_what_is_no_decoding_is_left(device, dtype):
     assert len(compare(lambda *args: attention(*args, scale=0.5), q, k, v)) == 1
     assert compare(lambda *args: attention(*args), two, k, v) == []
     assert (
-        compare(lambda q, k: F.scaled_dot_product_attention(q[:, :2], k, k, is_causal=True), q, k)
+        compare(
+            lambda q, k: F.scaled_dot_product_attention(q[:, :2], k, k, is_causal=True),
+            q,
+            k,
+        )
         == []
     )
 
@@ -242,14 +295,21 @@ def test_the_record_says_why_other_shapes_and_dtypes_get_the_usual_code(device, 
             warnings.simplefilter("error", TuningWarning)
             torch.compile(lambda x, w: F.linear(x, w), mode=MODE, dynamic=False)(*args)
         (record,) = (record for record in records if record["kind"] == "tuning")
-        assert record["winner"] == "the op itself" and reason in decisions.describe(record)
+        assert record["winner"] == "the op itself" and reason in decisions.describe(
+            record
+        )
 
 
 @wherever_kernels_run
 def test_shape_padding_does_not_hide_a_matmul(device, dtype):
     x, weight = tensors(device, dtype, (3, 64), (37, 64))
-    with mock.patch.object(pad_mm, "can_pad", lambda *_: True), config.patch(force_shape_pad=True):
-        (used,) = compare(lambda x, w: F.linear(F.rms_norm(x, [64]), w).relu(), x, weight)
+    with (
+        mock.patch.object(pad_mm, "can_pad", lambda *_: True),
+        config.patch(force_shape_pad=True),
+    ):
+        (used,) = compare(
+            lambda x, w: F.linear(F.rms_norm(x, [64]), w).relu(), x, weight
+        )
     assert "norm" in used and "relu" in used
 
 
@@ -264,21 +324,30 @@ def test_only_the_autotune_modes_have_the_builtins(device, dtype):
 
 @gpu
 @pytest.mark.parametrize(("batch", "dtype"), [(1, torch.bfloat16), (4, torch.float16)])
-def test_tuning_keeps_every_candidate_and_the_error_stays_low_for_100_tokens(batch, dtype):
+def test_tuning_keeps_every_candidate_and_the_error_stays_low_for_100_tokens(
+    batch, dtype
+):
     model = make_model("qwen3", "cuda", dtype, hidden_size=256, **GROUPED)
     with config.patch({"test_configs.force_custom_op_decomposition": None}):
         records = check_decoding(model, batch, steps=100, length=1024)
     rows = [row for r in records if r["kind"] == "tuning" for row in r["candidates"]]
     assert {row["verdict"] for row in rows} == {"passed"}
-    assert {record["name"] for record in kernels(records)} == {"skinny_linear", "decode_attention"}
+    assert {record["name"] for record in kernels(records)} == {
+        "skinny_linear",
+        "decode_attention",
+    }
 
 
 @gpu
 def test_a_sliding_cache_is_recorded_once():
     from torch._inductor.cudagraph_partition.recording import Recording
 
-    model = make_model("gemma3_text", "cuda", torch.bfloat16, sliding_window=64, **GROUPED)
-    with mock.patch.object(Recording, "record", autospec=True, side_effect=Recording.record) as spy:
+    model = make_model(
+        "gemma3_text", "cuda", torch.bfloat16, sliding_window=64, **GROUPED
+    )
+    with mock.patch.object(
+        Recording, "record", autospec=True, side_effect=Recording.record
+    ) as spy:
         check_decoding(model, batch=1, steps=20, length=100)
     assert counters["stats"]["unique_graphs"] == spy.call_count == 1
 
@@ -296,7 +365,9 @@ def test_every_process_looks_for_the_same_stored_results(device, dtype, tmp_path
         test["check_decoding"](model, batch=1, steps=1)
     """
     first, second = (
-        run_script(tmp_path, script, PYTHONHASHSEED=seed, TORCHINDUCTOR_FX_GRAPH_CACHE="0")
+        run_script(
+            tmp_path, script, PYTHONHASHSEED=seed, TORCHINDUCTOR_FX_GRAPH_CACHE="0"
+        )
         for seed in "12"
     )
     assert first == second and "decode_attention" in first and "skinny_linear" in first
@@ -318,5 +389,6 @@ def test_a_second_process_loads_the_graph_and_a_third_tunes_nothing(tmp_path):
     assert run_script(tmp_path, script) == "tuned skinny_linear 0"
     assert run_script(tmp_path, script) == "tuned skinny_linear 1"
     assert (
-        run_script(tmp_path, script, TORCHINDUCTOR_FX_GRAPH_CACHE="0") == "stored skinny_linear 0"
+        run_script(tmp_path, script, TORCHINDUCTOR_FX_GRAPH_CACHE="0")
+        == "stored skinny_linear 0"
     )

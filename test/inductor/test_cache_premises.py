@@ -5,12 +5,16 @@ import os
 import threading
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._inductor import config, decisions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.op_tuning.store import Store
 from torch._inductor.scheduler import register_should_partition_rule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -47,10 +51,14 @@ def scaled(x: Tensor) -> Tensor:
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("candidate", [None, lambda x: setting() * x], ids=["body", "candidate"])
+@pytest.mark.parametrize(
+    "candidate", [None, lambda x: setting() * x], ids=["body", "candidate"]
+)
 def test_what_a_candidate_reads_in_any_way_is_noticed(candidate, dynamic, monkeypatch):
     op, x = define_op(scaled), torch.ones(4)
-    register_custom_op_autotuning(op, [CustomOpConfig(candidate)], include_fallback=False)
+    register_custom_op_autotuning(
+        op, [CustomOpConfig(candidate)], include_fallback=False
+    )
     for value, is_cached in ((1, False), (2, False), (1, True), (2, True)):
         result, was_cached = start(op, x, value, monkeypatch, dynamic=dynamic)
         assert (result[0], was_cached) == (value, is_cached)
@@ -58,7 +66,9 @@ def test_what_a_candidate_reads_in_any_way_is_noticed(candidate, dynamic, monkey
 
 def test_a_rule_is_asked_again_and_so_are_its_limits_on_sizes(monkeypatch):
     op, lock = define_op(scaled), threading.Lock()
-    register_should_partition_rule(op, lambda x: not lock.locked() and x.shape[0] > setting())
+    register_should_partition_rule(
+        op, lambda x: not lock.locked() and x.shape[0] > setting()
+    )
     seen = []
     for limit in (4, 8, 32, 8):
         with partitioned_on_cpu() as partitions:
@@ -73,15 +83,21 @@ def test_an_artifact_loads_after_its_rule_is_removed(monkeypatch, tmp_path):
     op, x = define_op(scaled), torch.ones(4)
     gm = make_fx(lambda x: (op(x.sin()),))(x)
     with register_should_partition_rule(op, lambda x: True), partitioned_on_cpu():
-        compiled = torch._inductor.standalone_compile(gm, [x], dynamic_shapes="from_example_inputs")
+        compiled = torch._inductor.standalone_compile(
+            gm, [x], dynamic_shapes="from_example_inputs"
+        )
         compiled.save(path=str(tmp_path / "graph"))
     loaded = torch._inductor.CompiledArtifact.load(path=str(tmp_path / "graph"))
     torch.testing.assert_close(loaded(x)[0], x.sin() * 2)
 
 
 def test_a_regions_function_that_may_read_anything_is_not_cached(monkeypatch):
-    options = NestedCompileRegionOptions(decompositions={torch.ops.aten.sin.default: scaled})
-    block = torch.compiler.nested_compile_region(lambda x: x.sin(), backend_options=options)
+    options = NestedCompileRegionOptions(
+        decompositions={torch.ops.aten.sin.default: scaled}
+    )
+    block = torch.compiler.nested_compile_region(
+        lambda x: x.sin(), backend_options=options
+    )
     assert [start(block, torch.ones(4), n, monkeypatch)[0][0] for n in (1, 2)] == [1, 2]
 
 
@@ -90,12 +106,22 @@ def test_a_winner_is_checked_again_if_no_trace_shows_the_op(monkeypatch):
         return torch.from_numpy(x.numpy() * setting())
 
     op = define_op(hidden, fake=torch.empty_like)
-    register_custom_op_autotuning(op, [CustomOpConfig(lambda x: x * 1)], min_speedup_threshold=0)
-    with config.patch(fx_graph_cache=False), pytest.warns(UserWarning, match="drops <lambda>"):
-        assert [start(op, torch.ones(4), n, monkeypatch)[0][0] for n in (1, 2)] == [1, 2]
+    register_custom_op_autotuning(
+        op, [CustomOpConfig(lambda x: x * 1)], min_speedup_threshold=0
+    )
+    with (
+        config.patch(fx_graph_cache=False),
+        pytest.warns(UserWarning, match="drops <lambda>"),
+    ):
+        assert [start(op, torch.ones(4), n, monkeypatch)[0][0] for n in (1, 2)] == [
+            1,
+            2,
+        ]
 
 
-def test_a_cached_graph_fills_an_empty_store_and_yields_to_its_changes(monkeypatch, tmp_path):
+def test_a_cached_graph_fills_an_empty_store_and_yields_to_its_changes(
+    monkeypatch, tmp_path
+):
     op = define_op(scaled)
     register_custom_op_autotuning(op, [CustomOpConfig()], min_speedup_threshold=0)
 
@@ -121,7 +147,10 @@ def test_stored_only_serves_a_first_request_of_another_size(monkeypatch):
     with config.patch(fx_graph_cache=False):
         start(op, torch.ones(8), 2, monkeypatch, dynamic=True)
         with config.patch(custom_op_tuning_stored_only=True):
-            assert start(op, torch.ones(999), 2, monkeypatch, dynamic=True)[0].sum() == 1998
+            assert (
+                start(op, torch.ones(999), 2, monkeypatch, dynamic=True)[0].sum()
+                == 1998
+            )
 
 
 DEPLOY = """
@@ -167,4 +196,8 @@ def test_one_build_serves_elsewhere_with_its_files_loaded_in_either_order(tmp_pa
         }
         return run_script(tmp_path, DEPLOY, *steps, **environment)[-1]
 
-    assert [hits(), hits("results", "artifacts"), hits("artifacts", "results")] == ["0", "1", "1"]
+    assert [hits(), hits("results", "artifacts"), hits("artifacts", "results")] == [
+        "0",
+        "1",
+        "1",
+    ]

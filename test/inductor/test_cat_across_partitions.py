@@ -1,10 +1,10 @@
 from unittest import mock
 
 import pytest
+
 import torch
 from torch import Tensor
-from torch._inductor import config, ir, scheduler, utils
-from torch._inductor.codegen import wrapper
+from torch._inductor import config, scheduler, utils
 
 
 @torch.library.custom_op("test::between_pieces", mutates_args=())

@@ -1,13 +1,12 @@
 """The fastest candidate wins, for each range of sizes, and is remembered."""
 
-import contextlib
 import functools
 import time
-import warnings
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
+
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,16 +14,12 @@ from torch._dynamo.utils import counters
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._inductor import compat, config, decisions, metrics
 from torch._inductor.exc import InductorError
-from torch._inductor.kernel import custom_op
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
-    autotune_custom_op,
     register_custom_op_autotuning,
 )
-from torch._inductor.lowering import register_lowering, user_lowerings
 from torch._inductor.op_tuning import launch_configs
 from torch._inductor.op_tuning.errors import TuningWarning
-from torch._inductor.scheduler import register_should_partition_rule
 from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
@@ -33,10 +28,23 @@ from torch.testing._internal.compile_controls import (
     graph_caches,
     isolated,  # noqa: F401
     on_each_device,
-    partitioned_on_cpu,
     strict_regions,  # noqa: F401
 )
-from torch.testing._internal.tuned_ops import THE_OP, ran, stall, slow_op, tune, tuned, winners, verdicts, quietly, rms, rms_slowly, double, matmul, split_k, norm_inputs
+from torch.testing._internal.tuned_ops import (
+    double,
+    matmul,
+    norm_inputs,
+    ran,
+    rms,
+    rms_slowly,
+    slow_op,
+    split_k,
+    stall,
+    THE_OP,
+    tune,
+    tuned,
+    winners,
+)
 
 
 # ---- choosing
@@ -52,20 +60,27 @@ def test_the_fastest_wins_and_fuses_and_equal_calls_are_tuned_once(device):
     torch.compiler.reset()
     metrics.reset()
     _, (code,) = run_and_get_code(torch.compile(fn), *norm_inputs(device))
-    assert code.count(".run(" if device == "cuda" else " = async_compile.cpp_pybinding(") == 1
+    assert (
+        code.count(".run(" if device == "cuda" else " = async_compile.cpp_pybinding(")
+        == 1
+    )
 
 
 def test_candidates_are_timed_with_their_neighbours():
     op = tune(slow_op(double), double)
     fn = torch.compile(lambda x: (op((x @ x).erf()).tanh() @ x).sigmoid())
     _, codes = run_and_get_code(fn, torch.randn(8, 8))
-    assert "erf" in codes[0] and "tanh" in codes[0] and "extern_kernels.mm" not in codes[0]
+    assert (
+        "erf" in codes[0] and "tanh" in codes[0] and "extern_kernels.mm" not in codes[0]
+    )
 
 
 def test_the_op_itself_competes_at_every_shape_unless_left_out():
     op = tune(define_op(rms), rms_slowly)
     assert (
-        winners(lambda a, b, w: (op(a, w), op(b[:3], w)), torch.randn(8, 64), *norm_inputs())
+        winners(
+            lambda a, b, w: (op(a, w), op(b[:3], w)), torch.randn(8, 64), *norm_inputs()
+        )
         == [THE_OP] * 2
     )
     tune(op, rms_slowly, include_fallback=False)
@@ -82,7 +97,8 @@ def test_knobs_lambdas_and_partials():
         return stall(x, "algo", algo != 2) * 2
 
     op = tune(
-        define_op(scale, fake=lambda x, algo=0: x * 2), *(CustomOpConfig(algo=n) for n in (1, 2))
+        define_op(scale, fake=lambda x, algo=0: x * 2),
+        *(CustomOpConfig(algo=n) for n in (1, 2)),
     )
     assert winners(op, torch.randn(8)) == ["default, algo=2"]
     op = tune(slow_op(rms), lambda a, b: rms_slowly(a, b), lambda a, b: rms(a, b))
@@ -96,7 +112,8 @@ def test_a_body_that_cannot_be_traced_is_tuned_through_its_arguments():
         return torch.from_numpy(stall(x, "algo", algo != 2).numpy() * 2)
 
     op = tune(
-        define_op(scale, fake=lambda x, algo=0: x * 2), *(CustomOpConfig(algo=n) for n in (1, 2))
+        define_op(scale, fake=lambda x, algo=0: x * 2),
+        *(CustomOpConfig(algo=n) for n in (1, 2)),
     )
     assert winners(op, torch.randn(8)) == ["default, algo=2"]
 
@@ -133,7 +150,9 @@ def test_an_empty_config_generator_does_what_stock_does():
     if compat.ALLOWS_NO_CONFIGS:
         assert tuned(op, torch.randn(4)) == []
     else:
-        with pytest.raises(InductorError, match=f"ValueError: .*empty list for {op._qualname}"):
+        with pytest.raises(
+            InductorError, match=f"ValueError: .*empty list for {op._qualname}"
+        ):
             tuned(op, torch.randn(4))
 
 
@@ -149,7 +168,9 @@ def test_input_generators_by_either_name_and_an_unknown_one_warns():
         "z": torch.ones_like,
     }
     tune(op, lambda rows, gain: rms(rows, gain), input_gen_fns=generators)
-    with pytest.warns(TuningWarning, match="Unknown argument name 'z'.* are x, w, rows, gain"):
+    with pytest.warns(
+        TuningWarning, match="Unknown argument name 'z'.* are x, w, rows, gain"
+    ):
         torch.compile(lambda x, w: op(x + 1, w))(*(t * 0 for t in norm_inputs()))
     assert seen - {(1, 0)} == {(7, 1)}
 
@@ -165,7 +186,10 @@ def test_config_patches_reach_the_winners_kernels():
 
 @gpu
 def test_launch_configs_are_timed_back_to_back_only_around_a_tuned_op():
-    op, args = tune(slow_op(double), double), [torch.randn(n, device="cuda") for n in (1 << 16, 99)]
+    op, args = (
+        tune(slow_op(double), double),
+        [torch.randn(n, device="cuda") for n in (1 << 16, 99)],
+    )
 
     def fn(x, other):
         return op(x.add_(1)).sin(), other.cos()
@@ -177,20 +201,29 @@ def test_launch_configs_are_timed_back_to_back_only_around_a_tuned_op():
         _, codes = run_and_get_code(torch.compile(fn), *args)
     kernels = codes[-1].split("inductor_meta=")[1:]
     assert timer.called
-    assert {("cos(" in kernel, launch_configs.BACK_TO_BACK in kernel) for kernel in kernels} == {
+    assert {
+        ("cos(" in kernel, launch_configs.BACK_TO_BACK in kernel) for kernel in kernels
+    } == {
         (False, True),
         (True, False),
     }
 
 
 def test_config_patches_apply_while_the_winner_is_lowered():
-    op = tune(slow_op(double), CustomOpConfig(double, config_patches={"fallback_by_default": True}))
+    op = tune(
+        slow_op(double),
+        CustomOpConfig(double, config_patches={"fallback_by_default": True}),
+    )
     _, codes = run_and_get_code(torch.compile(lambda x: op(x).sin()), torch.randn(8))
-    assert "= torch.ops.aten.mul" in codes[-1] and "= torch.ops.aten.sin" not in codes[-1]
+    assert (
+        "= torch.ops.aten.mul" in codes[-1] and "= torch.ops.aten.sin" not in codes[-1]
+    )
 
 
 @gpu
-@pytest.mark.parametrize(("mode", "winner"), [("reduce-overhead", "waits"), (None, "works")])
+@pytest.mark.parametrize(
+    ("mode", "winner"), [("reduce-overhead", "waits"), (None, "works")]
+)
 def test_host_time_counts_only_without_cuda_graphs(mode, winner):
     def wait(x: Tensor) -> Tensor:
         time.sleep(0.02)
@@ -231,9 +264,13 @@ def test_device_time_decides_among_candidates_that_the_host_hides():
 def test_only_calls_that_will_be_captured_are_timed_by_replay():
     op = tune(slow_op(double), double)
     options = NestedCompileRegionOptions(inductor_configs={"triton.cudagraphs": True})
-    captured = torch.compiler.nested_compile_region(lambda x: op(x + 1), backend_options=options)
+    captured = torch.compiler.nested_compile_region(
+        lambda x: op(x + 1), backend_options=options
+    )
     with decisions.collect() as records, torch.no_grad():
-        assert_matches_eager(lambda x: op(captured(x)[1:]), torch.randn(8, device="cuda"))
+        assert_matches_eager(
+            lambda x: op(captured(x)[1:]), torch.randn(8, device="cuda")
+        )
     timings = {r["arguments"]: r["basis"] for r in records if r["kind"] == "tuning"}
     assert "replay" in timings["x=float32[8]"] and "launch" in timings["x=float32[7]"]
 
@@ -252,11 +289,15 @@ def test_another_thread_may_wait_for_the_device_during_tuning():
 
     helper = define_op(asking, fake=double)
     op = tune(slow_op(double), lambda x: helper(x))
-    assert winners(op, torch.randn(8, device="cuda"), mode="reduce-overhead") == ["<lambda>"]
+    assert winners(op, torch.randn(8, device="cuda"), mode="reduce-overhead") == [
+        "<lambda>"
+    ]
 
 
 @gpu
-@pytest.mark.parametrize("sync", [lambda x: x.sum().item(), lambda x: torch.cuda.synchronize()])
+@pytest.mark.parametrize(
+    "sync", [lambda x: x.sum().item(), lambda x: torch.cuda.synchronize()]
+)
 def test_a_candidate_that_cannot_be_captured_is_dropped(sync):
     def syncing(x: Tensor) -> Tensor:
         sync(x)
@@ -265,7 +306,9 @@ def test_a_candidate_that_cannot_be_captured_is_dropped(sync):
     helper = define_op(syncing, fake=double)
     op = tune(slow_op(double), lambda x: helper(x), double)
     with pytest.warns(TuningWarning, match="cannot be captured"):
-        assert winners(op, torch.randn(8, device="cuda"), mode="reduce-overhead") == ["double"]
+        assert winners(op, torch.randn(8, device="cuda"), mode="reduce-overhead") == [
+            "double"
+        ]
     assert torch.randn(8, device="cuda").isfinite().all()
 
 
@@ -299,7 +342,9 @@ def test_each_range_gets_its_winner_from_one_compile(device, mutating):
     fn = lambda w, x, y: op(w, x, y.sin()) + 1
     compiled = torch.compile(fn, fullgraph=True)
     for rows, used in ((5, "many"), (2, "many"), (8, "many"), (9, "few"), (100, "few")):
-        w, x, y = (torch.randn(s, device=device) for s in ((16,), (rows, 16), (rows, 16)))
+        w, x, y = (
+            torch.randn(s, device=device) for s in ((16,), (rows, 16), (rows, 16))
+        )
         torch._dynamo.mark_dynamic(x, 0)
         torch._dynamo.mark_dynamic(y, 0)
         assert_matches_eager(fn, w, x, y, compiled=compiled)
@@ -328,7 +373,12 @@ def test_a_static_size_is_tuned_once_and_a_wrong_name_is_refused():
     args = torch.randn(16), torch.randn(20, 16), torch.randn(20, 16)
     assert winners(op, *args) == ["<lambda>, few=True"]
     torch.compiler.reset()
-    tune(op, CustomOpConfig(), dispatch_on={"tensor_name": "z", "dim": 0}, split_points=[4])
+    tune(
+        op,
+        CustomOpConfig(),
+        dispatch_on={"tensor_name": "z", "dim": 0},
+        split_points=[4],
+    )
     with pytest.raises(InductorError, match="dimension 0 of 'z'"):
         tuned(op, *args)
 
@@ -360,5 +410,7 @@ def test_stored_only_makes_a_miss_an_error():
     torch.compiler.reset()
     with config.patch(custom_op_tuning_stored_only=True):
         assert tuned(op, torch.randn(8))[0]["basis"].startswith("stored")
-        with pytest.raises(InductorError, match=r"No stored result for .*\(x=float32\[4, 4\]\)"):
+        with pytest.raises(
+            InductorError, match=r"No stored result for .*\(x=float32\[4, 4\]\)"
+        ):
             tuned(op, torch.randn(4, 4), dynamic=False)

@@ -25,4 +25,6 @@ def test_a_warm_start_publishes_what_the_cold_one_recorded():
             torch.compiler.reset()
             torch.compile(lambda x: op(x))(torch.ones(2))
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
-    assert records == [{"kind": "partitions", "graph": "inference", "partitions": []}] * 2
+    assert (
+        records == [{"kind": "partitions", "graph": "inference", "partitions": []}] * 2
+    )

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch._inductor.kernel.candidates.attention_kernel import attend, write_and_attend
@@ -11,6 +12,7 @@ from torch.testing._internal.compile_controls import (
     run_under_interpreter,
     wherever_kernels_run,
 )
+
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -42,27 +44,41 @@ def maker(device, dtype):
 def assert_close(got, want):
     tolerance = 3e-2 if got.dtype == torch.bfloat16 else 4e-3
     atol = tolerance * float(want.nan_to_num().square().mean().sqrt())
-    torch.testing.assert_close(got.float(), want, rtol=tolerance, atol=atol, equal_nan=True)
+    torch.testing.assert_close(
+        got.float(), want, rtol=tolerance, atol=atol, equal_nan=True
+    )
 
 
-def check_linear(make, rows, depth, widths, *, gated=False, bias=False, add=False, **options):
+def check_linear(
+    make, rows, depth, widths, *, gated=False, bias=False, add=False, **options
+):
     x = make(rows, depth, scale=options.pop("size", 1.0))
     if options.pop("transposed", False):
         weights = [make(depth, max(widths), scale=depth**-0.5)[:, :n] for n in widths]
     else:
-        weights = [make(n, depth, scale=depth**-0.5, dense=depth % 8 == 0).t() for n in widths]
+        weights = [
+            make(n, depth, scale=depth**-0.5, dense=depth % 8 == 0).t() for n in widths
+        ]
     biases = [make(2 * n)[::2] for n in widths] * bias
     values = x.float()
     if norm := options.get("norm"):
         options |= {"eps": 0.1, "norm_weight": make(depth) * 2}
-        values = (F.rms_norm if norm == "rms" else F.layer_norm)(values, [depth], eps=0.1)
-        values = values * (options["norm_weight"].float() + options.get("norm_offset", 0))
+        values = (F.rms_norm if norm == "rms" else F.layer_norm)(
+            values, [depth], eps=0.1
+        )
+        values = values * (
+            options["norm_weight"].float() + options.get("norm_offset", 0)
+        )
         if norm == "layer":
             options["norm_bias"] = make(depth)
             values = values + options["norm_bias"]
-    wants = [values @ w.float() + (biases[i] if bias else 0) for i, w in enumerate(weights)]
+    wants = [
+        values @ w.float() + (biases[i] if bias else 0) for i, w in enumerate(weights)
+    ]
     if gated or "activation" in options:
-        wants = [ACTIVATIONS[options["activation"]](wants[0]) * (wants[1] if gated else 1)]
+        wants = [
+            ACTIVATIONS[options["activation"]](wants[0]) * (wants[1] if gated else 1)
+        ]
     if add:
         options |= {"residual": make(rows, widths[0]), "multiplier": 0.5}
         wants = [wants[0] * 0.5 + options["residual"]]
@@ -88,7 +104,9 @@ TILES = pytest.mark.parametrize(
 @TILES
 @pytest.mark.parametrize("norm", [None, "rms", "layer"])
 def test_matmuls_that_share_an_input_at_odd_sizes(device, dtype, rows, tile, norm):
-    check_linear(maker(device, dtype), rows, 131, [37, 8, 19], bias=True, norm=norm, **tile)
+    check_linear(
+        maker(device, dtype), rows, 131, [37, 8, 19], bias=True, norm=norm, **tile
+    )
 
 
 @wherever_kernels_run
@@ -122,13 +140,19 @@ def test_more_rows_than_it_was_tuned_for(device, dtype, rows, tile):
 @wherever_kernels_run
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_activation(device, dtype, activation):
-    check_linear(maker(device, dtype), 3, 64, [21], add=True, size=3.0, activation=activation)
+    check_linear(
+        maker(device, dtype), 3, 64, [21], add=True, size=3.0, activation=activation
+    )
 
 
 @wherever_kernels_run
 @TILES
-def test_large_inputs_do_not_overflow_float16_before_the_norm(device, dtype, rows, tile):
-    check_linear(maker(device, torch.float16), rows, 64, [16], size=1.4e4, norm="rms", **tile)
+def test_large_inputs_do_not_overflow_float16_before_the_norm(
+    device, dtype, rows, tile
+):
+    check_linear(
+        maker(device, torch.float16), rows, 64, [16], size=1.4e4, norm="rms", **tile
+    )
 
 
 def rotate(x, cos, sin, interleaved):
@@ -144,8 +168,12 @@ def rotate(x, cos, sin, interleaved):
 def check_attention(make, shown, position, *, size=64, heads=4, kv_heads=2, **options):
     """``shown`` has a range of positions for each sequence, or is the mask itself."""
     batch, length = len(shown), 75
-    query, key, value = (make(batch, count, size) for count in (heads, kv_heads, kv_heads))
-    keys, values = (make(batch, kv_heads, length, size, dense=size % 64 == 0) for _ in range(2))
+    query, key, value = (
+        make(batch, count, size) for count in (heads, kv_heads, kv_heads)
+    )
+    keys, values = (
+        make(batch, kv_heads, length, size, dense=size % 64 == 0) for _ in range(2)
+    )
     mask = shown
     if not torch.is_tensor(shown):
         mask = query.new_full((batch, 1, length), options.pop("hidden", -math.inf))
@@ -174,7 +202,9 @@ def check_attention(make, shown, position, *, size=64, heads=4, kv_heads=2, **op
         got = write_and_attend(
             query, keys, values, size**-0.5, key, value, position, mask, **options
         )
-    repeated = [x.repeat_interleave(heads // kv_heads, 1) for x in (want_keys, want_values)]
+    repeated = [
+        x.repeat_interleave(heads // kv_heads, 1) for x in (want_keys, want_values)
+    ]
     scores = torch.einsum("bhd,bhtd->bht", q, repeated[0]) * size**-0.5
     if cap := options.get("cap"):
         scores = cap * (scores / cap).tanh()
@@ -209,16 +239,22 @@ def test_padding_a_window_and_a_fully_masked_row(device, dtype, launch):
 @LAUNCHES
 @pytest.mark.parametrize("position", [0, 74, -1, None])
 def test_an_empty_and_a_full_cache(device, dtype, launch, position):
-    check_attention(maker(device, dtype), [range(1 if position == 0 else 75)], position, **launch)
+    check_attention(
+        maker(device, dtype), [range(1 if position == 0 else 75)], position, **launch
+    )
 
 
 @wherever_kernels_run
 @LAUNCHES
-def test_rows_that_a_spelled_out_softmax_leaves_undefined_or_uniform(device, dtype, launch):
+def test_rows_that_a_spelled_out_softmax_leaves_undefined_or_uniform(
+    device, dtype, launch
+):
     make, shown = maker(device, dtype), [range(0), range(20, 30)]
     check_attention(make, shown, 29, empty_is_zero=False, cap=1.5, **launch)
     lowest = torch.finfo(dtype).min
-    check_attention(make, shown, 29, empty_is_zero=False, cap=1.5, hidden=lowest, **launch)
+    check_attention(
+        make, shown, 29, empty_is_zero=False, cap=1.5, hidden=lowest, **launch
+    )
 
 
 @wherever_kernels_run
@@ -234,7 +270,12 @@ def test_a_bias_for_each_head(device, dtype, launch):
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(
     ("size", "rotary", "interleaved", "heads", "kv_heads"),
-    [(80, 20, False, 3, 3), (96, 96, True, 7, 1), (128, 64, True, 18, 1), (256, 256, False, 2, 1)],
+    [
+        (80, 20, False, 3, 3),
+        (96, 96, True, 7, 1),
+        (128, 64, True, 18, 1),
+        (256, 256, False, 2, 1),
+    ],
 )
 def test_head_sizes_and_rotations(
     device, dtype, grouped, size, rotary, interleaved, heads, kv_heads
@@ -247,14 +288,21 @@ def test_head_sizes_and_rotations(
         "kv_heads": kv_heads,
     }
     check_attention(
-        maker(device, dtype), [range(3, 34)], 33, normed=True, grouped=grouped, **options
+        maker(device, dtype),
+        [range(3, 34)],
+        33,
+        normed=True,
+        grouped=grouped,
+        **options,
     )
 
 
 @wherever_kernels_run
 @LAUNCHES
 @pytest.mark.parametrize("length", [300, 2048])
-def test_all_that_the_mask_shows_is_read_and_nothing_else(device, dtype, launch, length):
+def test_all_that_the_mask_shows_is_read_and_nothing_else(
+    device, dtype, launch, length
+):
     make = maker(device, dtype)
     # A thread scans up to 8 neighbouring positions, so the range starts and ends at each of them.
     t, first = torch.arange(length, device=device), torch.arange(96, 104, device=device)
@@ -269,7 +317,11 @@ def test_all_that_the_mask_shows_is_read_and_nothing_else(device, dtype, launch,
 
 
 def test_caches_of_unequal_lengths_are_refused():
-    query, keys, values = torch.zeros(1, 1, 64), torch.zeros(1, 1, 8, 64), torch.zeros(1, 1, 7, 64)
+    query, keys, values = (
+        torch.zeros(1, 1, 64),
+        torch.zeros(1, 1, 8, 64),
+        torch.zeros(1, 1, 7, 64),
+    )
     with pytest.raises(ValueError, match="of one length"):
         attend(query, keys, values, 1.0)
 
@@ -278,8 +330,12 @@ def test_caches_of_unequal_lengths_are_refused():
 def test_float16_on_the_card():
     make = maker("cuda", torch.float16)
     check_linear(make, 1, 2048, [256, 64, 64], norm="rms", block_n=2, block_k=1024)
-    check_linear(make, 7, 2048, [256, 256], gated=True, activation="gelu", norm="rms", stages=4)
-    check_attention(make, [range(41)] * 2, 40, rotary=64, normed=True, grouped=True, splits=2)
+    check_linear(
+        make, 7, 2048, [256, 256], gated=True, activation="gelu", norm="rms", stages=4
+    )
+    check_attention(
+        make, [range(41)] * 2, 40, rotary=64, normed=True, grouped=True, splits=2
+    )
 
 
 @gpu
@@ -336,6 +392,13 @@ def test_the_forms_that_the_interpreter_cannot_run_build_for_sm_90(tmp_path):
                 make(64), make(64), rotates_query=True, rotates_key=True, cap=30.0, **launch,
             )
     """
-    output = run_script(tmp_path, script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    built = ["_skinny_linear", "_normalize", *["_skinny_linear"] * 2, *["_decode_attention"] * 2]
+    output = run_script(
+        tmp_path, script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)
+    )
+    built = [
+        "_skinny_linear",
+        "_normalize",
+        *["_skinny_linear"] * 2,
+        *["_decode_attention"] * 2,
+    ]
     assert output.splitlines() == [f"{name} True" for name in [*built, "_merge_splits"]]

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+
 import torch
-from torch import Tensor, nn
+from torch import nn, Tensor
 from torch._dynamo.utils import counters
 from torch._inductor import config, cudagraph_trees
 from torch._inductor.cudagraph_partition import direct_replay
@@ -19,6 +20,7 @@ from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     strict_regions,  # noqa: F401
 )
+
 
 DIRECT = {"triton.cudagraphs": True, "triton.cudagraph_direct_replay": True}
 PARTITIONS = 4
@@ -92,7 +94,9 @@ def live_graphs():
 
 
 @gpu
-@pytest.mark.parametrize("wrap", [lambda fn: fn, nested_compile_region], ids=["flat", "region"])
+@pytest.mark.parametrize(
+    "wrap", [lambda fn: fn, nested_compile_region], ids=["flat", "region"]
+)
 @pytest.mark.parametrize("mutating", [False, True])
 def test_each_size_is_replayed_from_its_second_call(wrap, mutating, replay):
     op = split_op(add_step_into, mutates=["out"]) if mutating else split_op(add_step)
@@ -113,7 +117,10 @@ def test_a_graph_from_the_cache_knows_its_sizes(replay):
     with graph_caches():
         for _ in range(2):
             torch.compiler.reset()
-            assert steps(model, compiled(model), [4, 9] * 3, replay)[2:] == [PARTITIONS] * 4
+            assert (
+                steps(model, compiled(model), [4, 9] * 3, replay)[2:]
+                == [PARTITIONS] * 4
+            )
     assert counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
@@ -127,7 +134,9 @@ def test_results_last_and_keep_their_aliases(replay):
         x = torch.randn(1, 32, device="cuda").expand(8, 32)
         got.append(run(x, states[0]))
         want.append(fn(x, states[1]))
-    torch.testing.assert_close((got, states[0]), (want, states[1]), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(
+        (got, states[0]), (want, states[1]), rtol=1e-3, atol=1e-3
+    )
     assert got[-1][1].data_ptr() == got[-1][0][1].data_ptr() and replay.called
 
 
@@ -136,7 +145,10 @@ def test_training_is_left_to_cuda_graph_trees():
     linear, x = nn.Linear(32, 32, device="cuda"), torch.randn(8, 32, device="cuda")
     fn = lambda x: linear(x).sin().sum()
     with torch.enable_grad():
-        run, want = torch.compile(fn, options=DIRECT), torch.autograd.grad(fn(x), linear.weight)
+        run, want = (
+            torch.compile(fn, options=DIRECT),
+            torch.autograd.grad(fn(x), linear.weight),
+        )
         for _ in range(3):
             torch.compiler.cudagraph_mark_step_begin()
             torch.testing.assert_close(torch.autograd.grad(run(x), linear.weight), want)
@@ -193,7 +205,9 @@ def test_two_models_that_share_a_weight_both_replay(replay):
     first, second = Stack(op := split_op(add_step)), Stack(op)
     second.linears[0], second.layer = first.linears[0], first.layer
     runs = {model: compiled(model) for model in (first, second)}
-    counts = [steps(model, run, [8], replay) for _ in range(8) for model, run in runs.items()]
+    counts = [
+        steps(model, run, [8], replay) for _ in range(8) for model, run in runs.items()
+    ]
     assert counts[-4:] == [[PARTITIONS]] * 4 and counters["stats"]["unique_graphs"] == 1
 
 
@@ -202,24 +216,39 @@ def test_graphs_share_a_pool_and_may_run_in_any_order(replay):
     first, second = Stack(), lambda x: (x @ x.t() @ x).tanh()
     runs = compiled(first), compiled(second)
     both = lambda fns: lambda x: (a := fns[0](x), fns[1](a), fns[0](fns[1](x)))
-    assert steps(both((first, second)), both(runs), [8] * 4, replay)[-1] == 2 * PARTITIONS + 2
+    assert (
+        steps(both((first, second)), both(runs), [8] * 4, replay)[-1]
+        == 2 * PARTITIONS + 2
+    )
     assert len({call.args[0].pool() for call in replay.call_args_list}) == 1
 
 
 @gpu
 def test_the_hundredth_request_through_generate_is_replayed(replay):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "vocab_size": 256,
+    }
     shape = transformers.LlamaConfig(num_attention_heads=4, **sizes)
     model, kept = transformers.LlamaForCausalLM(shape).cuda().eval(), []
-    ask = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    ask = {
+        "max_new_tokens": 8,
+        "min_new_tokens": 8,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
     ask |= {"output_logits": True, "return_dict_in_generate": True}
     how = transformers.CompileConfig(mode="regional-autotune")
     for _ in range(100):
         prompt = torch.randint(3, 256, (1, 5), device="cuda")
         replay.reset_mock()
         kept.append(
-            model.generate(prompt, cache_implementation="static", compile_config=how, **ask)
+            model.generate(
+                prompt, cache_implementation="static", compile_config=how, **ask
+            )
         )
     assert replay.call_count >= 6
     want = model.generate(prompt, **ask).logits
@@ -252,7 +281,10 @@ def test_what_a_split_op_keeps_is_not_overwritten(replay):
 
     model = Stack(split_op(keep, fake=torch.empty_like))
     assert not any(steps(model, compiled(model), [8] * 4, replay))
-    assert all(torch.equal(*pair) for pair in kept) and counters["inductor"]["cudagraph_skips"]
+    assert (
+        all(torch.equal(*pair) for pair in kept)
+        and counters["inductor"]["cudagraph_skips"]
+    )
 
 
 @gpu
@@ -288,10 +320,14 @@ def test_threads_on_their_own_streams_meet_new_sizes(replay):
         stream.synchronize()
         return results
 
-    dynamo = torch._dynamo.config  # threads race on the settings that dynamic=True patches
+    dynamo = (
+        torch._dynamo.config
+    )  # threads race on the settings that dynamic=True patches
     with dynamo.patch(assume_static_by_default=dynamo.assume_static_by_default):
         with ThreadPoolExecutor(4) as threads:
-            served = [entry for results in threads.map(serve, range(4)) for entry in results]
+            served = [
+                entry for results in threads.map(serve, range(4)) for entry in results
+            ]
     for index, got in served:
         torch.testing.assert_close(got, wanted[index], rtol=1e-3, atol=1e-3)
     assert replay.call_count > 120 * PARTITIONS

@@ -1,10 +1,14 @@
 """Ops as serving engines define them are tuned, or say why they are not."""
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._inductor import decisions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch._library.opaque_object import register_opaque_type
 from torch._opaque_base import OpaqueBase
@@ -56,9 +60,13 @@ def test_an_op_that_cannot_be_tuned_says_why():
     def positive(x: Tensor) -> Tensor:
         return x[x > 0]
 
-    op = define_op(positive, fake=lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+    op = define_op(
+        positive, fake=lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size())
+    )
     register_custom_op_autotuning(op, [CustomOpConfig()])
-    with pytest.warns(TuningWarning, match="not tuned, because the size of its result depends"):
+    with pytest.warns(
+        TuningWarning, match="not tuned, because the size of its result depends"
+    ):
         assert_matches_eager(lambda x: op(x), torch.randn(8))
 
 
@@ -119,7 +127,10 @@ def test_an_op_with_an_opaque_argument_is_tuned(kind):
 def test_a_winner_is_checked_again_for_another_value_of_an_opaque_argument():
     Scale = opaque_type(**OPAQUE_KINDS["hoisted"])
     op, passing_on = scaling_op(Scale), scaling_op(Scale)
-    configs = CustomOpConfig(lambda x, by: x * 2), CustomOpConfig(lambda x, by: passing_on(x, by))
+    configs = (
+        CustomOpConfig(lambda x, by: x * 2),
+        CustomOpConfig(lambda x, by: passing_on(x, by)),
+    )
     register_custom_op_autotuning(op, configs, include_fallback=False)
     with decisions.collect() as records, pytest.warns(TuningWarning, match="drops"):
         assert_matches_eager(lambda x: op(op(x, Scale(2)), Scale(3)), torch.randn(8))
@@ -145,10 +156,16 @@ def tune_write(**options):
 
 
 def assert_write_is_tuned(op, cache, dynamic=False):
-    k, slots = torch.randn_like(cache[:, :8]), torch.arange(8, device=cache.device) * 1000
+    k, slots = (
+        torch.randn_like(cache[:, :8]),
+        torch.arange(8, device=cache.device) * 1000,
+    )
     if dynamic:
         torch._dynamo.mark_dynamic(cache, 1)
-    with decisions.collect() as records, pytest.warns(TuningWarning, match="drops shifted"):
+    with (
+        decisions.collect() as records,
+        pytest.warns(TuningWarning, match="drops shifted"),
+    ):
         torch.compile(lambda *args: op(*args))(k, cache, slots)
     assert records[0]["winner"] == "by_put" and torch.equal(cache[:, slots], k)
 
@@ -183,11 +200,15 @@ def test_aot_inductor_publishes_its_decisions_and_picks_by_size(device, tmp_path
     by_size = {"dispatch_on": {"tensor_name": "x", "dim": 0}, "split_points": [16]}
     configs = [CustomOpConfig(few), CustomOpConfig(many)]
     register_custom_op_autotuning(op, configs, include_fallback=False, **by_size)
-    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: op(x + 1) + 1})()
+    model = type(
+        "Model", (torch.nn.Module,), {"forward": lambda self, x: op(x + 1) + 1}
+    )()
     example, sizes = (torch.randn(8, device=device),), [{0: torch.export.Dim.DYNAMIC}]
     program = torch.export.export(model, example, dynamic_shapes=sizes)
     with decisions.collect() as records, pytest.warns(TuningWarning, match="drops"):
-        path = torch._inductor.aoti_compile_and_package(program, package_path=f"{tmp_path}/m.pt2")
+        path = torch._inductor.aoti_compile_and_package(
+            program, package_path=f"{tmp_path}/m.pt2"
+        )
     assert [record["winner"] for record in records] == ["few", "many"]
     loaded = torch._inductor.aoti_load_package(path)
     for x in (torch.randn(size, device=device) for size in (3, 16, 17, 100)):
@@ -204,7 +225,9 @@ def test_a_kernel_under_heuristics_is_a_candidate():
     @triton.jit
     def twice(source, target, n, BLOCK: tl.constexpr):
         offsets = tl.arange(0, BLOCK)
-        tl.store(target + offsets, tl.load(source + offsets, offsets < n) * 2, offsets < n)
+        tl.store(
+            target + offsets, tl.load(source + offsets, offsets < n) * 2, offsets < n
+        )
 
     def launch(x):
         twice[(1,)](x, out := torch.empty_like(x), x.numel())

@@ -3,15 +3,18 @@
 import time
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._inductor import config, decisions, engines, standalone_compile
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.scheduler import register_should_partition_rule
 from torch._library.opaque_object import register_opaque_type
 from torch._opaque_base import OpaqueBase
 from torch.compiler import nested_compile_region
-from torch.fx.passes.split_module import split_module
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
@@ -20,6 +23,7 @@ from torch.testing._internal.compile_controls import (
     run_script,
     strict_regions,  # noqa: F401
 )
+
 
 invoke_subgraph = torch.ops.higher_order.invoke_subgraph
 
@@ -69,8 +73,12 @@ def test_layers_that_differ_in_a_name_share_a_body():
     op = define_op(attend, fake=lambda x, name: torch.empty_like(x))
     layer = nested_compile_region(lambda x, name: op(x.sin(), LayerName(name)) + x)
     with decisions.collect() as records:
-        assert_matches_eager(lambda x: layer(layer(layer(x, "1"), "2"), "3"), torch.randn(4, 8))
-    assert [(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"] == [(3, 1)]
+        assert_matches_eager(
+            lambda x: layer(layer(layer(x, "1"), "2"), "3"), torch.randn(4, 8)
+        )
+    assert [(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"] == [
+        (3, 1)
+    ]
 
 
 def test_a_dynamic_trace_is_compiled_for_one_size():
@@ -86,30 +94,44 @@ def test_a_dynamic_trace_is_compiled_for_one_size():
     assert checked
 
 
-
-
-@pytest.mark.parametrize("kind", ["functional", "mutating", "nested", "training", "autocast"])
+@pytest.mark.parametrize(
+    "kind", ["functional", "mutating", "nested", "training", "autocast"]
+)
 def test_lifted_ops_are_in_the_outermost_graph(kind):
-    op = define_op(halve_into, mutates=["out"]) if kind == "mutating" else define_op(halve)
+    op = (
+        define_op(halve_into, mutates=["out"])
+        if kind == "mutating"
+        else define_op(halve)
+    )
     if kind == "training":
         op.register_autograd(lambda ctx, grad: grad / 2)
 
     def block(x, w):
-        with torch.autocast("cpu", enabled=True) if kind == "autocast" else torch.enable_grad():
+        with (
+            torch.autocast("cpu", enabled=True)
+            if kind == "autocast"
+            else torch.enable_grad()
+        ):
             q = (x @ w).sin()
             out = torch.empty_like(q)
             y = (op(q, out), out)[1] if kind == "mutating" else op(q)
         return x + y.cos() * q
 
     inner, seen = nested_compile_region(block), []
-    layer = nested_compile_region(lambda x, w: inner(x, w) * 2) if kind == "nested" else inner
+    layer = (
+        nested_compile_region(lambda x, w: inner(x, w) * 2)
+        if kind == "nested"
+        else inner
+    )
 
     def backend(gm, inputs):
         engines.lift_ops_out_of_regions(gm, [op._qualname])
         seen.extend(gm.graph.nodes)
         return torch._inductor.compile(gm, inputs)
 
-    weights = [torch.randn(8, 8).div(4).requires_grad_(kind == "training") for _ in range(3)]
+    weights = [
+        torch.randn(8, 8).div(4).requires_grad_(kind == "training") for _ in range(3)
+    ]
     fn = lambda x, w: layer(layer(layer(x, w[0]), w[1]), w[2])
     x = dynamic(5, 8).requires_grad_(kind == "training")
     tol = 0.05 if kind == "autocast" else 1e-4
@@ -128,7 +150,9 @@ def test_a_setting_lifts_ops_before_any_backend():
     assert len(graphs[0].find_nodes(op="call_function", target=op._opoverload)) == 2
 
 
-@pytest.mark.parametrize("ops", ["mylib::attention", ["attention"], [torch.ops.aten.sin]])
+@pytest.mark.parametrize(
+    "ops", ["mylib::attention", ["attention"], [torch.ops.aten.sin]]
+)
 def test_ops_are_named_in_a_list(ops):
     with pytest.raises(ValueError, match="list of op names"):
         engines.lift_ops_out_of_regions(torch.fx.symbolic_trace(lambda x: x), ops)
@@ -144,7 +168,9 @@ def test_without_guards_a_rule_on_a_size_splits_at_every_size(by_size, recwarn):
     register_should_partition_rule(op, lambda x: x.shape[0 if by_size else 1] < 8)
     options = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe}
     with partitioned_on_cpu() as partitions:
-        run = torch.compile(lambda x: op(x.sin()).cos(), options=options, fullgraph=True)
+        run = torch.compile(
+            lambda x: op(x.sin()).cos(), options=options, fullgraph=True
+        )
         for x in (dynamic(512, 8), torch.randn(4, 8)):
             torch.testing.assert_close(run(x), (x.sin() + 1).cos())
     assert captured == [not by_size] * 2
@@ -154,7 +180,9 @@ def test_without_guards_a_rule_on_a_size_splits_at_every_size(by_size, recwarn):
 def test_the_hash_follows_rules_registrations_and_winners():
     op, hashes = slow_silu(), [engines.controls_hash()]
     for limit in (1, 2):
-        register_should_partition_rule(torch.ops.aten.sort, lambda x, limit=limit: len(x) > limit)
+        register_should_partition_rule(
+            torch.ops.aten.sort, lambda x, limit=limit: len(x) > limit
+        )
         hashes.append(engines.controls_hash())
     for candidate in (lambda x: x * x.sigmoid(), lambda x: x / (1 + (-x).exp())):
         register_custom_op_autotuning(op, [CustomOpConfig(candidate)])
@@ -179,7 +207,11 @@ def test_the_hash_is_the_same_in_another_process(tmp_path):
         scheduler.register_should_partition_rule(double, lambda x: len(x) > 1)
         print(engines.controls_hash())
     """
-    assert run_script(tmp_path, source) == run_script(tmp_path, source) != engines.controls_hash()
+    assert (
+        run_script(tmp_path, source)
+        == run_script(tmp_path, source)
+        != engines.controls_hash()
+    )
 
 
 @pytest.mark.parametrize("size", [None, 64])
@@ -196,7 +228,10 @@ def test_a_graph_pass_tunes_and_later_passes_see_the_winner(size):
 
     candidates = [CustomOpConfig(lambda x: x / (1 + (-x).exp()))]
     register_custom_op_autotuning(op, candidates, input_gen_fns={"x": inputs})
-    with config.patch(post_grad_custom_post_pass=engine_pass), decisions.collect() as records:
+    with (
+        config.patch(post_grad_custom_post_pass=engine_pass),
+        decisions.collect() as records,
+    ):
         assert_matches_eager(lambda x: op(op(x).cos()), dynamic(12, 8))
     (targets,) = seen
     assert op._opoverload not in targets and torch.ops.aten.exp.default in targets
@@ -218,8 +253,12 @@ def test_each_range_is_tuned_at_the_size_given():
     }
     where = {"tensor_name": "x", "dim": 0}
     with pytest.raises(ValueError, match="one size in each of the 2 ranges"):
-        register_custom_op_autotuning(op, dispatch_on=where | {"tune_at": [20, 40]}, **how)
+        register_custom_op_autotuning(
+            op, dispatch_on=where | {"tune_at": [20, 40]}, **how
+        )
     where["tune_at"] = [5, 40]
-    register_custom_op_autotuning(op, dispatch_on=where, input_gen_fns={"x": inputs}, **how)
+    register_custom_op_autotuning(
+        op, dispatch_on=where, input_gen_fns={"x": inputs}, **how
+    )
     assert_matches_eager(lambda x: op(x), dynamic(12, 8))
     assert rows == {5, 40}

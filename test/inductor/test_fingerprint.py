@@ -3,8 +3,9 @@ import threading
 import types
 
 import pytest
+
 import torch
-from torch._inductor.fingerprint import NotFingerprintable, fingerprint
+from torch._inductor.fingerprint import fingerprint, NotFingerprintable
 from torch.testing._internal.compile_controls import run_script
 
 
@@ -44,7 +45,8 @@ def test_it_covers_what_is_read_from_a_module_or_the_environment(monkeypatch):
     settings = types.ModuleType("settings")
     settings.limit, settings.unused = 1, 1
     rule = defined(
-        "import os\ndef make(s): return lambda: (s.limit, os.environ.get('LIMIT'))", "make"
+        "import os\ndef make(s): return lambda: (s.limit, os.environ.get('LIMIT'))",
+        "make",
     )
     first = fingerprint(rule(settings))
     settings.unused = 2
@@ -62,7 +64,9 @@ def test_it_is_the_same_in_every_process(tmp_path):
         NAMES = {"a", "b", "c", "d"}
         print(fingerprint(lambda x: x in NAMES or x in {"e", "f", "g"}))
     """
-    assert len({run_script(tmp_path, source, PYTHONHASHSEED=seed) for seed in "12"}) == 1
+    assert (
+        len({run_script(tmp_path, source, PYTHONHASHSEED=seed) for seed in "12"}) == 1
+    )
 
 
 def test_what_has_no_content_is_named():

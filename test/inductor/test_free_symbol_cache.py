@@ -4,11 +4,13 @@ from unittest import mock
 
 import pytest
 import sympy
+
 import torch
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.utils._sympy.symbol import SymT, make_symbol
+from torch.utils._sympy.symbol import make_symbol, SymT
+
 
 s0, s1 = (make_symbol(SymT.SIZE, i, integer=True, positive=True) for i in range(2))
 u0 = make_symbol(SymT.UNBACKED_INT, 0, integer=True)
@@ -36,10 +38,14 @@ def symbols(node, **options):
 
 def test_every_class_that_computes_an_answer_caches_it():
     classes = [
-        cls for cls in vars(ir).values() if inspect.isclass(cls) and cls.__module__ == ir.__name__
+        cls
+        for cls in vars(ir).values()
+        if inspect.isclass(cls) and cls.__module__ == ir.__name__
     ]
     defining = [cls for cls in classes if "get_free_symbol_uses" in vars(cls)]
-    uncached = {cls for cls in defining if not hasattr(cls.get_free_symbol_uses, "through")}
+    uncached = {
+        cls for cls in defining if not hasattr(cls.get_free_symbol_uses, "through")
+    }
     # Interfaces: they raise, or return a new empty set.
     assert uncached == {ir.IRNode, ir.Operation, ir.OutputSpec}
     assert len(defining) > 20
@@ -50,13 +56,17 @@ def test_a_ladder_of_diamonds_is_computed_once_for_each_flag():
     for _ in range(39):
         a, b = kernel(a, b, constants=(1,)), a
     with (
-        mock.patch.object(ir, "maybe_free_symbols", wraps=ir.maybe_free_symbols) as every,
+        mock.patch.object(
+            ir, "maybe_free_symbols", wraps=ir.maybe_free_symbols
+        ) as every,
         mock.patch.object(
             ir, "maybe_free_unbacked_symbols", wraps=ir.maybe_free_unbacked_symbols
         ) as unbacked,
     ):
         assert symbols(a) == symbols(a, unbacked_only=False) == {s0, u0}
-        assert symbols(a, unbacked_only=True) == set(a.get_free_symbol_uses(True)) == {u0}
+        assert (
+            symbols(a, unbacked_only=True) == set(a.get_free_symbol_uses(True)) == {u0}
+        )
     assert every.call_count == unbacked.call_count == 40
 
 
@@ -88,7 +98,9 @@ def test_editing_inputs_or_keywords_in_place_is_seen():
     assert symbols(node) == {s1, u0}
 
 
-@pytest.mark.parametrize(("field", "value"), [("size", [s1]), ("stride", [s1]), ("offset", s1)])
+@pytest.mark.parametrize(
+    ("field", "value"), [("size", [s1]), ("stride", [s1]), ("offset", s1)]
+)
 def test_a_changed_layout_keeps_its_symbols_or_drops_the_answer(field, value):
     fixed = ir.FixedLayout(CPU, torch.float32, [s0])
     assert symbols(fixed) == {s0}

@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._inductor import config, ir
@@ -14,7 +15,10 @@ from torch._inductor.select_algorithm import autotune_select_algorithm
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+needs_cuda = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs a CUDA device"
+)
 on_each_device = pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_cuda])]
 )
@@ -43,7 +47,9 @@ def decompose_k(a, b, layout, part):
 
 
 def lowered_by(choose):
-    op = torch.library.custom_op(f"test::mm_{uuid.uuid4().hex}", matmul, mutates_args=())
+    op = torch.library.custom_op(
+        f"test::mm_{uuid.uuid4().hex}", matmul, mutates_args=()
+    )
     op.register_fake(matmul)
 
     @register_lowering(op._opoverload, type_promotion_kind=None)
@@ -82,9 +88,13 @@ def test_a_choice_freezes_the_padded_layout_and_is_benchmarked_on_it(device):
         assert a.get_stride()[0] > 14240
         assert list(choice.example_inputs[0].stride()) == a.get_stride()
 
-        padded = torch.empty_strided((4, 14240), choice.example_inputs[0].stride(), **like).zero_()
+        padded = torch.empty_strided(
+            (4, 14240), choice.example_inputs[0].stride(), **like
+        ).zero_()
         assert choice.benchmark(padded, right, out=torch.empty(4, 128, **like)) > 0
-        with pytest.raises(AssertionError, match=r"argument 0 \(buf0\).* strides \(14240, 1\)"):
+        with pytest.raises(
+            AssertionError, match=r"argument 0 \(buf0\).* strides \(14240, 1\)"
+        ):
             choice.benchmark(padded.contiguous(), right, out=None)
         with pytest.raises(AssertionError, match=r"argument 1 .* shape \(14240, 64\)"):
             choice.benchmark(padded, right[:, :64], out=None)
@@ -103,5 +113,7 @@ def test_a_data_dependent_size_is_refused_by_name():
     op = lowered_by(lambda a, b, layout: decompose_k(a, b, layout, 2).output_node())
     a = torch.randn(4, 8)
     torch._dynamo.decorators.mark_unbacked(a, 0)
-    with pytest.raises(InductorError, match=r"input 0 has the data-dependent sizes \['u0'\]"):
+    with pytest.raises(
+        InductorError, match=r"input 0 has the data-dependent sizes \['u0'\]"
+    ):
         torch.compile(lambda a, b: op(a, b), fullgraph=True)(a, torch.randn(8, 4))

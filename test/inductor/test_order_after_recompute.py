@@ -10,7 +10,9 @@ def test_recomputing_a_nodes_loops_keeps_it_in_order_with_writes():
         return before, x.flip(0) + 1
 
     def waits_for(nodes):
-        return [{(type(dep), dep.name) for dep in node.unmet_dependencies} for node in nodes]
+        return [
+            {(type(dep), dep.name) for dep in node.unmet_dependencies} for node in nodes
+        ]
 
     def recompute(nodes):
         seen.append(waits_for(nodes))

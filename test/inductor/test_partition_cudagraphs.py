@@ -1,14 +1,19 @@
 """With real CUDA graphs, an op that reads host state must run on every call."""
 
 import pytest
+
 import torch
-from torch import Tensor, nn
+from torch import nn, Tensor
 from torch._dynamo.utils import counters
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._inductor import config, cudagraph_trees
 from torch._inductor.scheduler import register_should_partition_rule
 from torch.compiler import nested_compile_region
-from torch.testing._internal.compile_controls import define_op, gpu, isolated, strict_regions  # noqa: F401
+from torch.testing._internal.compile_controls import (
+    define_op,
+    gpu,
+)
+
 
 host = {"step": 0}
 
@@ -43,14 +48,20 @@ def stack(call, wrap, layers=3):
 
 
 def check_steps(model, training=False, rows=(8,) * 5, **options):
-    compiled = torch.compile(model, **{"mode": "reduce-overhead", "fullgraph": True, **options})
+    compiled = torch.compile(
+        model, **{"mode": "reduce-overhead", "fullgraph": True, **options}
+    )
     for host["step"], n in enumerate(rows):
         x, results = torch.randn(n, 32, device="cuda", requires_grad=training), []
         for run in (compiled, model):
             torch.compiler.cudagraph_mark_step_begin()
             with torch.set_grad_enabled(training):
                 y = run(x)
-            grads = torch.autograd.grad(y.sum(), [x, *model.parameters()]) if training else ()
+            grads = (
+                torch.autograd.grad(y.sum(), [x, *model.parameters()])
+                if training
+                else ()
+            )
             results.append([t.detach().clone() for t in (y, *grads)])
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
@@ -60,7 +71,9 @@ def recordings():
     pending, found = list(manager.get_roots()) if manager else [], []
     while pending:
         found.append(pending.pop())
-        pending.extend(child for children in found[-1].children.values() for child in children)
+        pending.extend(
+            child for children in found[-1].children.values() for child in children
+        )
     return found
 
 
@@ -146,7 +159,10 @@ def cudagraphs(on):
 @gpu
 def test_a_region_with_cudagraphs_off_stays_out_whole():
     check_steps(
-        stack(define_op(add_step), lambda fn: lambda *a, r=cudagraphs(False)(fn): r(*a) * 2)
+        stack(
+            define_op(add_step),
+            lambda fn: lambda *a, r=cudagraphs(False)(fn): r(*a) * 2,
+        )
     )
     assert len(recordings()) == 3
 
@@ -156,6 +172,8 @@ def test_a_region_with_cudagraphs_off_stays_out_whole():
 def test_a_region_with_cudagraphs_on_is_replayed_alone(training):
     op = define_op(add_step)
     op.register_autograd(lambda ctx, grad: grad)
-    model = stack(torch.tanh, lambda fn: lambda *a, r=cudagraphs(True)(fn): op(r(*a)), layers=2)
+    model = stack(
+        torch.tanh, lambda fn: lambda *a, r=cudagraphs(True)(fn): op(r(*a)), layers=2
+    )
     check_steps(model, training, mode=None)
     assert len(recordings()) >= 2 + training

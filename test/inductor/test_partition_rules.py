@@ -1,4 +1,5 @@
 import pytest
+
 import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
@@ -17,6 +18,7 @@ from torch.testing._internal.compile_controls import (
     run_script,
     strict_regions,  # noqa: F401
 )
+
 
 registry = scheduler._custom_should_partition_fns
 always = lambda *args, **kwargs: True
@@ -107,14 +109,21 @@ def test_false_never_forces_an_unsafe_op_in(partitions):
 
 def test_a_rule_gets_each_calls_arguments_once_in_the_schemas_form(partitions):
     def mix(
-        x: Tensor, scale: float, rest: list[Tensor], bias: Tensor | None = None, *, n: int = 3
+        x: Tensor,
+        scale: float,
+        rest: list[Tensor],
+        bias: Tensor | None = None,
+        *,
+        n: int = 3,
     ) -> Tensor:
         real.append(x.stride())
         return (x * scale + sum(rest) + n).contiguous()
 
     real, seen = [], []
     op = define_op(mix, fake=lambda x, *args, **kwargs: x.new_empty(x.shape))
-    register_should_partition_rule(op, lambda *args, **kwargs: bool(seen.append((args, kwargs))))
+    register_should_partition_rule(
+        op, lambda *args, **kwargs: bool(seen.append((args, kwargs)))
+    )
     run(
         lambda x: op(op(x.sin().t(), 2.0, [x, x]), scale=1.0, rest=[x], n=5),
         real,
@@ -162,14 +171,18 @@ def test_mutating_ops_and_ops_with_several_outputs(partitions):
 
     run(fn, captured, torch.randn(4))
     assert captured == [False, False]
-    assert all(isinstance(a, Tensor) for arguments in partitions.arguments for a in arguments)
+    assert all(
+        isinstance(a, Tensor) for arguments in partitions.arguments for a in arguments
+    )
 
 
 @pytest.mark.parametrize("op", [torch.ops.aten.mm.default, torch.ops.aten.erf.default])
 def test_rules_apply_to_ops_that_inductor_lowers_itself(partitions, op):
     register_should_partition_rule(op, lambda x, *rest: x.shape[0] == 4)
     with decisions.collect() as records:
-        assert_matches_eager(lambda x: ((x.sin() @ x).erf() @ x)[:2].cos() @ x, torch.randn(4, 4))
+        assert_matches_eager(
+            lambda x: ((x.sin() @ x).erf() @ x)[:2].cos() @ x, torch.randn(4, 4)
+        )
     outside = [p for p in records[0]["partitions"] if not p["captured"]]
     assert len(outside) == (2 if op is torch.ops.aten.mm.default else 1)
 
@@ -205,7 +218,9 @@ def test_a_rule_that_cannot_be_decided_splits_and_says_why(partitions):
 def test_a_broken_rule_is_named_with_its_op(partitions, rule, problem):
     op = define_op(double)
     register_should_partition_rule(op, rule)
-    with pytest.raises(InductorError, match=f"rule <lambda> for {op._opoverload} {problem}"):
+    with pytest.raises(
+        InductorError, match=f"rule <lambda> for {op._opoverload} {problem}"
+    ):
         torch.compile(lambda x: op(x.sin()))(torch.randn(4))
 
 
@@ -213,7 +228,9 @@ def test_without_cuda_graphs_no_rule_is_asked_and_the_code_is_the_same():
     op, codes = define_op(double), []
     for _ in range(2):
         torch.compiler.reset()
-        _, (code,) = run_and_get_code(torch.compile(lambda x: op(x.sin()).cos()), torch.randn(4))
+        _, (code,) = run_and_get_code(
+            torch.compile(lambda x: op(x.sin()).cos()), torch.randn(4)
+        )
         codes.append(code.partition("\n")[2])
         register_should_partition_rule(op, lambda x: 1 / 0)
     assert codes[0] == codes[1]
@@ -243,7 +260,9 @@ def test_another_process_is_served_by_its_own_rule(tmp_path):
     assert run_script(tmp_path, source, "2", "8") == "2 0; 1 1;"
 
 
-@torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+@torch._dynamo.config.patch(
+    capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
+)
 @pytest.mark.filterwarnings("ignore:The region .* was inlined")
 @pytest.mark.parametrize("wrap", [lambda f: f, region], ids=["flat", "region"])
 def test_a_size_from_a_split_op_enters_no_partition(partitions, wrap):
@@ -255,7 +274,9 @@ def test_a_size_from_a_split_op_enters_no_partition(partitions, wrap):
     register_should_partition_rule(op, always)
     pick = wrap(lambda x: op(x.sin()))
     assert_matches_eager(lambda x: pick(x * 2).exp().sum() + x.cos(), torch.randn(16))
-    shapes = {getattr(a, "shape", "a size") for args in partitions.arguments for a in args}
+    shapes = {
+        getattr(a, "shape", "a size") for args in partitions.arguments for a in args
+    }
     assert partitions.runs and shapes <= {(16,), ()}
 
 
@@ -264,7 +285,9 @@ def test_a_size_from_a_split_op_enters_no_partition(partitions, wrap):
 
 @pytest.mark.parametrize("by", ["rule", "name", "tag"])
 def test_regions_split_at_any_depth_in_both_directions(partitions, by):
-    op, captured = watched_op(partitions, tags=[torch.Tag.cudagraph_unsafe] * (by == "tag"))
+    op, captured = watched_op(
+        partitions, tags=[torch.Tag.cudagraph_unsafe] * (by == "tag")
+    )
     if by == "rule":
         register_should_partition_rule(op, always)
     inner = region(lambda x, w: op((x @ w).t()[1:]).sin())
@@ -289,7 +312,10 @@ def test_a_split_op_that_writes_to_the_regions_inputs(partitions):
         captured.append(partitions.running)
         out.copy_(cache.add_(x))
 
-    captured, op = [], define_op(attend, mutates=["cache", "out"], fake=lambda *args: None)
+    captured, op = (
+        [],
+        define_op(attend, mutates=["cache", "out"], fake=lambda *args: None),
+    )
     register_should_partition_rule(op, always)
 
     @region
@@ -311,7 +337,9 @@ def test_a_split_op_that_writes_to_the_regions_inputs(partitions):
 
 def test_a_region_can_stay_out_or_be_the_only_one_in(partitions):
     op, captured = watched_op(partitions)
-    out, inside = (region(lambda x: op(x.sin()), **{"triton.cudagraphs": v}) for v in (False, True))
+    out, inside = (
+        region(lambda x: op(x.sin()), **{"triton.cudagraphs": v}) for v in (False, True)
+    )
     with config.patch({"triton.cudagraphs": True}):
         run(lambda x: op(out(op(x))), captured, torch.randn(4))
     assert captured == [True, False, True]
@@ -330,7 +358,9 @@ def test_an_op_in_control_flow_in_a_region_is_never_captured(partitions, flow):
         x = x.sin() + 2
         if flow == "cond":
             return torch.cond(x.sum() > 0, lambda x: op(x), lambda x: x * 2, (x,)).cos()
-        return torch.while_loop(lambda x: x.sum() > 1, lambda x: (op(x),), (x,))[0].cos()
+        return torch.while_loop(lambda x: x.sum() > 1, lambda x: (op(x),), (x,))[
+            0
+        ].cos()
 
     run(lambda x: block(block(x)), captured, torch.randn(4))
     assert captured and not any(captured) and partitions.runs

@@ -1,6 +1,7 @@
 """What cannot be captured keeps only itself out of CUDA graphs, and never silently."""
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
@@ -17,7 +18,10 @@ from torch.testing._internal.compile_controls import (
     strict_regions,  # noqa: F401
 )
 
-either_replay = pytest.mark.parametrize("direct", [False, True], ids=["trees", "direct"])
+
+either_replay = pytest.mark.parametrize(
+    "direct", [False, True], ids=["trees", "direct"]
+)
 
 
 class Gain(OpaqueBase):
@@ -30,8 +34,14 @@ register_opaque_type(Gain, typ="reference")
 def replays(fn, arguments_at, direct, monkeypatch):
     """Check five steps against eager, and return how many graphs the last one replayed."""
     settings = {"triton.cudagraphs": True, "triton.cudagraph_direct_replay": direct}
-    run, replay, seen = torch.compile(fn, options=settings), torch.cuda.CUDAGraph.replay, []
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: seen.append(replay(self)))
+    run, replay, seen = (
+        torch.compile(fn, options=settings),
+        torch.cuda.CUDAGraph.replay,
+        [],
+    )
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda self: seen.append(replay(self))
+    )
     for step in range(5):
         seen.clear()
         torch.compiler.cudagraph_mark_step_begin()
@@ -64,7 +74,10 @@ def test_a_graph_with_nothing_to_capture(wants_error):
     def double(x: Tensor) -> Tensor:
         return x * 2
 
-    op, x = define_op(double, tags=[torch.Tag.cudagraph_unsafe]), torch.randn(8, device="cuda")
+    op, x = (
+        define_op(double, tags=[torch.Tag.cudagraph_unsafe]),
+        torch.randn(8, device="cuda"),
+    )
     settings = {"triton.cudagraphs": True, "triton.cudagraph_or_error": wants_error}
     run = torch.compile(lambda x: op(x), options=settings)
     if wants_error:
@@ -80,7 +93,10 @@ def test_a_graph_with_nothing_to_capture(wants_error):
 def test_a_region_may_read_a_cpu_scalar(direct, monkeypatch):
     layer = nested_compile_region(lambda x, w, scale: x + (x @ w).sin() * scale)
     fn = lambda x, w, scale: layer(layer(x, w, scale), w, scale)
-    arguments = lambda step: (*torch.randn(2, 8, 8, device="cuda"), torch.tensor(step + 0.5))
+    arguments = lambda step: (
+        *torch.randn(2, 8, 8, device="cuda"),
+        torch.tensor(step + 0.5),
+    )
     assert replays(fn, arguments, direct, monkeypatch)
     assert not counters["inductor"]["cudagraph_skips"]
 
@@ -97,6 +113,7 @@ def test_an_opaque_argument_keeps_only_its_op_out(direct, monkeypatch):
         gain.value = step + 0.5
         return torch.randn(8, device="cuda"), gain
 
-    assert replays(lambda x, gain: op(x.sin(), gain).cos(), arguments, direct, monkeypatch) == 2
-
-
+    assert (
+        replays(lambda x, gain: op(x.sin(), gain).cos(), arguments, direct, monkeypatch)
+        == 2
+    )

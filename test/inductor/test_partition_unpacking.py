@@ -3,10 +3,10 @@
 from unittest import mock
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._inductor import config, ir, scheduler, utils
-from torch._inductor.codegen import wrapper
 
 
 @torch.library.custom_op("test::two_results", mutates_args=())

@@ -1,6 +1,7 @@
 """The graph that patterns are matched in has no reshapes or casts."""
 
 import pytest
+
 import torch
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.op_tuning.patterns.skeleton import Skeleton
@@ -14,12 +15,18 @@ def ops_left(fn, x):
 
 
 @pytest.mark.parametrize(
-    "between", [lambda x: x.view(-1), lambda x: x.double(), lambda x: x[None].transpose(0, 1)]
+    "between",
+    [lambda x: x.view(-1), lambda x: x.double(), lambda x: x[None].transpose(0, 1)],
 )
 def test_what_keeps_the_order_of_elements_is_dropped(between):
-    assert ops_left(lambda x: between(x.sin()).cos(), torch.ones(2, 3)) == ["sin", "cos"]
+    assert ops_left(lambda x: between(x.sin()).cos(), torch.ones(2, 3)) == [
+        "sin",
+        "cos",
+    ]
 
 
-@pytest.mark.parametrize("between", [lambda x: x.t(), lambda x: x[1:], lambda x: x.long()])
+@pytest.mark.parametrize(
+    "between", [lambda x: x.t(), lambda x: x[1:], lambda x: x.long()]
+)
 def test_what_moves_drops_or_rounds_elements_stays(between):
     assert len(ops_left(lambda x: between(x.sin()).abs(), torch.ones(2, 3))) == 3

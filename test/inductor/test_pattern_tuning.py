@@ -5,6 +5,7 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,9 +14,9 @@ from torch._inductor import config, decisions
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
-    Unsupported,
     register_custom_op_autotuning,
     register_pattern_autotuning,
+    Unsupported,
 )
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch._inductor.op_tuning.patterns import rewrite
@@ -29,6 +30,7 @@ from torch.testing._internal.compile_controls import (
     on_each_device,
     strict_regions,  # noqa: F401
 )
+
 
 THE_OP = "the op itself"
 ran = Counter()
@@ -44,7 +46,9 @@ def noted(x: Tensor, label: str, slow: bool = False) -> Tensor:
 
 
 noted.register_fake(lambda x, label, slow=False: torch.empty_like(x))
-noted.register_autograd(lambda ctx, grad: (grad, None, None)[: len(ctx.needs_input_grad)])
+noted.register_autograd(
+    lambda ctx, grad: (grad, None, None)[: len(ctx.needs_input_grad)]
+)
 
 
 def gated(x, gate, up):
@@ -61,7 +65,9 @@ def randn(*shapes, **options):
 
 
 def tuned(*candidates, pattern=gated, examples=None, **options):
-    configs = [c if isinstance(c, CustomOpConfig) else CustomOpConfig(c) for c in candidates]
+    configs = [
+        c if isinstance(c, CustomOpConfig) else CustomOpConfig(c) for c in candidates
+    ]
     examples = examples or randn((5, 8), (6, 8), (6, 8))
     return register_pattern_autotuning(pattern, examples, configs, **options)
 
@@ -104,12 +110,19 @@ def test_a_pattern_matches_in_another_dtype_and_with_swapped_operands():
     swapped = lambda x, gate, up: F.linear(x, up) * F.softplus(F.linear(x, gate))
     with winning(one_matmul):
         assert (
-            uses(swapped, *randn((3, 16), (24, 16), (24, 16), dtype=torch.bfloat16), tol=0.1) == 1
+            uses(
+                swapped,
+                *randn((3, 16), (24, 16), (24, 16), dtype=torch.bfloat16),
+                tol=0.1,
+            )
+            == 1
         )
 
 
 def test_one_graph_serves_all_dynamic_sizes():
-    weights = [torch.nn.Parameter(weight, False) for weight in randn((24, 16), (24, 16))]
+    weights = [
+        torch.nn.Parameter(weight, False) for weight in randn((24, 16), (24, 16))
+    ]
     compiled = torch.compile(gated, dynamic=True)
     ran.clear()
     with winning(one_matmul):
@@ -129,7 +142,9 @@ def test_training_gets_eagers_gradients():
     def norm(x):
         return x * x.square().mean(-1, keepdim=True).rsqrt()
 
-    with winning(lambda x: noted(norm(x), "candidate"), pattern=norm, examples=randn((2, 4))):
+    with winning(
+        lambda x: noted(norm(x), "candidate"), pattern=norm, examples=randn((2, 4))
+    ):
         x, weight = torch.randn(3, 8), torch.randn(5, 8, requires_grad=True)
         assert uses(lambda x, weight: F.linear(norm(x), weight), x, weight) == 1
         # Backward needs what the pattern computes on its way.
@@ -156,8 +171,13 @@ def test_code_that_only_looks_alike_is_left(fn):
 @pytest.mark.parametrize("wins", [True, False])
 def test_padding_does_not_hide_a_match_and_is_kept_if_the_matched_code_wins(wins):
     args = randn((3, 16), (24, 16), (24, 16))
-    settings = {"force_shape_pad": True, "test_configs.force_custom_op_decomposition": wins}
-    with mock.patch.object(pad_mm, "can_pad", lambda a, *_: config.shape_padding and len(a) % 4):
+    settings = {
+        "force_shape_pad": True,
+        "test_configs.force_custom_op_decomposition": wins,
+    }
+    with mock.patch.object(
+        pad_mm, "can_pad", lambda a, *_: config.shape_padding and len(a) % 4
+    ):
         with tuned(one_matmul), config.patch(settings):
             assert uses(gated, *args) == wins
             _, codes = run_and_get_code(torch.compile(gated), *args)
@@ -287,7 +307,9 @@ def test_a_winners_settings_apply_while_it_is_lowered():
             torch.compile(lambda x: pattern(x).cos()), x := torch.randn(8)
         )
     torch.testing.assert_close(got, pattern(x).cos())
-    assert "= torch.ops.aten.mul" in codes[-1] and "= torch.ops.aten.cos" not in codes[-1]
+    assert (
+        "= torch.ops.aten.mul" in codes[-1] and "= torch.ops.aten.cos" not in codes[-1]
+    )
 
 
 @pytest.mark.parametrize("kind", ["pattern", "op"])
@@ -318,14 +340,19 @@ def test_a_parameter_named_supports_is_still_passed():
 
     pattern = lambda x: x.sin().cos()
     with winning(
-        CustomOpConfig(candidate, supports=torch.sin), pattern=pattern, examples=randn((3,))
+        CustomOpConfig(candidate, supports=torch.sin),
+        pattern=pattern,
+        examples=randn((3,)),
     ):
         assert uses(pattern, torch.randn(8)) == 1
 
 
 def test_registrations_are_in_the_cache_keys_and_end_with_their_handle():
     args, counts = randn((3, 16), (24, 16), (24, 16)), []
-    with graph_caches(), config.patch({"test_configs.force_custom_op_decomposition": True}):
+    with (
+        graph_caches(),
+        config.patch({"test_configs.force_custom_op_decomposition": True}),
+    ):
         for candidate in None, one_matmul, gated, one_matmul, None:
             handle = candidate and tuned(candidate)
             torch.compiler.reset()
@@ -341,7 +368,10 @@ def test_a_pattern_that_matched_nothing_says_so():
     with tuned(one_matmul), mock.patch.object(rewrite.log, "info") as info:
         assert uses(torch.sin, torch.randn(3)) == 0
     message, *args = info.call_args.args
-    assert message % tuple(args) == "The pattern gated_autotuned matched nothing in this graph"
+    assert (
+        message % tuple(args)
+        == "The pattern gated_autotuned matched nothing in this graph"
+    )
 
 
 def test_a_name_stays_text():
@@ -360,9 +390,17 @@ OUTSIDE = torch.ones(3)
         (3, (OUTSIDE,), "pattern must be a function"),
         (torch.sin, OUTSIDE, r"a tuple of arguments .* such as \(x,\)"),
         (gated, (OUTSIDE,), "do not fit the pattern's parameters"),
-        (gated, randn((2, 3), (4, 5), (4, 5)), "cannot be traced on its example_inputs"),
+        (
+            gated,
+            randn((2, 3), (4, 5), (4, 5)),
+            "cannot be traced on its example_inputs",
+        ),
         (lambda x, ys: x + ys[0], (OUTSIDE, [OUTSIDE]), "The example for ys is a list"),
-        (lambda x: x + OUTSIDE, (torch.ones(3),), "none of its arguments. Pass it as one"),
+        (
+            lambda x: x + OUTSIDE,
+            (torch.ones(3),),
+            "none of its arguments. Pass it as one",
+        ),
         (lambda x, y: x.sin(), randn((3,), (3,)), "does not read y"),
         (lambda x: x.t(), randn((3, 3)), "returns an argument, or a view of one"),
     ],

@@ -1,4 +1,5 @@
 import pytest
+
 import torch
 from torch import Tensor
 from torch._inductor import config
@@ -10,8 +11,12 @@ def add_to_both(a: Tensor, b: Tensor, x: Tensor) -> None:
     b.add_(x)
 
 
-@pytest.mark.parametrize("read", [lambda x: x * 2, lambda x: x[2].sin()], ids=["whole", "view"])
-@config.patch(reorder_for_locality=False)  # as in training; it happens to hide the fault
+@pytest.mark.parametrize(
+    "read", [lambda x: x * 2, lambda x: x[2].sin()], ids=["whole", "view"]
+)
+@config.patch(
+    reorder_for_locality=False
+)  # as in training; it happens to hide the fault
 def test_a_fusable_read_sees_the_values_from_before_an_op_writes(read):
     def fn(x):
         a, b = x @ x, x.t() @ x

@@ -12,8 +12,8 @@ def test_an_outputs_offset_is_applied_once():
     assert_matches_eager(lambda x: tail(x).sin() + tail(x * 2).cos(), torch.randn(8, 8))
 
 
-
-
 def test_a_region_that_takes_no_tensor():
     ramp = region(lambda n: torch.arange(n) * 2.0)
-    assert_matches_eager(lambda x: x * ramp(len(x)).add_(1) + ramp(len(x)), torch.randn(4))
+    assert_matches_eager(
+        lambda x: x * ramp(len(x)).add_(1) + ramp(len(x)), torch.randn(4)
+    )

@@ -1,4 +1,5 @@
 import pytest
+
 import torch
 from torch._inductor import config
 from torch.compiler import nested_compile_region as region

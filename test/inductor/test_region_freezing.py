@@ -1,8 +1,9 @@
 """Under freezing, what a region computes from weights alone is computed once."""
 
 import pytest
+
 import torch
-from torch import Tensor, nn
+from torch import nn, Tensor
 from torch._inductor import config, decisions
 from torch.compiler import nested_compile_region as region
 from torch.testing._internal.compile_controls import (
@@ -24,7 +25,9 @@ def test_work_on_weights_is_folded_for_each_layer(nested):
         return weight.contiguous().flip(0)
 
     prepare_op = define_op(prepare, fake=lambda weight: weight.new_empty(weight.shape))
-    inner = region(lambda layer, x: x @ prepare_op(layer.weight.t() * 2) @ prepare_op(x[:4]))
+    inner = region(
+        lambda layer, x: x @ prepare_op(layer.weight.t() * 2) @ prepare_op(x[:4])
+    )
     block = region(lambda layer, x: inner(layer, inner(layer, x))) if nested else inner
 
     class Model(nn.Module):

@@ -4,6 +4,7 @@ import copy
 from unittest import mock
 
 import pytest
+
 import torch
 import torch._inductor.compile_fx
 from torch import nn
@@ -24,7 +25,9 @@ def graphs_of(fn, *args):
 
     def note(gm, *rest, prepare=torch._inductor.compile_fx.prepare_regions):
         prepare(gm, *rest)
-        found.extend([str(n.target) for n in module.graph.nodes] for module in gm.modules())
+        found.extend(
+            [str(n.target) for n in module.graph.nodes] for module in gm.modules()
+        )
 
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(torch._inductor.compile_fx, "prepare_regions", note)
@@ -107,7 +110,10 @@ def test_the_counters_of_all_calls_advance_in_one_kernel():
 
 @pytest.mark.parametrize(
     "fn",
-    [lambda x, a, b: counts(counts(x, a), a) + b, lambda x, a, b: counts(counts(x, a) * a, b)],
+    [
+        lambda x, a, b: counts(counts(x, a), a) + b,
+        lambda x, a, b: counts(counts(x, a) * a, b),
+    ],
     ids=["passed twice", "read afterwards"],
 )
 def test_a_counter_that_is_seen_again_advances_in_its_place(fn):
@@ -124,12 +130,17 @@ class Window(nn.Module):
         positions = torch.arange(self.seen, self.seen + 1, device=x.device)
         shown = torch.arange(8, device=x.device) <= self.seen
         self.seen += 1
-        return torch.where(shown, x.sin(), positions * 0.5) + torch.full_like(x, self.seen)
+        return torch.where(shown, x.sin(), positions * 0.5) + torch.full_like(
+            x, self.seen
+        )
 
 
 def run_steps(device, starts=(2, 2)):
     model, x = nn.Sequential(*map(Window, starts)), torch.randn(8, device=device)
-    eager, compiled = copy.deepcopy(model), torch.compile(model, mode="regional-autotune")
+    eager, compiled = (
+        copy.deepcopy(model),
+        torch.compile(model, mode="regional-autotune"),
+    )
     with torch.no_grad():
         for _ in range(6):
             torch.compiler.cudagraph_mark_step_begin()
@@ -142,13 +153,19 @@ def test_no_partition_takes_a_counter(starts):
     with partitioned_on_cpu() as partitions:
         run_steps("cpu", starts)
     assert len(partitions.arguments) == 6
-    assert all(torch.is_tensor(value) for arguments in partitions.arguments for value in arguments)
+    assert all(
+        torch.is_tensor(value)
+        for arguments in partitions.arguments
+        for value in arguments
+    )
 
 
 @gpu
 def test_a_counter_causes_no_new_recording():
     from torch._inductor.cudagraph_partition.recording import Recording
 
-    with mock.patch.object(Recording, "record", autospec=True, side_effect=Recording.record) as spy:
+    with mock.patch.object(
+        Recording, "record", autospec=True, side_effect=Recording.record
+    ) as spy:
         run_steps("cuda")
     assert spy.call_count == 1 and not counters["inductor"]["cudagraph_skips"]

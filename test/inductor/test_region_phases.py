@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+
 import torch
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._higher_order_ops.regions.phases import phase_of
@@ -15,6 +16,7 @@ from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     strict_regions,  # noqa: F401
 )
+
 
 training = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
 
@@ -35,7 +37,9 @@ def test_tracing_marks_where_to_round_in_the_region_alone(grad):
     inner = region(body, {"emulate_precision_casts": True})
 
     def count(graph):
-        marks.append(sum("low_precision_pointwise_barrier" in node.meta for node in graph.nodes))
+        marks.append(
+            sum("low_precision_pointwise_barrier" in node.meta for node in graph.nodes)
+        )
 
     x, y = (torch.randn(256).bfloat16().requires_grad_(grad) for _ in range(2))
     with config.patch(post_grad_custom_pre_pass=count):
@@ -71,12 +75,21 @@ def test_only_the_regions_kernels_are_built_with_its_flags(tmp_path):
     with mock.patch.object(
         cpp_builder, "run_compile_cmd", wraps=cpp_builder.run_compile_cmd
     ) as run:
-        assert_matches_eager(lambda x, y: (inner(x), body(y)), torch.ones(8), torch.ones(8))
-    commands = [call.args[0] for call in run.call_args_list if ".main.cpp" in call.args[0]]
-    assert sorted("-ffp-contract=fast" in command for command in commands) == [False, True]
+        assert_matches_eager(
+            lambda x, y: (inner(x), body(y)), torch.ones(8), torch.ones(8)
+        )
+    commands = [
+        call.args[0] for call in run.call_args_list if ".main.cpp" in call.args[0]
+    ]
+    assert sorted("-ffp-contract=fast" in command for command in commands) == [
+        False,
+        True,
+    ]
 
 
 def test_a_setting_that_is_read_elsewhere_warns_by_name():
-    inner = region(lambda x: x @ x, {"bw_outputs_user_visible": not config.bw_outputs_user_visible})
+    inner = region(
+        lambda x: x @ x, {"bw_outputs_user_visible": not config.bw_outputs_user_visible}
+    )
     with pytest.warns(UserWarning, match="sets 'bw_outputs_user_visible'.* no effect"):
         assert_matches_eager(lambda x: inner(x), torch.randn(4, 4))

@@ -2,11 +2,15 @@ import re
 import threading
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._functorch.partitioners import default_partition
-from torch._higher_order_ops.invoke_subgraph import NestedCompileBackend, NestedCompileRegionOptions
+from torch._higher_order_ops.invoke_subgraph import (
+    NestedCompileBackend,
+    NestedCompileRegionOptions,
+)
 from torch._inductor import config, decisions
 from torch._inductor.utils import run_and_get_code, run_fw_bw_and_get_code
 from torch.compiler import nested_compile_region
@@ -21,7 +25,9 @@ from torch.testing._internal.compile_controls import (
 
 
 def region(fn, settings, partitioner=None):
-    options = NestedCompileRegionOptions(NestedCompileBackend.INDUCTOR, settings, partitioner)
+    options = NestedCompileRegionOptions(
+        NestedCompileBackend.INDUCTOR, settings, partitioner
+    )
     return nested_compile_region(fn, backend_options=options)
 
 
@@ -39,7 +45,9 @@ def functions(code):
 def test_a_lowering_setting_applies_to_forward_and_backward_and_nothing_else(device):
     block = region(lambda x: x.sin(), {"fallback_by_default": True})
     fn = lambda x: block(block(x.sin())).sin()
-    _, (forward, backward) = run_fw_bw_and_get_code(lambda: torch.compile(fn)(leaf(device)))
+    _, (forward, backward) = run_fw_bw_and_get_code(
+        lambda: torch.compile(fn)(leaf(device))
+    )
     for code, op in ((forward, "torch.ops.aten.sin"), (backward, "torch.ops.aten.cos")):
         (body,), caller = functions(code)
         assert f"= {op}" in body and f"= {op}" not in caller
@@ -47,7 +55,9 @@ def test_a_lowering_setting_applies_to_forward_and_backward_and_nothing_else(dev
 
 
 def test_a_backward_setting_applies_to_backward_alone():
-    options = NestedCompileRegionOptions(backward_inductor_configs={"fallback_by_default": True})
+    options = NestedCompileRegionOptions(
+        backward_inductor_configs={"fallback_by_default": True}
+    )
     block = nested_compile_region(lambda x: x.sin(), backend_options=options)
     fn = lambda x: block(block(x.sin())).sin()
     _, (forward, backward) = run_fw_bw_and_get_code(lambda: torch.compile(fn)(leaf()))
@@ -60,10 +70,16 @@ def test_a_backward_setting_applies_to_backward_alone():
 def test_a_code_generation_setting_is_inherited_and_overridden():
     inherits = nested_compile_region(lambda x: x.cos())
     overrides = region(lambda x: x.tanh(), {"nan_asserts": False})
-    outer = region(lambda x: overrides(inherits(inherits(x.sin()))), {"nan_asserts": True})
+    outer = region(
+        lambda x: overrides(inherits(inherits(x.sin()))), {"nan_asserts": True}
+    )
     _, (code,) = run_and_get_code(torch.compile(lambda x: outer(x * 2)), torch.randn(8))
     bodies, caller = functions(code)
-    assert ["isnan" in body for body in bodies] == [True, False, True]  # the inner two come first
+    assert ["isnan" in body for body in bodies] == [
+        True,
+        False,
+        True,
+    ]  # the inner two come first
     assert "isnan" not in caller
 
 
@@ -80,12 +96,15 @@ def test_a_scheduling_setting_applies_to_its_region_alone():
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(
-    "phase", ["pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_post_pass"]
+    "phase",
+    ["pre_grad_custom_pass", "joint_custom_pre_pass", "post_grad_custom_post_pass"],
 )
 def test_graph_passes_see_the_region_and_nothing_else(phase, training):
     seen = []
     block = region(lambda x: x.tanh(), {phase: lambda graph: seen.append(str(graph))})
-    assert_matches_eager(lambda x: block(block(x.erf() + 1)), leaf().requires_grad_(training))
+    assert_matches_eager(
+        lambda x: block(block(x.erf() + 1)), leaf().requires_grad_(training)
+    )
     assert "tanh" in seen[0] and not any("erf" in graph for graph in seen)
     if training and phase != "pre_grad_custom_pass":
         assert any("tangents" in graph for graph in seen)
@@ -97,7 +116,9 @@ def tanh_by_exp(x):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_decompositions_apply_inside_a_region_on_top_of_the_callers(training):
-    options = NestedCompileRegionOptions(decompositions={torch.ops.aten.tanh.default: tanh_by_exp})
+    options = NestedCompileRegionOptions(
+        decompositions={torch.ops.aten.tanh.default: tanh_by_exp}
+    )
     inherits = nested_compile_region(lambda x: x.tanh() * 3)
     block = nested_compile_region(
         lambda x: F.hardswish(inherits(inherits(x)).tanh()), backend_options=options
@@ -105,7 +126,9 @@ def test_decompositions_apply_inside_a_region_on_top_of_the_callers(training):
     fn = lambda x: block(block(x.tanh()))
     x = leaf().requires_grad_(training)
     _, (code, *_) = run_and_get_code(torch.compile(fn), x)
-    kernels = [kernel.partition("''')")[0] for kernel in code.split("cpp_pybinding(")[1:]]
+    kernels = [
+        kernel.partition("''')")[0] for kernel in code.split("cpp_pybinding(")[1:]
+    ]
     assert sum("tanh(" in kernel for kernel in kernels) == 1
     assert sum("exp(" in kernel for kernel in kernels) == 2
     assert "= torch.ops.aten." not in code  # hardswish is still decomposed
@@ -114,7 +137,9 @@ def test_decompositions_apply_inside_a_region_on_top_of_the_callers(training):
 
 def test_a_region_inherits_only_where_it_is_called_from_inside():
     inner = nested_compile_region(lambda x: x.tanh())
-    options = NestedCompileRegionOptions(decompositions={torch.ops.aten.tanh.default: torch.neg})
+    options = NestedCompileRegionOptions(
+        decompositions={torch.ops.aten.tanh.default: torch.neg}
+    )
     outer = nested_compile_region(lambda x: inner(inner(x)), backend_options=options)
     x = torch.randn(4)
     results = torch.compile(lambda x: (inner(x), outer(x), inner(x + 1)))(x)
@@ -154,17 +179,23 @@ def test_the_record_says_why_there_are_several_bodies_and_what_they_save():
 
 def test_the_report_counts_what_each_inner_call_saves():
     inner = nested_compile_region(lambda x, w: (x @ w).sin())
-    outer = nested_compile_region(lambda x, w: inner(x, w) + inner(x.t(), w).t() + inner(w, x))
+    outer = nested_compile_region(
+        lambda x, w: inner(x, w) + inner(x.t(), w).t() + inner(w, x)
+    )
     with decisions.collect() as records:
         assert_matches_eager(lambda x, w: outer(outer(x, w), w), leaf(), leaf() / 8)
     # Two calls, each with three products of 8 x 8 floats.
-    assert max(record.get("saved_bytes") or 0 for record in records) == 2 * 3 * 8 * 8 * 4
+    assert (
+        max(record.get("saved_bytes") or 0 for record in records) == 2 * 3 * 8 * 8 * 4
+    )
 
 
 @gpu
 def test_kernel_tuning_settings_reach_only_the_regions_kernels():
     block = region(lambda x: x.sin(), {"coordinate_descent_tuning": True})
-    _, (code,) = run_and_get_code(torch.compile(lambda x: block(x.cos())), leaf("cuda").detach())
+    _, (code,) = run_and_get_code(
+        torch.compile(lambda x: block(x.cos())), leaf("cuda").detach()
+    )
     kernels = code.split("async_compile.triton(")[1:]
     tuned = {
         re.search(r"\.(sin|cos)\(tmp", k)[1]: "'coordinate_descent_tuning': True" in k
@@ -173,10 +204,14 @@ def test_kernel_tuning_settings_reach_only_the_regions_kernels():
     assert tuned == {"sin": True, "cos": False}
 
 
-@pytest.mark.parametrize("key", ["cpp_wrapper", "freezing", "triton.cudagraph_skip_dynamic_graphs"])
+@pytest.mark.parametrize(
+    "key", ["cpp_wrapper", "freezing", "triton.cudagraph_skip_dynamic_graphs"]
+)
 def test_a_global_setting_is_refused_by_name(key):
     block = region(lambda x: x.sin(), {key: True})
-    with pytest.raises(Exception, match=f"sets '{key}', which can only apply to a whole graph"):
+    with pytest.raises(
+        Exception, match=f"sets '{key}', which can only apply to a whole graph"
+    ):
         torch.compile(lambda x: block(x))(torch.randn(4))
 
 

@@ -1,20 +1,22 @@
 """The built-in patterns for training: the chunked loss, and an embedding's gradient."""
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch._functorch import config as functorch_config
 from torch._inductor import decisions
 from torch.testing._internal.compile_controls import (  # noqa: F401
-    IS_INTERPRETED,
     assert_matches_eager,
     graph_caches,
+    IS_INTERPRETED,
     isolated,
     on_each_device,
     peak_bytes,
     run_under_interpreter,
     wherever_kernels_run,
 )
+
 
 MODE = "regional-autotune-no-cudagraphs"
 CLASSES = 203
@@ -33,7 +35,11 @@ def limited():
 
 
 def winners(records, name="chunked_loss"):
-    own = [r for r in records if r["kind"] == "tuning" and r["name"] == f"{name} with backward"]
+    own = [
+        r
+        for r in records
+        if r["kind"] == "tuning" and r["name"] == f"{name} with backward"
+    ]
     return [record["winner"].partition(",")[0] for record in own if record["calls"]]
 
 
@@ -52,7 +58,12 @@ def plain(x, weight, targets, **options):
 
 def shifted(x, weight, targets):
     logits = F.linear(x, weight, weight[:, 0].exp())[..., :-1, :].contiguous()
-    return F.cross_entropy(logits.flatten(0, 1), targets[:, 1:].reshape(-1), reduction="sum") / 50
+    return (
+        F.cross_entropy(
+            logits.flatten(0, 1), targets[:, 1:].reshape(-1), reduction="sum"
+        )
+        / 50
+    )
 
 
 def capped(x, weight, targets):
@@ -61,7 +72,9 @@ def capped(x, weight, targets):
 
 
 def tied(x, weight, targets):
-    return plain(x + F.embedding(targets.abs() % 7, weight, padding_idx=3), weight, targets)
+    return plain(
+        x + F.embedding(targets.abs() % 7, weight, padding_idx=3), weight, targets
+    )
 
 
 @on_each_device
@@ -74,7 +87,9 @@ def test_the_chunked_loss_matches_eager(fn, device, records, limited):
 
 @on_each_device
 def test_without_a_limit_it_is_checked_and_timed(device, records):
-    assert_matches_eager(plain, *batch(device, 400, torch.bfloat16), mode=MODE, tol=2e-2)
+    assert_matches_eager(
+        plain, *batch(device, 400, torch.bfloat16), mode=MODE, tol=2e-2
+    )
     (record,) = (r for r in records if r.get("name") == "chunked_loss with backward")
     assert [row["verdict"] for row in record["candidates"]] == ["passed"] * 4
     assert any(row["microseconds"] for row in record["candidates"])
@@ -86,7 +101,9 @@ def test_another_ignored_index_a_frozen_head_and_no_target_at_all(records, limit
 
     x, weight, targets = batch(ignored=7)
     compiled = torch.compile(loss, mode=MODE)
-    assert_matches_eager(loss, x, weight.requires_grad_(False), targets, compiled=compiled)
+    assert_matches_eager(
+        loss, x, weight.requires_grad_(False), targets, compiled=compiled
+    )
     assert winners(records) == ["chunked_loss"]
     nothing = compiled(x, weight, torch.full_like(targets, 7))
     nothing.backward()
@@ -152,7 +169,9 @@ def test_a_limit_below_the_size_of_the_logits_is_met(device):
     x = torch.randn(tokens, 16, device=device, requires_grad=True)
     weight = torch.randn(classes, 16, device=device, requires_grad=True)
     targets = torch.randint(classes, (tokens,), device=device)
-    compiled = torch.compile(lambda: F.cross_entropy(F.linear(x, weight), targets), mode=MODE)
+    compiled = torch.compile(
+        lambda: F.cross_entropy(F.linear(x, weight), targets), mode=MODE
+    )
 
     def step():
         compiled().backward()
@@ -190,7 +209,12 @@ def test_the_kernel_under_the_interpreter():
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_an_unmodified_model(family, device, records, limited):
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "head_dim": 16,
+    }
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.AutoConfig.for_model(
         family, vocab_size=CLASSES, tie_word_embeddings=True, **sizes, **heads
@@ -206,7 +230,10 @@ def test_an_unmodified_model(family, device, records, limited):
         for run in (torch.compile(loss, mode=MODE, fullgraph=True), loss)
     ]
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
-    assert winners(records) + winners(records, "embedding") == ["chunked_loss", "compact_gradient"]
+    assert winners(records) + winners(records, "embedding") == [
+        "chunked_loss",
+        "compact_gradient",
+    ]
 
 
 def test_under_a_budget_of_the_whole_graph(records, limited):

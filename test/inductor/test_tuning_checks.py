@@ -1,11 +1,15 @@
 """The check finds candidates that are wrong on some data or sizes only, and keeps right ones."""
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor import decisions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch.testing._internal.compile_controls import (
     define_op,
@@ -13,7 +17,10 @@ from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch._inductor.op_tuning.errors.TuningWarning")
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::torch._inductor.op_tuning.errors.TuningWarning"
+)
 
 
 def verdicts(op, candidates, *args, dynamic=False, **options):
@@ -21,7 +28,9 @@ def verdicts(op, candidates, *args, dynamic=False, **options):
     register_custom_op_autotuning(op, list(map(CustomOpConfig, candidates)), **options)
     torch.compiler.reset()
     with decisions.collect() as records:
-        torch.compile(lambda *a: op(*a), dynamic=dynamic, options={"deterministic": True})(*args)
+        torch.compile(
+            lambda *a: op(*a), dynamic=dynamic, options={"deterministic": True}
+        )(*args)
     assert all(row["microseconds"] is None for row in records[0]["candidates"])
     return [row["verdict"] for row in records[0]["candidates"][:-1]]
 
@@ -73,7 +82,11 @@ def test_the_first_calls_values_are_used_and_left_alone():
     def scale(x: Tensor, out: Tensor) -> None:
         out.add_(x.masked_fill(x > 1000, 0))
 
-    op, x, out = define_op(scale, ["out"], lambda *a: None), torch.full([8], 1234.0), torch.ones(8)
+    op, x, out = (
+        define_op(scale, ["out"], lambda *a: None),
+        torch.full([8], 1234.0),
+        torch.ones(8),
+    )
     candidates = [lambda x, out: (out.add_(x), None)[1], scale]
     assert verdicts(op, candidates, x, out) == ["wrong", "passed"]
     assert x.tolist() == [1234] * 8 and out.tolist() == [1] * 8
@@ -94,7 +107,10 @@ def test_other_dynamic_sizes_are_tried_within_the_range_that_is_tuned():
         return x.narrow(0, 0, part).sum(0) + x.narrow(0, part, x.shape[0] - part).sum(0)
 
     op, x = op_of(lambda x: x.sum(0)), torch.randn(16, 5)
-    assert verdicts(op, [in_two_parts, first_rows], x, dynamic=True) == ["passed", "wrong"]
+    assert verdicts(op, [in_two_parts, first_rows], x, dynamic=True) == [
+        "passed",
+        "wrong",
+    ]
     by_size = {"dispatch_on": {"tensor_name": "x", "dim": 0}, "split_points": [64]}
     assert verdicts(op, [first_rows], x, dynamic=True, **by_size) == ["passed"]
 
@@ -115,7 +131,9 @@ def test_a_write_to_a_padded_slot_is_found():
     assert verdicts(op, [guarded, unguarded], *args) == ["passed", "wrong"]
 
 
-@pytest.mark.parametrize(("dtype", "top"), [(torch.int8, 127), (torch.float8_e4m3fn, 448)])
+@pytest.mark.parametrize(
+    ("dtype", "top"), [(torch.int8, 127), (torch.float8_e4m3fn, 448)]
+)
 def test_quantised_values_may_differ_by_one_rounding_and_no_more(dtype, top):
     def quantise(x, scale=top / 2, limit=top, nudge=1.0):
         scaled = (x.float() * scale * nudge).clamp(-limit, limit)
@@ -135,10 +153,14 @@ def test_quantised_values_may_differ_by_one_rounding_and_no_more(dtype, top):
 
 def test_a_comparison_of_nothing_but_zeros_is_no_pass():
     op = op_of(lambda x: x * (x > 1e6))
-    with pytest.warns(TuningWarning, match="only zeros, NaNs or old values.*input_gen_fns"):
+    with pytest.warns(
+        TuningWarning, match="only zeros, NaNs or old values.*input_gen_fns"
+    ):
         assert verdicts(op, [torch.zeros_like], torch.randn(8)) == ["not checked"]
     large = {"x": lambda x: x * 1e7}
-    assert verdicts(op, [lambda x: x * 0], torch.randn(8), input_gen_fns=large) == ["wrong"]
+    assert verdicts(op, [lambda x: x * 0], torch.randn(8), input_gen_fns=large) == [
+        "wrong"
+    ]
 
 
 @gpu
@@ -149,5 +171,8 @@ def test_an_exact_convolution_is_kept_beside_one_in_tf32():
     def unfolded(x, w):
         return (w.flatten(1) @ F.unfold(x, 3, padding=1)).unflatten(2, x.shape[2:])
 
-    x, w = torch.randn(8, 64, 32, 32, device="cuda"), torch.randn(64, 64, 3, 3, device="cuda")
+    x, w = (
+        torch.randn(8, 64, 32, 32, device="cuda"),
+        torch.randn(64, 64, 3, 3, device="cuda"),
+    )
     assert verdicts(define_op(conv), [unfolded], x, w) == ["passed"]

@@ -11,7 +11,9 @@ def lookup_call():
     table, index = torch.zeros(6, 11).t(), torch.zeros(200, dtype=torch.int64)
     op = torch.ops.aten.index_select.default
     call = Call(op, {"self": table, "dim": 0, "index": index}, op(table, 0, index))
-    return call, make_fx(lambda table, index: table[index], tracing_mode="fake")(table, index)
+    return call, make_fx(lambda table, index: table[index], tracing_mode="fake")(
+        table, index
+    )
 
 
 def test_an_index_covers_the_dimension_that_it_indexes_and_floats_keep_their_layout():

@@ -1,32 +1,11 @@
 """Results carry over to another process, and ranks choose alike."""
 
-import codecs
-import dataclasses
-import io
-import json
-import multiprocessing
-import os
-import random
-import signal
 import sys
-import time
-from collections import Counter
-from unittest import mock
+
 import pytest
-import torch
-from torch._C import DispatchKey
-from torch._dispatch.python import enable_python_dispatcher
+
 from torch._inductor.op_tuning import __main__ as command
-from torch._inductor.op_tuning import contest, results, timing
-from torch._inductor.op_tuning.contest import Contest, Outcome
-from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
-from torch._inductor.op_tuning.launch_configs import device_milliseconds
-from torch._inductor.op_tuning.ranks import Ranks
-from torch._inductor.op_tuning.results import Result, TuningKey
-from torch._inductor.op_tuning.store import Store, device_name, versions
-from torch._inductor.op_tuning.timing import race
 from torch.testing._internal.compile_controls import (
-    gpu,
     isolated,  # noqa: F401
     run_script,
 )
@@ -62,7 +41,10 @@ def test_tune_once_and_deploy_in_another_process(tmp_path, tuning, monkeypatch):
     tuning("export", tmp_path / "results.json")
     monkeypatch.setenv("TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR", str(tmp_path / "deployed"))
     tuning("import", tmp_path / "results.json")
-    deployed = {"TORCHINDUCTOR_CUSTOM_OP_TUNING_STORED_ONLY": "1", "PYTHONHASHSEED": "2"}
+    deployed = {
+        "TORCHINDUCTOR_CUSTOM_OP_TUNING_STORED_ONLY": "1",
+        "PYTHONHASHSEED": "2",
+    }
     deployed["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
     assert run_script(tmp_path, source, **deployed) == "stored"
 

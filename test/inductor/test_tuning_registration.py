@@ -1,49 +1,38 @@
 """The public functions of custom-op autotuning, and the mistakes that they refuse."""
 
-import contextlib
 import functools
-import time
-import warnings
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
+
 import pytest
+
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch._dynamo.utils import counters
-from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
-from torch._inductor import compat, config, decisions, metrics
-from torch._inductor.exc import InductorError
+from torch._inductor import config
 from torch._inductor.kernel import custom_op
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
-    autotune_custom_op,
     register_custom_op_autotuning,
 )
-from torch._inductor.lowering import register_lowering, user_lowerings
-from torch._inductor.op_tuning import launch_configs
-from torch._inductor.op_tuning.errors import TuningWarning
-from torch._inductor.scheduler import register_should_partition_rule
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.lowering import user_lowerings
 from torch.testing._internal.compile_controls import (
-    assert_matches_eager,
     define_op,
-    gpu,
-    graph_caches,
     isolated,  # noqa: F401
-    on_each_device,
-    partitioned_on_cpu,
     strict_regions,  # noqa: F401
 )
-from torch.testing._internal.tuned_ops import THE_OP, ran, stall, slow_op, tune, tuned, winners, verdicts, quietly, rms, rms_slowly, double, matmul, split_k, norm_inputs
+from torch.testing._internal.tuned_ops import (
+    double,
+    rms,
+    split_k,
+    tune,
+)
 
 
 def test_config_has_its_parts_and_a_readable_repr():
     config = CustomOpConfig(functools.partial(split_k, splits=2), fast=True)
     assert repr(config) == "CustomOpConfig(split_k, splits=2, fast=True)"
     assert repr(CustomOpConfig(splits=4)) == "CustomOpConfig(default, splits=4)"
-    assert (config.params, config.get_decomposition(rms)) == ({"fast": True}, config.decomposition)
+    assert (config.params, config.get_decomposition(rms)) == (
+        {"fast": True},
+        config.decomposition,
+    )
     assert CustomOpConfig().get_decomposition(rms) is rms
     for mistake in (lambda: CustomOpConfig("rms"), CustomOpConfig().get_decomposition):
         with pytest.raises(TypeError):
@@ -60,7 +49,11 @@ BY_ROWS = {"dispatch_on": {"tensor_name": "x", "dim": 0}}
     ("options", "error", "message"),
     [
         ({}, ValueError, "either 'configs' or 'config_generator'"),
-        ({**ONE, "config_generator": list}, ValueError, "both 'configs' and 'config_generator'"),
+        (
+            {**ONE, "config_generator": list},
+            ValueError,
+            "both 'configs' and 'config_generator'",
+        ),
         ({"configs": []}, ValueError, "At least one config"),
         ({"configs": CustomOpConfig(double)}, TypeError, "list or tuple"),
         ({"configs": [double]}, TypeError, r"CustomOpConfig\(function\)"),

@@ -1,42 +1,38 @@
 """A wrong candidate never wins, and tuning changes nothing of the user's."""
 
-import contextlib
-import functools
-import time
-import warnings
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
-from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
-from torch._inductor import compat, config, decisions, metrics
 from torch._inductor.exc import InductorError
-from torch._inductor.kernel import custom_op
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
-    autotune_custom_op,
-    register_custom_op_autotuning,
 )
-from torch._inductor.lowering import register_lowering, user_lowerings
-from torch._inductor.op_tuning import launch_configs
 from torch._inductor.op_tuning.errors import TuningWarning
-from torch._inductor.scheduler import register_should_partition_rule
-from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
-    gpu,
-    graph_caches,
     isolated,  # noqa: F401
     on_each_device,
-    partitioned_on_cpu,
     strict_regions,  # noqa: F401
 )
-from torch.testing._internal.tuned_ops import THE_OP, ran, stall, slow_op, tune, tuned, winners, verdicts, quietly, rms, rms_slowly, double, matmul, split_k, norm_inputs
+from torch.testing._internal.tuned_ops import (
+    double,
+    matmul,
+    norm_inputs,
+    quietly,
+    rms,
+    slow_op,
+    split_k,
+    stall,
+    THE_OP,
+    tune,
+    tuned,
+    verdicts,
+    winners,
+)
 
 
 def out_of_memory(x: Tensor) -> Tensor:
@@ -49,7 +45,10 @@ def failing(x: Tensor) -> Tensor:
 
 @on_each_device
 def test_each_kind_of_failure_is_named_and_the_rest_compete(device):
-    hungry, broken = define_op(out_of_memory, fake=double), define_op(failing, fake=double)
+    hungry, broken = (
+        define_op(out_of_memory, fake=double),
+        define_op(failing, fake=double),
+    )
     candidates = {
         "forgets": (lambda x, w: rms(x, 1), "wrong"),
         "biased": (lambda x, w: rms(x, w) * 1.001, "wrong"),
@@ -83,10 +82,16 @@ def test_split_k_in_bfloat16_passes_and_a_lost_part_does_not(device):
         return a[:, 32:] @ b[32:]
 
     op = tune(slow_op(matmul), CustomOpConfig(split_k, splits=64), loses_a_part)
-    a, b = (torch.randn(s, device=device, dtype=torch.bfloat16) for s in ((16, 4096), (4096, 16)))
+    a, b = (
+        torch.randn(s, device=device, dtype=torch.bfloat16)
+        for s in ((16, 4096), (4096, 16))
+    )
     with quietly():
         (record,) = tuned(op, a / 64, b, tol=5e-2)
-    assert (record["winner"], verdicts(record)["loses_a_part"]) == ("split_k, splits=64", "wrong")
+    assert (record["winner"], verdicts(record)["loses_a_part"]) == (
+        "split_k, splits=64",
+        "wrong",
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,9 @@ def test_split_k_in_bfloat16_passes_and_a_lost_part_does_not(device):
 def test_users_can_set_tolerances_give_a_checker_or_turn_the_check_off(options, passes):
     op = tune(slow_op(double), lambda x: x * 2.02, **options)
     with quietly():
-        assert winners(op, torch.randn(8), tol=0.1) == ["<lambda>" if passes else THE_OP]
+        assert winners(op, torch.randn(8), tol=0.1) == [
+            "<lambda>" if passes else THE_OP
+        ]
 
 
 def test_a_check_is_not_emptied_by_nan_or_by_constant_indices():
@@ -127,9 +134,21 @@ def nibbles(packed, shift):
 
 # The op, a candidate that is right only for small integers, and the integers.
 INTEGER_USES = {
-    "an index": (lambda x, n: x[:, n], lambda x, n: x[:, n * 0], torch.arange(16).flip(0)),
-    "positions": (lambda x, n: x * n.cos(), lambda x, n: x * (2 * n).cos(), torch.arange(16)),
-    "quantized": (lambda x, n: x * n, lambda x, n: x * n.abs(), torch.arange(-8, 8).char()),
+    "an index": (
+        lambda x, n: x[:, n],
+        lambda x, n: x[:, n * 0],
+        torch.arange(16).flip(0),
+    ),
+    "positions": (
+        lambda x, n: x * n.cos(),
+        lambda x, n: x * (2 * n).cos(),
+        torch.arange(16),
+    ),
+    "quantized": (
+        lambda x, n: x * n,
+        lambda x, n: x * n.abs(),
+        torch.arange(-8, 8).char(),
+    ),
     "packed": (
         lambda x, n: x * nibbles(n, 24),
         lambda x, n: x * nibbles(n, 20),
@@ -168,7 +187,9 @@ def test_integers_of_unknown_range_stay_valid_and_a_weak_check_is_reported(looku
 
     op = tune(slow_op(body), lookup)
     with pytest.warns(TuningWarning, match="only zeros in n, .* input_gen_fns"):
-        assert winners(op, torch.randn(1, 16), torch.zeros(16, dtype=torch.int8)) == ["<lambda>"]
+        assert winners(op, torch.randn(1, 16), torch.zeros(16, dtype=torch.int8)) == [
+            "<lambda>"
+        ]
 
 
 def test_a_winner_may_read_other_elements_of_what_it_writes():

@@ -1,42 +1,42 @@
 """Ops of any signature and origin can be tuned."""
 
-import contextlib
-import functools
-import time
-import warnings
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
+
 import pytest
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
-from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
-from torch._inductor import compat, config, decisions, metrics
-from torch._inductor.exc import InductorError
-from torch._inductor.kernel import custom_op
+from torch._inductor import compat, decisions
 from torch._inductor.kernel.custom_op import (
-    CustomOpConfig,
     autotune_custom_op,
+    CustomOpConfig,
     register_custom_op_autotuning,
 )
-from torch._inductor.lowering import register_lowering, user_lowerings
-from torch._inductor.op_tuning import launch_configs
-from torch._inductor.op_tuning.errors import TuningWarning
+from torch._inductor.lowering import register_lowering
 from torch._inductor.scheduler import register_should_partition_rule
-from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
     gpu,
-    graph_caches,
     isolated,  # noqa: F401
     on_each_device,
     partitioned_on_cpu,
     strict_regions,  # noqa: F401
 )
-from torch.testing._internal.tuned_ops import THE_OP, ran, stall, slow_op, tune, tuned, winners, verdicts, quietly, rms, rms_slowly, double, matmul, split_k, norm_inputs
+from torch.testing._internal.tuned_ops import (
+    double,
+    matmul,
+    norm_inputs,
+    quietly,
+    rms,
+    slow_op,
+    split_k,
+    stall,
+    tune,
+    tuned,
+    winners,
+)
 
 
 # ---- any op
@@ -45,7 +45,12 @@ from torch.testing._internal.tuned_ops import THE_OP, ran, stall, slow_op, tune,
 @on_each_device
 def test_several_outputs_lists_optionals_and_scalars_anywhere(device):
     def mix(
-        x: Tensor, n: int, rest: list[Tensor], bias: Tensor | None = None, *, eps: float = 0.5
+        x: Tensor,
+        n: int,
+        rest: list[Tensor],
+        bias: Tensor | None = None,
+        *,
+        eps: float = 0.5,
     ) -> tuple[Tensor, Tensor]:
         total = sum(rest, x * n) + eps
         return total if bias is None else total + bias, total.sum(0)
@@ -63,7 +68,10 @@ def test_symbolic_scalars_and_constants_made_inside():
         return x + n + torch.arange(12.0)
 
     table = torch.arange(12.0) / 2
-    op = tune(slow_op(shift), lambda x, n: x + n + table + torch.tensor([i / 2 for i in range(12)]))
+    op = tune(
+        slow_op(shift),
+        lambda x, n: x + n + table + torch.tensor([i / 2 for i in range(12)]),
+    )
     fn = lambda x: op(op(x, x.shape[0] * 2), 1)
     x = torch.randn(5, 12)
     torch._dynamo.mark_dynamic(x, 0)
@@ -84,10 +92,20 @@ def test_mutated_arguments_that_are_inputs_intermediates_or_slices(device):
     def fn(cache, x):
         own = x.t().sin()
         row, before = own[1], own + 1
-        return op(cache[1], x), op(own, x), op(own[:, 2], x[0]), row * 1, before, own, cache.sum()
+        return (
+            op(cache[1], x),
+            op(own, x),
+            op(own[:, 2], x[0]),
+            row * 1,
+            before,
+            own,
+            cache.sum(),
+        )
 
     with quietly():
-        found = winners(fn, torch.randn(3, 8, 8, device=device), torch.randn(8, 8, device=device))
+        found = winners(
+            fn, torch.randn(3, 8, 8, device=device), torch.randn(8, 8, device=device)
+        )
     assert found == ["add_into"] * 3
 
 
@@ -105,7 +123,9 @@ def test_a_mutated_argument_that_overlaps_another_runs_untuned():
 @on_each_device
 def test_the_caller_gets_new_buffers_with_the_declared_strides(device):
     def copy_by_columns(x: Tensor) -> tuple[Tensor, Tensor]:
-        return x.t().clone(memory_format=torch.contiguous_format).t(), x.contiguous() + 0
+        return x.t().clone(
+            memory_format=torch.contiguous_format
+        ).t(), x.contiguous() + 0
 
     op = tune(slow_op(copy_by_columns), lambda x: (x, x))
     fn = torch.compile(lambda x: op(x[:, 4:12]), fullgraph=True)
@@ -134,13 +154,23 @@ def test_empty_and_data_dependent_sizes():
 def test_ops_from_a_library_from_aten_in_backward_and_in_a_region():
     with torch.library._scoped_library("test_library", "DEF") as library:
         library.define("twice(Tensor x) -> Tensor")
-        library.impl("twice", lambda x: stall(x, "op", True) * 2, "CompositeExplicitAutograd")
+        library.impl(
+            "twice", lambda x: stall(x, "op", True) * 2, "CompositeExplicitAutograd"
+        )
         twice = torch.ops.test_library.twice.default
-        torch.library.register_autograd(twice, lambda ctx, grad: twice(grad), lib=library)
+        torch.library.register_autograd(
+            twice, lambda ctx, grad: twice(grad), lib=library
+        )
         tune(twice, lambda x: x + x)
-        tune(torch.ops.aten.mm.default, CustomOpConfig(split_k, splits=2), include_fallback=False)
+        tune(
+            torch.ops.aten.mm.default,
+            CustomOpConfig(split_k, splits=2),
+            include_fallback=False,
+        )
         layer = torch.compiler.nested_compile_region(lambda x: twice(x @ x).tanh())
-        records = tuned(lambda x: layer(layer(x)), torch.randn(8, 8, requires_grad=True))
+        records = tuned(
+            lambda x: layer(layer(x)), torch.randn(8, 8, requires_grad=True)
+        )
     assert {(record["graph"], record["winner"]) for record in records} == {
         (graph, winner)
         for graph in ("forward", "backward")
@@ -198,10 +228,22 @@ def test_autotune_custom_op_on_ir_nodes():
 
     @register_lowering(op._opoverload, type_promotion_kind=None)
     def _(a, b):
-        arguments = "mm", [split_k] * 2, [a, b], [{"splits": 3}, {"splits": 2}], op._opoverload
+        arguments = (
+            "mm",
+            [split_k] * 2,
+            [a, b],
+            [{"splits": 3}, {"splits": 2}],
+            op._opoverload,
+        )
         usual = autotune_custom_op(*arguments)
         result, choice = autotune_custom_op(*arguments, return_choice=True)
-        seen.extend([isinstance(usual, tuple), choice.decomposition, choice.decomposition_kwargs])
+        seen.extend(
+            [
+                isinstance(usual, tuple),
+                choice.decomposition,
+                choice.decomposition_kwargs,
+            ]
+        )
         for change, error in (
             ({1: split_k}, TypeError),
             ({3: [{}]}, ValueError),
@@ -209,11 +251,15 @@ def test_autotune_custom_op_on_ir_nodes():
             ({1: [], 3: []}, RuntimeError),
         ):
             with pytest.raises(error):
-                autotune_custom_op(*(change.get(i, value) for i, value in enumerate(arguments)))
+                autotune_custom_op(
+                    *(change.get(i, value) for i, value in enumerate(arguments))
+                )
         return result
 
     with quietly():
-        assert_matches_eager(lambda a, b: op(a + 1, b), torch.randn(4, 8), torch.randn(8, 4))
+        assert_matches_eager(
+            lambda a, b: op(a + 1, b), torch.randn(4, 8), torch.randn(8, 4)
+        )
     assert seen == [compat.ALWAYS_RETURNS_CHOICE, split_k, {"splits": 2}]
 
 
@@ -224,7 +270,11 @@ def test_a_winner_that_ends_in_a_cat_is_lowered_as_it_would_be_in_place():
         a, b = x.chunk(2, -1)
         return torch.cat([a * 2 - b, b * 2 + a], -1)
 
-    op, seen, cat = define_op(rotate), [], lowering.lowerings[torch.ops.aten.cat.default]
+    op, seen, cat = (
+        define_op(rotate),
+        [],
+        lowering.lowerings[torch.ops.aten.cat.default],
+    )
 
     def watched(*args):
         seen.append(all(map(lowering.is_pointwise_use, lowering.V.current_node.users)))

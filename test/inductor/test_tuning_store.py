@@ -2,40 +2,35 @@
 
 import codecs
 import dataclasses
-import io
 import json
 import multiprocessing
 import os
-import random
 import signal
 import sys
 import time
-from collections import Counter
-from unittest import mock
+
 import pytest
+
 import torch
-from torch._C import DispatchKey
-from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.op_tuning import __main__ as command
-from torch._inductor.op_tuning import contest, results, timing
-from torch._inductor.op_tuning.contest import Contest, Outcome
+from torch._inductor.op_tuning import results
+from torch._inductor.op_tuning.contest import Outcome
 from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
-from torch._inductor.op_tuning.launch_configs import device_milliseconds
-from torch._inductor.op_tuning.ranks import Ranks
 from torch._inductor.op_tuning.results import Result, TuningKey
-from torch._inductor.op_tuning.store import Store, device_name, versions
-from torch._inductor.op_tuning.timing import race
+from torch._inductor.op_tuning.store import device_name, Store, versions
 from torch.testing._internal.compile_controls import (
-    gpu,
     isolated,  # noqa: F401
-    run_script,
-)
+    )
 
 
 def result(n=0, winner="a", device=None):
     device = device or device_name(torch.device("cpu"))
-    key = TuningKey("lib::op", f"x=float32[{n}]", "launch and run", device, versions("cpu"), "c")
-    return Result(key, winner, tuple(Outcome(name, "passed", None, 0.0, 1.5) for name in "ab"))
+    key = TuningKey(
+        "lib::op", f"x=float32[{n}]", "launch and run", device, versions("cpu"), "c"
+    )
+    return Result(
+        key, winner, tuple(Outcome(name, "passed", None, 0.0, 1.5) for name in "ab")
+    )
 
 
 @pytest.fixture
@@ -53,7 +48,11 @@ def tuning(monkeypatch, capsys):
 
 
 def test_the_first_writers_result_stands(store):
-    assert store.add(result(winner="a")) == store.add(result(winner="b")) == result(winner="a")
+    assert (
+        store.add(result(winner="a"))
+        == store.add(result(winner="b"))
+        == result(winner="a")
+    )
     assert store.get(result().key) == result() and store.get(result(1).key) is None
 
 
@@ -65,7 +64,10 @@ def write_forever(store, start):
 @pytest.mark.filterwarnings("error::torch._inductor.op_tuning.errors.TuningWarning")
 def test_parallel_writers_that_are_killed_leave_only_whole_results(store):
     context = multiprocessing.get_context("fork")
-    writers = [context.Process(target=write_forever, args=(store, n % 2 * 10**6)) for n in range(4)]
+    writers = [
+        context.Process(target=write_forever, args=(store, n % 2 * 10**6))
+        for n in range(4)
+    ]
     for writer in writers:
         writer.start()
     while not (store.get(result(100).key) and store.get(result(10**6 + 100).key)):
@@ -94,7 +96,9 @@ def test_a_damaged_entry_is_reported_and_replaced(store, damage):
     path.write_text(damage(path.read_text()))
     with pytest.warns(TuningWarning, match=f"damaged tuning result.*{path.name}"):
         assert store.get(result().key) is None
-    assert store.add(result(winner="b")) == store.get(result().key) == result(winner="b")
+    assert (
+        store.add(result(winner="b")) == store.get(result().key) == result(winner="b")
+    )
 
 
 def test_a_store_that_cannot_be_written_only_warns(tmp_path):
@@ -104,7 +108,10 @@ def test_a_store_that_cannot_be_written_only_warns(tmp_path):
 
 
 def test_show_export_clear_and_import(store, tuning, tmp_path):
-    stored, file = [store.add(result(n)) for n in range(3)], tmp_path / "tuned results.json"
+    stored, file = (
+        [store.add(result(n)) for n in range(3)],
+        tmp_path / "tuned results.json",
+    )
     assert "lib::op(x=float32[2])" in tuning("show")[1]
     assert tuning("export", file)[0] == 0
     assert "Removed 3" in tuning("clear")[1] and store.all() == []
@@ -115,9 +122,17 @@ def test_show_export_clear_and_import(store, tuning, tmp_path):
 
 
 def test_what_export_writes_import_reads(store, tuning, tmp_path, monkeypatch):
-    stored, file = [store.add(result()), store.add(result(1, device="Other GPU"))], tmp_path / "all"
+    stored, file = (
+        [store.add(result()), store.add(result(1, device="Other GPU"))],
+        tmp_path / "all",
+    )
     monkeypatch.setattr(results, "MAX_BYTES", len(results.dumps(stored)) - 1)
-    assert tuning("export", file)[0] == tuning("clear")[0] == tuning("import", file)[0] == 0
+    assert (
+        tuning("export", file)[0]
+        == tuning("clear")[0]
+        == tuning("import", file)[0]
+        == 0
+    )
     assert store.all() == stored
     monkeypatch.setattr(results, "MAX_BYTES", file.stat().st_size - 1)
     assert tuning("export", file)[0] == tuning("export", tmp_path)[0] == 1
@@ -145,7 +160,9 @@ def test_format_version_1_opens(tmp_path):
     ],
 )
 def test_a_file_that_an_editor_saved_reads_the_same(tmp_path, save):
-    odd = dataclasses.replace(result(), candidates=(Outcome("a", "passed", '[{"\\' * 20),))
+    odd = dataclasses.replace(
+        result(), candidates=(Outcome("a", "passed", '[{"\\' * 20),)
+    )
     (tmp_path / "file").write_bytes(save(results.dumps([odd, result(1)])))
     assert results.load(tmp_path / "file") == [odd, result(1)]
 

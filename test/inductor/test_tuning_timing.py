@@ -1,34 +1,25 @@
 """How candidates are raced, without a compile."""
 
-import codecs
-import dataclasses
 import io
-import json
-import multiprocessing
-import os
 import random
-import signal
 import sys
 import time
 from collections import Counter
 from unittest import mock
+
 import pytest
+
 import torch
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.op_tuning import __main__ as command
-from torch._inductor.op_tuning import contest, results, timing
-from torch._inductor.op_tuning.contest import Contest, Outcome
-from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
+from torch._inductor.op_tuning import contest, timing
+from torch._inductor.op_tuning.contest import Contest
 from torch._inductor.op_tuning.launch_configs import device_milliseconds
 from torch._inductor.op_tuning.ranks import Ranks
-from torch._inductor.op_tuning.results import Result, TuningKey
-from torch._inductor.op_tuning.store import Store, device_name, versions
 from torch._inductor.op_tuning.timing import race
 from torch.testing._internal.compile_controls import (
     gpu,
     isolated,  # noqa: F401
-    run_script,
 )
 
 
@@ -48,7 +39,11 @@ def test_a_race_interleaves_drops_losers_early_and_sees_through_noise():
     counts = Counter(order)
     assert sorted(times, key=times.get) == ["best", "close", "behind", "slow"]
     assert set(order[:4]) == set(order[4:8]) == set(true)
-    assert counts["slow"] == 2 and counts["behind"] <= 6 and counts["best"] == counts["close"] > 10
+    assert (
+        counts["slow"] == 2
+        and counts["behind"] <= 6
+        and counts["best"] == counts["close"] > 10
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,7 +59,9 @@ def test_close_launches_go_by_device_time_and_close_device_times_by_launch(
     launch_and_device, winner
 ):
     contest = Contest("", list(launch_and_device))
-    contest.race({name: lambda t=times: t[0] for name, times in launch_and_device.items()})
+    contest.race(
+        {name: lambda t=times: t[0] for name, times in launch_and_device.items()}
+    )
     contest.race_leaders_on_device(lambda name: lambda: launch_and_device[name][1])
     assert contest.winner("op", 1.0) == winner
 
@@ -92,7 +89,12 @@ def test_a_slow_host_does_not_decide_between_launch_configs():
 
     quick = device_milliseconds(lambda: launch(8e-3, 1_000))
     assert quick < device_milliseconds(lambda: launch(0, 1_000_000))
-    assert device_milliseconds(mock.Mock(side_effect=RuntimeError("invalid configuration"))) is None
+    assert (
+        device_milliseconds(
+            mock.Mock(side_effect=RuntimeError("invalid configuration"))
+        )
+        is None
+    )
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -112,12 +114,18 @@ def test_an_exchange_between_ranks_does_not_go_through_python_kernels():
     seen = []
 
     def gather(gathered, values, group):
-        seen.append(torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher))
+        seen.append(
+            torch._C._dispatch_tls_is_dispatch_key_included(
+                DispatchKey.PythonDispatcher
+            )
+        )
         gathered[:] = [values] * len(gathered)
 
     with (
         mock.patch("torch.distributed.all_gather_object", gather),
-        mock.patch("torch.distributed.distributed_c10d._resolve_process_group") as resolve,
+        mock.patch(
+            "torch.distributed.distributed_c10d._resolve_process_group"
+        ) as resolve,
         enable_python_dispatcher(),
     ):
         resolve.return_value.size.return_value = 2

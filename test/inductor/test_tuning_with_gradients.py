@@ -3,6 +3,7 @@
 import time
 
 import pytest
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,6 +22,7 @@ from torch.testing._internal.compile_controls import (  # noqa: F401
     on_each_device,
 )
 
+
 OPTIONS = {"tune_with_gradients": True}
 slow_calls = []
 
@@ -32,7 +34,11 @@ def records():
 
 
 def joint_records(records):
-    return [r for r in records if r["kind"] == "tuning" and r["name"].endswith(" with backward")]
+    return [
+        r
+        for r in records
+        if r["kind"] == "tuning" and r["name"].endswith(" with backward")
+    ]
 
 
 def verdicts(records):
@@ -72,7 +78,10 @@ def op_with_slow_backward(forward=product):
 
 
 def inputs(device="cpu", rows=6):
-    return [torch.randn(size, device=device, requires_grad=True) for size in ((rows, 8), (8,))]
+    return [
+        torch.randn(size, device=device, requires_grad=True)
+        for size in ((rows, 8), (8,))
+    ]
 
 
 def wrong_gradient(x, y, factor):
@@ -84,7 +93,9 @@ def no_backward(x, y, factor):
 
 
 @on_each_device
-def test_the_winner_brings_its_backward_and_wrong_gradients_are_dropped(device, records):
+def test_the_winner_brings_its_backward_and_wrong_gradients_are_dropped(
+    device, records
+):
     op = op_with_slow_backward()
     register_custom_op_autotuning(
         op, [*map(CustomOpConfig, [wrong_gradient, no_backward, product])]
@@ -122,7 +133,11 @@ def test_a_fast_forward_with_a_slow_backward_loses(records):
 
 @pytest.mark.parametrize(
     ("candidate", "options", "settings"),
-    [(no_backward, {}, OPTIONS), (wrong_gradient, {"check": False}, OPTIONS), (product, {}, {})],
+    [
+        (no_backward, {}, OPTIONS),
+        (wrong_gradient, {"check": False}, OPTIONS),
+        (product, {}, {}),
+    ],
 )
 def test_otherwise_only_forward_is_tuned(candidate, options, settings, records):
     op = op_with_slow_backward()
@@ -139,7 +154,9 @@ def test_in_regions_and_checkpoints_with_dynamic_sizes(records):
 
     def model(x, y):
         x = block(block(x, y), y)
-        return torch.utils.checkpoint.checkpoint(lambda x: op(x, y), x, use_reentrant=False)
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: op(x, y), x, use_reentrant=False
+        )
 
     compiled = torch.compile(model, options=OPTIONS, dynamic=True, fullgraph=True)
     for rows in (6, 11):
@@ -162,7 +179,9 @@ def test_a_changed_backward_is_not_served_from_the_caches(records):
         torch.compiler.reset()
         records.clear()
         assert_matches_eager(lambda x, y: op(x, y), *inputs(), options=OPTIONS)
-        return joint_records(records)[0]["basis"].split(",")[0], verdicts(records)["candidate"]
+        return joint_records(records)[0]["basis"].split(",")[0], verdicts(records)[
+            "candidate"
+        ]
 
     with graph_caches():
         assert [run(), run()] == [("tuned", "winner"), ("stored", "winner")]
@@ -198,9 +217,13 @@ def test_a_pattern_whose_intermediates_backward_needs(device, autocast, records)
     sizes = (2, 7, 16), (12, 16), (12, 16)
     args = [(torch.randn(size, device=device) / 4).requires_grad_() for size in sizes]
     configs = [CustomOpConfig(one_matmul), CustomOpConfig(frozen_gate)]
-    with register_pattern_autotuning(gated, examples, configs, min_speedup_threshold=0.01):
+    with register_pattern_autotuning(
+        gated, examples, configs, min_speedup_threshold=0.01
+    ):
         with pytest.warns(TuningWarning, match="drops frozen_gate"):
-            assert_matches_eager(model, *args, options=OPTIONS, tol=0.1 if autocast else 1e-4)
+            assert_matches_eager(
+                model, *args, options=OPTIONS, tol=0.1 if autocast else 1e-4
+            )
     assert verdicts(records)["frozen_gate"] == "wrong"
     assert verdicts(records)["one_matmul"] in ("winner", "passed")
 
@@ -214,9 +237,17 @@ def test_a_pattern_is_replaced_unless_a_write_is_in_its_middle(records):
 
     args = [torch.randn(size) for size in ((5, 8), (6, 8), (6, 8))]
     with register_pattern_autotuning(gated, args, [CustomOpConfig(one_matmul)]):
-        with torch._inductor.config.patch({"test_configs.force_custom_op_decomposition": True}):
+        with torch._inductor.config.patch(
+            {"test_configs.force_custom_op_decomposition": True}
+        ):
             x, gate, up = args
             assert_matches_eager(
-                interrupted, x.requires_grad_(), gate, up.requires_grad_(), options=OPTIONS
+                interrupted,
+                x.requires_grad_(),
+                gate,
+                up.requires_grad_(),
+                options=OPTIONS,
             )
-    assert [(r["winner"], r["calls"]) for r in joint_records(records)] == [("one_matmul", 1)]
+    assert [(r["winner"], r["calls"]) for r in joint_records(records)] == [
+        ("one_matmul", 1)
+    ]

@@ -11,13 +11,18 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+
 import torch
 from torch import Tensor
 from torch._inductor import config, decisions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.op_tuning import __main__ as command
 from torch._inductor.op_tuning import tuner
 from torch.testing._internal.compile_controls import isolated  # noqa: F401
+
 
 VERSION_1 = Path(__file__).with_name("tuning-v1.json")
 
@@ -31,7 +36,10 @@ scaled_product.register_fake(lambda a, b, scale: a @ b)
 
 
 def in_chunks(a, b, scale, chunks):
-    return sum(x @ y for x, y in zip(a.chunk(chunks, 1), b.chunk(chunks), strict=True)) * scale
+    return (
+        sum(x @ y for x, y in zip(a.chunk(chunks, 1), b.chunk(chunks), strict=True))
+        * scale
+    )
 
 
 def unscaled(a, b, scale):
@@ -39,14 +47,18 @@ def unscaled(a, b, scale):
 
 
 def tune_custom_op():
-    configs = [CustomOpConfig(in_chunks, chunks=n) for n in (1, 2)] + [CustomOpConfig(unscaled)]
+    configs = [CustomOpConfig(in_chunks, chunks=n) for n in (1, 2)] + [
+        CustomOpConfig(unscaled)
+    ]
     register_custom_op_autotuning(scaled_product, configs)
     return lambda a, b: scaled_product(a, b, 0.5)
 
 
 def tune_aten_op():
     configs = [CustomOpConfig(lambda a, b: (a[:, :, None] * b).sum(1))]
-    register_custom_op_autotuning(torch.ops.aten.mm.default, configs, rtol=1e-3, atol=1e-3)
+    register_custom_op_autotuning(
+        torch.ops.aten.mm.default, configs, rtol=1e-3, atol=1e-3
+    )
     return lambda a, b: a @ b
 
 
@@ -54,9 +66,13 @@ def tune_aten_op():
 def on_the_original_machine():
     with contextlib.ExitStack() as stack:
         for module in (command, tuner):
-            stack.enter_context(mock.patch.object(module, "device_name", lambda _: "x86-64 CPU"))
             stack.enter_context(
-                mock.patch.object(module, "versions", lambda _: "torch 2.11.0, python 3.11")
+                mock.patch.object(module, "device_name", lambda _: "x86-64 CPU")
+            )
+            stack.enter_context(
+                mock.patch.object(
+                    module, "versions", lambda _: "torch 2.11.0, python 3.11"
+                )
             )
         yield
 
@@ -91,14 +107,19 @@ def test_version_1_imports_and_serves_without_tuning(register):
     results = json.loads(VERSION_1.read_text())["results"]
     (stored,) = (result for result in results if result["op"] == record["op"])
     assert record["basis"].startswith("stored")
-    assert (record["winner"], record["candidates"]) == (stored["winner"], stored["candidates"])
+    assert (record["winner"], record["candidates"]) == (
+        stored["winner"],
+        stored["candidates"],
+    )
 
 
 def test_version_1_is_exported_whole(tmp_path):
     with on_the_original_machine():
         tuning_command("import", VERSION_1)
         tuning_command("export", tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(
+        VERSION_1.read_text()
+    )
 
 
 if __name__ == "__main__":

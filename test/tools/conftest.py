@@ -11,6 +11,7 @@ import pytest
 
 import torch_tiller
 
+
 PATCH = """\
 Greet loudly
 
@@ -33,11 +34,14 @@ class Sandbox:
     def __post_init__(self):
         self.site, self.checkout = self.root / "site packages", self.root / "check out"
         self.cache = self.root / "the cache"
-        shutil.copytree(Path(torch_tiller.__file__).parent, self.checkout / "tools/torch_tiller")
+        shutil.copytree(
+            Path(torch_tiller.__file__).parent, self.checkout / "tools/torch_tiller"
+        )
         shutil.rmtree(self.checkout / "tools/torch_tiller/data", ignore_errors=True)
         self.write(self.checkout, {"torch/ours.py": "value = 1\n"})
         self.write(
-            self.checkout / "patches/9.1.0", {"series": "greet.patch\n", "greet.patch": PATCH}
+            self.checkout / "patches/9.1.0",
+            {"series": "greet.patch\n", "greet.patch": PATCH},
         )
 
     def write(self, directory, files):
@@ -47,9 +51,14 @@ class Sandbox:
 
     def install(self, version="9.1.0+cpu", **extra):
         shutil.rmtree(self.site, ignore_errors=True)
-        files = {"torch/__init__.py": 'greeting = "hello"\nanswer = 42\n', "torch/lib/a.so": "x"}
+        files = {
+            "torch/__init__.py": 'greeting = "hello"\nanswer = 42\n',
+            "torch/lib/a.so": "x",
+        }
         files |= {f"torch/{name}.py": text for name, text in extra.items()}
-        digests = {path: hashlib.sha256(text.encode()).digest() for path, text in files.items()}
+        digests = {
+            path: hashlib.sha256(text.encode()).digest() for path, text in files.items()
+        }
         record = "".join(
             f"{path},sha256={base64.urlsafe_b64encode(digest).decode().rstrip('=')},\n"
             for path, digest in digests.items()
@@ -63,7 +72,11 @@ class Sandbox:
         path = os.pathsep.join(map(str, [self.site, self.checkout / "tools"]))
         return subprocess.Popen(
             [sys.executable, "-S", "-m", "torch_tiller", *map(str, args)],
-            env={**os.environ, "PYTHONPATH": path, "TORCH_TILLER_CACHE": str(self.cache)}
+            env={
+                **os.environ,
+                "PYTHONPATH": path,
+                "TORCH_TILLER_CACHE": str(self.cache),
+            }
             | environment,
             cwd=self.root,
             stdin=subprocess.DEVNULL,
@@ -75,7 +88,9 @@ class Sandbox:
     def run(self, *args, **environment):
         process = self.start(*args, **environment)
         out, err = process.communicate(timeout=120)
-        return subprocess.CompletedProcess(args, process.returncode, out.strip(), err.strip())
+        return subprocess.CompletedProcess(
+            args, process.returncode, out.strip(), err.strip()
+        )
 
     def output(self, *args):
         done = self.run(*args)

@@ -14,21 +14,31 @@ def commits(sandbox):
 def patches(sandbox):
     root = sandbox.checkout / "patches"
     return {
-        str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()
+        str(path.relative_to(root)): path.read_text()
+        for path in root.rglob("*")
+        if path.is_file()
     }
 
 
 def test_edit_then_refresh_changes_nothing(sandbox, commits):
-    assert commits.text("log", "--format=%s").splitlines() == ["Greet loudly", "torch 9.1.0"]
+    assert commits.text("log", "--format=%s").splitlines() == [
+        "Greet loudly",
+        "torch 9.1.0",
+    ]
     text = patches(sandbox)["9.1.0/greet.patch"]
     for _ in range(2):  # the first moves it out of its release's directory
         sandbox.output("refresh")
-        assert patches(sandbox) == {"9.1.0/series": "../greet.patch\n", "greet.patch": text}
+        assert patches(sandbox) == {
+            "9.1.0/series": "../greet.patch\n",
+            "greet.patch": text,
+        }
 
 
 def test_a_new_commit_becomes_a_patch_and_a_dropped_one_goes(sandbox, commits):
     commits.run("reset", "--hard", "base")
-    commits.commit({"torch/other.py": b"x = 2\n"}, "[core] Raise ../x\n\nBecause two is more.")
+    commits.commit(
+        {"torch/other.py": b"x = 2\n"}, "[core] Raise ../x\n\nBecause two is more."
+    )
     sandbox.output("refresh")
     assert set(patches(sandbox)) == {"9.1.0/series", "core-raise-x.patch"}
     assert "Because two is more." in patches(sandbox)["core-raise-x.patch"]
@@ -37,7 +47,9 @@ def test_a_new_commit_becomes_a_patch_and_a_dropped_one_goes(sandbox, commits):
 
 
 def test_releases_share_a_patch_until_one_changes_it(sandbox, commits):
-    shutil.copytree(sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0")
+    shutil.copytree(
+        sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0"
+    )
     sandbox.output("refresh")
     assert patches(sandbox)["9.2.0/series"] == "../greet.patch\n"
     (commits.path / "torch/__init__.py").write_text('greeting = "AHOY"\nanswer = 42\n')
@@ -64,23 +76,31 @@ def test_a_commit_that_adds_a_file_is_refused(sandbox, commits):
 def test_a_hunk_whose_context_repeats_keeps_its_place_when_lines_move(sandbox):
     def source(padding, second="1"):
         body = "def {}():\n    a = 0\n    b = 0\n    c = {}\n    d = 0\n    return c\n"
-        return "#\n" * padding + body.format("first", "1") + body.format("second", second)
+        return (
+            "#\n" * padding + body.format("first", "1") + body.format("second", second)
+        )
 
     sandbox.install(other=source(0)).output("edit")
     commits = Repository(sandbox.checkout / ".tiller/9.1.0")
-    commits.commit({"torch/other.py": source(0, second="2").encode()}, "Change the second")
+    commits.commit(
+        {"torch/other.py": source(0, second="2").encode()}, "Change the second"
+    )
     sandbox.output("refresh")
     sandbox.install("9.2.0", other=source(6)).output("port")
     code = "from torch.other import *; print(first(), second())"
     assert sandbox.output("run", "-c", code) == "1 2"
 
 
-def test_a_file_that_no_series_lists_is_neither_overwritten_nor_removed(sandbox, commits):
+def test_a_file_that_no_series_lists_is_neither_overwritten_nor_removed(
+    sandbox, commits
+):
     sandbox.write(sandbox.checkout, {"patches/greet.patch": "mine"})
     before = patches(sandbox)
     assert "is in no series" in sandbox.refusal("refresh")
     assert patches(sandbox) == before
-    (sandbox.checkout / "patches/greet.patch").rename(sandbox.checkout / "patches/draft.patch")
+    (sandbox.checkout / "patches/greet.patch").rename(
+        sandbox.checkout / "patches/draft.patch"
+    )
     sandbox.output("refresh")
     assert patches(sandbox)["draft.patch"] == "mine"
 
@@ -96,7 +116,9 @@ def test_a_message_that_could_not_be_read_back_is_refused(sandbox, commits, line
 def test_a_hunk_that_fits_in_two_places_does_not_run_until_it_is_refreshed(sandbox):
     sandbox.install(__init__='# above\ngreeting = "hello"\nanswer = 42\n' * 3)
     patch = sandbox.checkout / "patches/9.1.0/greet.patch"
-    patch.write_text(patch.read_text().replace("-1,2 +1,2 @@", "-7,3 +7,3 @@\n # above"))
+    patch.write_text(
+        patch.read_text().replace("-1,2 +1,2 @@", "-7,3 +7,3 @@\n # above")
+    )
     assert "fits in two places" in sandbox.refusal("status")
     sandbox.output("edit")
     sandbox.output("refresh")

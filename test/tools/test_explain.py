@@ -8,6 +8,7 @@ import pytest
 
 from torch_tiller.explain import as_page, as_text
 
+
 NAME = "<script>alert('x')</script>\x1b[2J"
 
 PROGRAM = """
@@ -48,7 +49,15 @@ class Page(HTMLParser):
 @pytest.mark.slow
 def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = ["explain", "--json", "out.json", "--html", "out.html", "program.py", NAME]
+    command = [
+        "explain",
+        "--json",
+        "out.json",
+        "--html",
+        "out.html",
+        "program.py",
+        NAME,
+    ]
     reports = []
     for hits in (0, 1):
         done = subprocess.run(
@@ -67,20 +76,37 @@ def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
         assert "\x1b" not in done.stdout
         reports.append(json.loads((tmp_path / "out.json").read_text()))
     assert reports[0] == reports[1]
-    assert {record["kind"] for record in reports[0]} == {"region", "partitions", "tuning"}
+    assert {record["kind"] for record in reports[0]} == {
+        "region",
+        "partitions",
+        "tuning",
+    }
     page = Page((tmp_path / "out.html").read_text(encoding="utf-8"))
     assert NAME in page.text and "script" not in page.tags
-    assert [page.classes.count(name) for name in ("captured", "outside", "winner")] == [2, 1, 1]
+    assert [page.classes.count(name) for name in ("captured", "outside", "winner")] == [
+        2,
+        1,
+        1,
+    ]
 
 
 def test_the_page_plots_memory_over_the_step():
-    record = {"kind": "memory", "levels": [0, 50, 100, 25, 0], "limit": 200, "backward_from": 2}
+    record = {
+        "kind": "memory",
+        "levels": [0, 50, 100, 25, 0],
+        "limit": 200,
+        "backward_from": 2,
+    }
     page = as_page([record | {"text": f"memory\n  call 1 ({NAME})"}])
     assert "0.2500,0.7500 0.5000,0.5000" in page and 'd="M0,0.0000H1"' in page
     assert NAME in Page(page).text and "script" not in Page(page).tags
 
 
 def test_names_in_findings_stay_text():
-    records = [{"kind": "inlined", "name": NAME, "cause": f"it raises {NAME}", "text": ""}]
-    assert Page(as_page(records)).text.count(NAME) == 2 and "<script" not in as_page(records)
+    records = [
+        {"kind": "inlined", "name": NAME, "cause": f"it raises {NAME}", "text": ""}
+    ]
+    assert Page(as_page(records)).text.count(NAME) == 2 and "<script" not in as_page(
+        records
+    )
     assert "\x1b" not in as_text(records)

@@ -6,6 +6,7 @@ import pytest
 from torch_tiller import exporting, series
 from torch_tiller.git import Repository
 
+
 FEATURES = "# a comment\n\ngreet.patch\ntorch/*.py\ntest/core/test_ours.py\n"
 
 
@@ -16,25 +17,39 @@ def test_git_am_makes_the_patched_tree_with_its_tests(sandbox):
     checkout = Repository(sandbox.site)
     checkout.run("init", "--quiet")
     checkout.commit({}, "stock")
-    checkout.run("am", "-k", *map(str, sorted((sandbox.root / "the commits").iterdir())))
+    checkout.run(
+        "am", "-k", *map(str, sorted((sandbox.root / "the commits").iterdir()))
+    )
     assert checkout.read("torch/__init__.py").startswith(b'greeting = "HELLO"')
     assert checkout.read("torch/ours.py") == b"value = 1\n"
-    assert checkout.read("test/core/test_ours.py").startswith(b'# Owner(s): ["module: core"]')
+    assert checkout.read("test/core/test_ours.py").startswith(
+        b'# Owner(s): ["module: core"]'
+    )
     message = checkout.text("log", "-1", "--format=%B")
-    assert message.startswith("Greet loudly") and "python test/core/test_ours.py" in message
+    assert (
+        message.startswith("Greet loudly")
+        and "python test/core/test_ours.py" in message
+    )
 
 
 @pytest.mark.slow
 def test_an_exported_test_runs_as_a_script_and_reports_a_failure(sandbox):
-    tests = "def test_right():\n    assert True\n\n\ndef test_wrong():\n    assert False\n"
-    sandbox.write(sandbox.checkout, {"patches/features": FEATURES, "test/core/test_ours.py": tests})
+    tests = (
+        "def test_right():\n    assert True\n\n\ndef test_wrong():\n    assert False\n"
+    )
+    sandbox.write(
+        sandbox.checkout,
+        {"patches/features": FEATURES, "test/core/test_ours.py": tests},
+    )
     sandbox.install().output("export", "commits")
     Repository(sandbox.site).run("apply", *map(str, sandbox.root.glob("commits/*")))
     # run_tests passes this option, which the conftest.py of a PyTorch checkout defines.
     option = "def pytest_addoption(parser):\n    parser.addoption('--use-main-module', nargs='?')\n"
     sandbox.write(sandbox.site, {"test/conftest.py": option})
     done = subprocess.run(
-        [sys.executable, "core/test_ours.py"], cwd=sandbox.site / "test", capture_output=True
+        [sys.executable, "core/test_ours.py"],
+        cwd=sandbox.site / "test",
+        capture_output=True,
     )
     assert done.returncode == 1 and b"1 failed, 1 passed" in done.stdout, done.stderr
 
@@ -51,11 +66,19 @@ def test_a_commit_may_hold_only_files_and_a_release_skips_a_fix_that_it_has(sand
         "[core] Add ours\n> It is useful.\ntorch/ours.py\ndocs/source/ours.md\n\n"
         "greet.patch\n"
     )
-    files = {"patches/ours.md": "A page\n", "torch/unused.py": "", "test/core/test_ours.py": ""}
+    files = {
+        "patches/ours.md": "A page\n",
+        "torch/unused.py": "",
+        "test/core/test_ours.py": "",
+    }
     sandbox.write(sandbox.checkout, {"patches/features": features, **files})
     sandbox.install().output("export", "commits")
-    first, second = (path.read_text() for path in sorted(sandbox.root.glob("commits/*")))
-    assert "[core] Add ours\n\nIt is useful." in first and "b/docs/source/ours.md" in first
+    first, second = (
+        path.read_text() for path in sorted(sandbox.root.glob("commits/*"))
+    )
+    assert (
+        "[core] Add ours\n\nIt is useful." in first and "b/docs/source/ours.md" in first
+    )
     assert "Greet loudly" in second and "unused" not in first + second
 
 
@@ -64,11 +87,16 @@ def test_every_feature_has_tests_and_every_test_of_torch_has_a_feature():
     for release in series.releases():
         features = list(exporting.features(series.Series.load(release)))
         tests = [path for feature in features for path in feature.tests]
-        assert all(feature.tests for feature in features) and len(tests) == len(set(tests))
+        assert all(feature.tests for feature in features) and len(tests) == len(
+            set(tests)
+        )
         fixes = [feature.is_alone for feature in features]
         assert fixes == sorted(fixes, reverse=True)
         exported.update(tests)
-    found = (path.relative_to(series.SOURCE) for path in series.SOURCE.glob("test/*/test_*.py"))
+    found = (
+        path.relative_to(series.SOURCE)
+        for path in series.SOURCE.glob("test/*/test_*.py")
+    )
     ours_alone = "tools", "examples", "released"
     expected = [str(path) for path in found if path.parent.name not in ours_alone]
     assert exported == set(expected)

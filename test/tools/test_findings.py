@@ -1,8 +1,8 @@
 import pytest
+
 from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal
 from torch._inductor import decisions
 from torch._inductor.op_tuning.candidates import LEFT_OUT, THE_OP
-
 from torch_tiller.explain import as_page, as_text
 from torch_tiller.explain.findings import summarize
 
@@ -14,27 +14,43 @@ def record(kind, **fields):
 
 def region(name="Layer", differences=(), **fields):
     counts = {"calls": 32, "bodies": len(differences) + 1, "saved_bytes": 0}
-    return record("region", name=name, differences=differences, settings={}, **counts, **fields)
+    return record(
+        "region", name=name, differences=differences, settings={}, **counts, **fields
+    )
 
 
 def tuning(name, *rows, winner=THE_OP, calls=1, arguments="x", **fields):
     candidates = [
-        {"name": name, "verdict": verdict, "microseconds": time, "reason": "why", "error": None}
+        {
+            "name": name,
+            "verdict": verdict,
+            "microseconds": time,
+            "reason": "why",
+            "error": None,
+        }
         for name, verdict, time in rows
     ]
     chosen = {"winner": winner, "candidates": candidates, "basis": "tuned"}
-    return record("tuning", name=name, arguments=arguments, calls=calls, **chosen, **fields)
+    return record(
+        "tuning", name=name, arguments=arguments, calls=calls, **chosen, **fields
+    )
 
 
 def findings(*records):
     return [
-        finding for section in summarize(records, None).sections for finding in section.findings
+        finding
+        for section in summarize(records, None).sections
+        for finding in section.findings
     ]
 
 
 def test_start_up_is_ordered_by_the_work_that_is_repeated():
     causes = [
-        {"cause": f"self.n is {n}", "source": "model.py:7", "advice": "Hold it in a tensor."}
+        {
+            "cause": f"self.n is {n}",
+            "source": "model.py:7",
+            "advice": "Hold it in a tensor.",
+        }
         for n in range(31)
     ]
     traced = region(traced=32, causes=causes)
@@ -55,7 +71,9 @@ def test_a_step_is_ordered_by_time_and_what_was_not_timed_gets_none():
     found = findings(
         tuning("unsupported", ("a", LEFT_OUT, None), (THE_OP, "passed", None), calls=9),
         tuning("close", ("a", "passed", 9.5), (THE_OP, "passed", 10.0), calls=4),
-        tuning("broken", ("a", "wrong", None), ("b", "passed", 20.0), winner="b", calls=2),
+        tuning(
+            "broken", ("a", "wrong", None), ("b", "passed", 20.0), winner="b", calls=2
+        ),
         tuning("fine", ("a", "passed", 99.0), ("b", LEFT_OUT, None), winner="a"),
         tuning("gave way", ("a", "wrong", None), (THE_OP, "passed", 99.0), calls=0),
     )
@@ -73,9 +91,14 @@ def test_a_split_that_each_layer_repeats_is_one_finding_and_one_line():
 
     rows = [outside("item", "cpu ops"), *[outside("attention", "rule is_long")] * 32]
     asked, forced = findings(split := record("partitions", partitions=rows))
-    assert asked.cost == "32 calls outside CUDA graphs" and "drop that rule" in asked.advice
+    assert (
+        asked.cost == "32 calls outside CUDA graphs"
+        and "drop that rule" in asked.advice
+    )
     assert "on the GPU" in forced.advice
-    assert as_text([split]).count("attention") == as_page([split]).count("attention") == 2
+    assert (
+        as_text([split]).count("attention") == as_page([split]).count("attention") == 2
+    )
     recompiled = record("partitions", partitions=[{**row, "nodes": 2} for row in rows])
     assert "33 outside [2 times]" in as_text([split, recompiled])
 
@@ -91,13 +114,24 @@ def test_calls_that_no_candidate_takes_are_counted_and_listed_together():
 
 
 def memory(*budgets):
-    calls = [{"name": "Layer", "budget": budget, "saved_bytes": 8} for budget in budgets]
+    calls = [
+        {"name": "Layer", "budget": budget, "saved_bytes": 8} for budget in budgets
+    ]
     return record(
-        "memory", calls=calls, limit=9, peak=8, basis="", sizes=[], budget=None, largest=[]
+        "memory",
+        calls=calls,
+        limit=9,
+        peak=8,
+        basis="",
+        sizes=[],
+        budget=None,
+        largest=[],
     )
 
 
-@pytest.mark.parametrize(("budget", "costs"), [(None, []), (0.0, ["1 of 2 region calls"])])
+@pytest.mark.parametrize(
+    ("budget", "costs"), [(None, []), (0.0, ["1 of 2 region calls"])]
+)
 def test_a_memory_limit_costs_only_if_it_binds(budget, costs):
     found = findings(memory(budget, None))
     assert [finding.cost.partition(" on ")[0] for finding in found] == costs
@@ -105,13 +139,17 @@ def test_a_memory_limit_costs_only_if_it_binds(budget, costs):
 
 @pytest.mark.parametrize(("bodies", "costs"), [(2, []), (3, ["1 extra body"])])
 def test_a_body_that_the_memory_limit_needs_is_not_blamed_on_the_model(bodies, costs):
-    found = findings(region(differences=["differs"] * (bodies - 1)), memory(0.0, 0.0, 0.8))
+    found = findings(
+        region(differences=["differs"] * (bodies - 1)), memory(0.0, 0.0, 0.8)
+    )
     assert [finding.cost for finding in found if finding.heading == "Start-up"] == costs
 
 
 def test_ranks_are_grouped_and_only_graphs_of_one_process_are_recompiles():
     ranks = [region(process=rank) for rank in range(4)]
-    ranks += [tuning("op", (THE_OP, "passed", 1.0 + rank), process=rank) for rank in range(4)]
+    ranks += [
+        tuning("op", (THE_OP, "passed", 1.0 + rank), process=rank) for rank in range(4)
+    ]
     assert not findings(*ranks, region(graph="backward"))
     assert as_text(ranks).count("[in each of 4 processes]") == 2
     assert [finding.cost for finding in findings(*ranks * 3)] == ["2 extra graphs"]
@@ -123,5 +161,7 @@ def test_both_reports_open_with_the_few_costliest():
     records = [region(f"Block{n}", ["differs"] * n) for n in range(1, 8)]
     for report in as_text(records, 12.34), as_page(records, 12.34):
         opening = report[: report.index("Decisions")]
-        assert opening.index("12.3 s") < opening.index("Block7") < opening.index("Block4")
+        assert (
+            opening.index("12.3 s") < opening.index("Block7") < opening.index("Block4")
+        )
         assert "Block3" not in opening and "3 more" in opening and "Block3" in report

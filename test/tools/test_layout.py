@@ -6,9 +6,10 @@ import importlib.util
 import re
 
 import pytest
-from torch._higher_order_ops.regions.refusals import Refusal
 
+from torch._higher_order_ops.regions.refusals import Refusal
 from torch_tiller.series import SOURCE
+
 
 SHARED = "torch._higher_order_ops.regions"
 STAGES = (
@@ -23,7 +24,9 @@ def imports(node, package):
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
-        module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        module = importlib.util.resolve_name(
+            "." * node.level + (node.module or ""), package
+        )
         yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):
@@ -38,7 +41,11 @@ def import_graph(root):
         found[name] = set(imports(ast.parse(path.read_text()), ".".join(package)))
     # A module that imports a sibling through its package does not depend on the package's code.
     return {
-        name: {other for other in used & found.keys() if not f"{name}.".startswith(f"{other}.")}
+        name: {
+            other
+            for other in used & found.keys()
+            if not f"{name}.".startswith(f"{other}.")
+        }
         for name, used in found.items()
     }
 
@@ -49,7 +56,9 @@ def wrong_way(graph):
         for name in graph
         for used in graph[name]
         if name.startswith((SHARED, *STAGES))
-        if any(used.startswith(stage) and not name.startswith(stage) for stage in STAGES)
+        if any(
+            used.startswith(stage) and not name.startswith(stage) for stage in STAGES
+        )
         or (name.startswith(SHARED) and not used.startswith(SHARED))
     ]
 
@@ -57,7 +66,9 @@ def wrong_way(graph):
 def test_imports_have_no_cycle_and_no_stage_imports_another():
     graph = import_graph(SOURCE)
     graphlib.TopologicalSorter(graph).prepare()
-    assert f"{SHARED}.info" in graph["torch._dynamo.regions.call"] and not wrong_way(graph)
+    assert f"{SHARED}.info" in graph["torch._dynamo.regions.call"] and not wrong_way(
+        graph
+    )
 
 
 def test_the_check_sees_an_import_inside_a_function(tmp_path):
@@ -75,6 +86,8 @@ def test_the_check_sees_an_import_inside_a_function(tmp_path):
 
 def test_the_manual_lists_each_refusal_with_its_fix():
     page = (SOURCE / "docs/regions.md").read_text().replace("`", "")
-    table = page.partition("| Inlined, because | To keep it |\n|---|---|\n")[2].partition("\n\n")[0]
+    table = page.partition("| Inlined, because | To keep it |\n|---|---|\n")[
+        2
+    ].partition("\n\n")[0]
     rows = re.findall(r"(?m)^\| (.*) \| (.*) \|$", table)
     assert rows == [(refusal.cause.format("..."), refusal.fix) for refusal in Refusal]

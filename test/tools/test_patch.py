@@ -13,9 +13,20 @@ from torch_tiller.git import Repository
 from torch_tiller.patch import END, Patch, split_lines
 from torch_tiller.storage import render
 
+
 PATH = "torch/module.py"
 # Few distinct lines, so that context repeats; and some that look like a patch's own syntax.
-LINES = [b"a\n", b"b\n", b"c\n", b"\n", b"-- \n", b"@@ -1 +1 @@\n", b"x\r\n", b"\\ y\n", b"\x0cz\n"]
+LINES = [
+    b"a\n",
+    b"b\n",
+    b"c\n",
+    b"\n",
+    b"-- \n",
+    b"@@ -1 +1 @@\n",
+    b"x\r\n",
+    b"\\ y\n",
+    b"\x0cz\n",
+]
 lines = st.lists(st.sampled_from(LINES), min_size=1, max_size=25)
 endings = st.sampled_from([b"", b"no newline"])
 
@@ -48,7 +59,11 @@ def diff(before, after, context=2):
             Path(root, side, PATH).write_bytes(content)
         command = ["git", "diff", "--no-index", "--no-prefix", f"-U{context}"]
         command += [f"a/{PATH}", f"b/{PATH}"]
-        return b"Subject\n\n" + subprocess.run(command, cwd=root, capture_output=True).stdout + END
+        return (
+            b"Subject\n\n"
+            + subprocess.run(command, cwd=root, capture_output=True).stdout
+            + END
+        )
 
 
 def git_apply(text, content):
@@ -56,7 +71,9 @@ def git_apply(text, content):
         Repository(Path(root)).run("init", "--quiet")
         Path(root, PATH).parent.mkdir()
         Path(root, PATH).write_bytes(content)
-        done = subprocess.run(["git", "apply", "-"], cwd=root, input=text, capture_output=True)
+        done = subprocess.run(
+            ["git", "apply", "-"], cwd=root, input=text, capture_output=True
+        )
         return None if done.returncode else Path(root, PATH).read_bytes()
 
 
@@ -91,13 +108,19 @@ def test_a_patch_with_a_lost_repeated_or_garbled_line_is_refused(change, damage,
     parts = split_lines(diff(*change[:2]))
     first = parts.index(f"--- a/{PATH}\n".encode())
     at = data.draw(st.integers(first, len(parts) - 2))
-    assume(not parts[at].startswith(b"\\"))  # "no newline" notes are not counted by a hunk
-    parts[at] = {"drop": b"", "repeat": parts[at] * 2, "garble": b"?" + parts[at][1:]}[damage]
+    assume(
+        not parts[at].startswith(b"\\")
+    )  # "no newline" notes are not counted by a hunk
+    parts[at] = {"drop": b"", "repeat": parts[at] * 2, "garble": b"?" + parts[at][1:]}[
+        damage
+    ]
     with pytest.raises(DamagedPatch):
         Patch.parse("test.patch", b"".join(parts))
 
 
-@pytest.mark.parametrize("path", [b"torch/../setup.py", b"/etc/passwd", b"other/file.py"])
+@pytest.mark.parametrize(
+    "path", [b"torch/../setup.py", b"/etc/passwd", b"other/file.py"]
+)
 def test_a_patch_cannot_reach_outside_torch(path):
     with pytest.raises(DamagedPatch, match="under torch/"):
         Patch.parse("test.patch", diff(b"a\n", b"b\n").replace(PATH.encode(), path))
@@ -112,7 +135,9 @@ def in_hunks(before, after, known=()):
 @given(changes())
 def test_git_applies_the_hunks_that_we_cut(change):
     before, after, _ = change
-    text = render({"1.0": Patch("test.patch", "Subject", {PATH: in_hunks(before, after)})})
+    text = render(
+        {"1.0": Patch("test.patch", "Subject", {PATH: in_hunks(before, after)})}
+    )
     assert git_apply(text, before) == after
 
 
@@ -121,12 +146,21 @@ def test_git_applies_the_hunks_that_we_cut(change):
 def test_each_release_reads_its_own_change_from_the_shared_file(change, data):
     before, after, elsewhere = change
     start, end = (b"".join(data.draw(lines)) for _ in range(2))
-    pairs = [(before, after), (start + before, start + after), (elsewhere, end), (end, after)]
-    pairs = [pair for pair in data.draw(st.permutations(pairs * 2)) if pair[0] != pair[1]]
+    pairs = [
+        (before, after),
+        (start + before, start + after),
+        (elsewhere, end),
+        (end, after),
+    ]
+    pairs = [
+        pair for pair in data.draw(st.permutations(pairs * 2)) if pair[0] != pair[1]
+    ]
     versions, known = {}, []
     for number, (old, new) in enumerate(pairs, 7):
         known += (hunks := in_hunks(old, new, known))
-        versions[f"2.{number}.0"] = Patch("test.patch", f"Subject {len(hunks)}", {PATH: hunks})
+        versions[f"2.{number}.0"] = Patch(
+            "test.patch", f"Subject {len(hunks)}", {PATH: hunks}
+        )
     text = render(versions)
     assert len(re.findall(rb"(?m)^@@ -", text)) == len(set(known))
     read = {release: Patch.parse("test.patch", text, release) for release in versions}
@@ -149,8 +183,12 @@ def test_only_the_hunk_that_fits_in_two_places_is_widened():
     assert [len(hunk.old) for hunk in hunks] == [5, 7]
 
 
-@pytest.mark.parametrize("label", ["1.0 to 2.0", "1.0-", "2.0-1.0", "1.0,", "1.0++", "3.0+"])
+@pytest.mark.parametrize(
+    "label", ["1.0 to 2.0", "1.0-", "2.0-1.0", "1.0,", "1.0++", "3.0+"]
+)
 def test_a_label_that_is_mistyped_or_leaves_a_release_nothing_is_refused(label):
     text = diff(b"a\n", b"b\n").replace(b" @@\n", f" @@ {label}\n".encode())
-    with pytest.raises(DamagedPatch, match=r"expected (releases, as in|a hunk for torch 1\.0)"):
+    with pytest.raises(
+        DamagedPatch, match=r"expected (releases, as in|a hunk for torch 1\.0)"
+    ):
         Patch.parse("test.patch", text, "1.0")

@@ -15,7 +15,10 @@ def test_a_hunk_that_only_moved_is_shared_with_the_new_release(sandbox):
 def test_a_hunk_whose_context_changed_waits_for_a_check(sandbox):
     done = upgrade(sandbox, 'greeting = "hello"\nanswer = 43\n').run("port")
     assert done.returncode == 1
-    assert "greet.patch: torch/__init__.py, near line 1, was placed by less context" in done.stdout
+    assert (
+        "greet.patch: torch/__init__.py, near line 1, was placed by less context"
+        in done.stdout
+    )
     assert "9.2.0 is not supported" in sandbox.refusal("run", "-c", "")
     sandbox.output("refresh")
     assert sandbox.greeting() == "HELLO"
@@ -36,7 +39,8 @@ def test_a_hunk_that_another_releases_patch_lacks_is_not_dropped_silently(sandbo
     patch = (sandbox.checkout / "patches/9.1.0/greet.patch").read_text()
     later = patch.replace("hello", "hi").replace("HELLO", "HI")
     sandbox.write(
-        sandbox.checkout / "patches/9.3.0", {"series": "greet.patch", "greet.patch": later}
+        sandbox.checkout / "patches/9.3.0",
+        {"series": "greet.patch", "greet.patch": later},
     )
     done = upgrade(sandbox, 'greeting = "hi"\nanswer = 42\n').run("port")
     assert done.returncode == 1 and "was left out, as in another release" in done.stdout
@@ -44,6 +48,10 @@ def test_a_hunk_that_another_releases_patch_lacks_is_not_dropped_silently(sandbo
 
 def test_a_hunk_whose_whole_context_now_repeats_is_left_to_a_person(sandbox):
     patch = sandbox.checkout / "patches/9.1.0/greet.patch"
-    patch.write_text(patch.read_text().replace("-1,2 +1,2 @@", "-2,3 +2,3 @@\n # above"))
-    done = upgrade(sandbox, '# above\ngreeting = "hello"\nanswer = 42\n' * 2).run("port")
+    patch.write_text(
+        patch.read_text().replace("-1,2 +1,2 @@", "-2,3 +2,3 @@\n # above")
+    )
+    done = upgrade(sandbox, '# above\ngreeting = "hello"\nanswer = 42\n' * 2).run(
+        "port"
+    )
     assert done.returncode == 1 and "was not applied" in done.stdout

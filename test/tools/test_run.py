@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from torch_tiller.base import Base
-from torch_tiller.series import Series, releases
+from torch_tiller.series import releases, Series
 
 
 def snapshot(directory):
@@ -32,9 +32,9 @@ def test_children_and_nested_runs_get_one_tree(sandbox):
 
 def test_arguments_exit_status_and_signals_pass_through(sandbox):
     sandbox.install()
-    assert sandbox.output("run", "-c", "import sys; print(sys.argv[1:])", "-I", "--help") == (
-        "['-I', '--help']"
-    )
+    assert sandbox.output(
+        "run", "-c", "import sys; print(sys.argv[1:])", "-I", "--help"
+    ) == ("['-I', '--help']")
     assert sandbox.run("run", "-c", "raise SystemExit(7)").returncode == 7
     process = sandbox.start("run", "-uc", "import time; print('up'); time.sleep(60)")
     assert process.stdout.readline() == "up\n"
@@ -45,7 +45,9 @@ def test_arguments_exit_status_and_signals_pass_through(sandbox):
 
 @pytest.mark.parametrize("flags", [["-I"], ["-uE"], ["-W", "ignore", "-I"]])
 def test_flags_that_would_load_stock_torch_are_refused(sandbox, flags):
-    assert "ignores PYTHONPATH" in sandbox.install().refusal("run", *flags, "-c", "pass")
+    assert "ignores PYTHONPATH" in sandbox.install().refusal(
+        "run", *flags, "-c", "pass"
+    )
 
 
 def test_no_torch(sandbox):
@@ -55,12 +57,17 @@ def test_no_torch(sandbox):
 
 def test_unsupported_version(sandbox):
     message = sandbox.install("8.0.0").refusal("run", "-c", "pass")
-    assert "torch 8.0.0 is not supported" in message and "pip install torch==9.1.0" in message
+    assert (
+        "torch 8.0.0 is not supported" in message
+        and "pip install torch==9.1.0" in message
+    )
     assert not sandbox.directories_in_cache()
 
 
 @pytest.mark.parametrize("built_before", [False, True])
-def test_altered_base_file_is_refused_even_where_the_patch_would_apply(sandbox, built_before):
+def test_altered_base_file_is_refused_even_where_the_patch_would_apply(
+    sandbox, built_before
+):
     sandbox.install()
     if built_before:
         sandbox.greeting()
@@ -74,7 +81,9 @@ def test_altered_base_file_is_refused_even_where_the_patch_would_apply(sandbox, 
 def test_unwritable_cache(sandbox):
     (sandbox.root / "a file").touch()
     cache = str(sandbox.root / "a file/cache")
-    assert "Set TORCH_TILLER_CACHE" in sandbox.install().refusal("run", TORCH_TILLER_CACHE=cache)
+    assert "Set TORCH_TILLER_CACHE" in sandbox.install().refusal(
+        "run", TORCH_TILLER_CACHE=cache
+    )
 
 
 def test_a_build_that_fails_halfway_leaves_nothing(sandbox):
@@ -94,7 +103,14 @@ def test_a_changed_series_or_install_gets_a_new_tree(sandbox):
 
 @pytest.mark.parametrize(
     "path",
-    ["torch/__init__.py", "torch/other.py", "torch/ours.py", "torch/lib", "*.json", "*-base"],
+    [
+        "torch/__init__.py",
+        "torch/other.py",
+        "torch/ours.py",
+        "torch/lib",
+        "*.json",
+        "*-base",
+    ],
 )
 def test_a_tree_that_lost_a_file_is_rebuilt(sandbox, path):
     sandbox.install(other="x = 1\n").greeting()
@@ -125,10 +141,16 @@ def test_a_damaged_tree_that_cannot_be_rebuilt_is_an_error(sandbox):
 
 
 @pytest.mark.parametrize("is_reset", [False, True])
-def test_a_tree_in_a_read_only_image_is_used_whatever_became_of_the_times(sandbox, is_reset):
+def test_a_tree_in_a_read_only_image_is_used_whatever_became_of_the_times(
+    sandbox, is_reset
+):
     sandbox.install(other="x = 1\n").greeting()
     for path in [*sandbox.site.rglob("*"), *sandbox.cache.rglob("*")]:
-        seconds = 0 if is_reset and sandbox.site in path.parents else int(path.lstat().st_mtime)
+        seconds = (
+            0
+            if is_reset and sandbox.site in path.parents
+            else int(path.lstat().st_mtime)
+        )
         os.utime(path, (seconds, seconds), follow_symlinks=False)
     make_read_only(sandbox.cache)
     assert sandbox.greeting() == "HELLO"
@@ -173,18 +195,28 @@ def test_eight_runs_at_once_after_a_killed_build_leave_one_good_tree(sandbox):
     assert len(list(tree.glob("torch/m*.py"))) == 4000
 
 
-def test_no_file_is_compiled_at_import_and_patched_ones_have_bytecode_of_their_own(sandbox):
+def test_no_file_is_compiled_at_import_and_patched_ones_have_bytecode_of_their_own(
+    sandbox,
+):
     sandbox.install(other="x = 1\n")
     subprocess.run([sys.executable, "-m", "compileall", "-q", sandbox.site], check=True)
-    done = sandbox.run("run", "-B", "-v", "-c", "import torch.other; print(torch.greeting)")
+    done = sandbox.run(
+        "run", "-B", "-v", "-c", "import torch.other; print(torch.greeting)"
+    )
     lines = done.stderr.splitlines()
-    matched = [Path(line).name for line in lines if " matches " in line and "the cache" in line]
+    matched = [
+        Path(line).name for line in lines if " matches " in line and "the cache" in line
+    ]
     assert (done.stdout, matched) == ("HELLO", ["__init__.py", "other.py"])
 
 
 def test_status_says_whether_the_series_is_active(sandbox):
     outside = sandbox.install().output("status")
-    assert "torch 9.1.0+cpu" in outside and "1 patches" in outside and "not built yet" in outside
+    assert (
+        "torch 9.1.0+cpu" in outside
+        and "1 patches" in outside
+        and "not built yet" in outside
+    )
     assert "active:  no; start your program with torch-tiller run" in outside
     assert "active:  yes" in sandbox.output("run", "-S", "-m", "torch_tiller", "status")
 

@@ -7,15 +7,20 @@ import pytest
 
 from torch_tiller.git import Repository
 
+
 MIDDLE = "".join(f"n{n} = {n}\n" for n in range(10))
 
 
 def source(below="n = 0"):
     """The first patch adds a line at each mark, and the second one more at the first mark."""
-    return f"a = 1\nb = 2\nc = 3\nhooks = []\n<>{below}\n{MIDDLE}<>d = 4\ne = 5\nf = 6\n"
+    return (
+        f"a = 1\nb = 2\nc = 3\nhooks = []\n<>{below}\n{MIDDLE}<>d = 4\ne = 5\nf = 6\n"
+    )
 
 
-def commit_hooks(sandbox, release, text, first="hooks.append('first')\n", last="hooks.append(0)\n"):
+def commit_hooks(
+    sandbox, release, text, first="hooks.append('first')\n", last="hooks.append(0)\n"
+):
     """Install the release, and make the two patches its only commits."""
     shutil.rmtree(sandbox.checkout / ".tiller", ignore_errors=True)
     sandbox.install(release, other=text.replace("<>", ""))
@@ -34,7 +39,9 @@ def hooks_on(sandbox, release, text):
 
 
 def stored(sandbox):
-    return {path.name: path.read_text() for path in sandbox.checkout.glob("patches/*.patch")}
+    return {
+        path.name: path.read_text() for path in sandbox.checkout.glob("patches/*.patch")
+    }
 
 
 def labels(sandbox):
@@ -57,7 +64,11 @@ def test_a_release_adds_only_the_hunks_that_differ(two_releases):
     assert stored(sandbox) == before
     sandbox.install("9.3.0", other=source().replace("<>", "")).output("port")
     assert labels(sandbox) == ["9.1.0, 9.3.0", "9.2.0, 9.10.0+", ""]
-    assert hooks_on(sandbox, "9.10.0", moved) == hooks_on(sandbox, "9.3.0", source()) == "first 2 0"
+    assert (
+        hooks_on(sandbox, "9.10.0", moved)
+        == hooks_on(sandbox, "9.3.0", source())
+        == "first 2 0"
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,7 +97,9 @@ def test_a_hook_is_changed_once_for_all_releases(two_releases, first, hooks):
 
 
 def test_a_shared_hunk_stays_shared_when_it_is_changed_for_all(two_releases):
-    commit_hooks(two_releases, "9.1.0", source(), last="hooks.append(8)\nhooks.append(9)\n")
+    commit_hooks(
+        two_releases, "9.1.0", source(), last="hooks.append(8)\nhooks.append(9)\n"
+    )
     two_releases.output("refresh", "--all")
     assert labels(two_releases) == ["9.1.0", "9.2.0+", ""]
     assert hooks_on(two_releases, "9.2.0", source("m = 0")) == "first 2 8 9"
@@ -96,22 +109,39 @@ def test_a_release_with_a_hook_of_its_own_gets_no_part_of_the_change(two_release
     sandbox = two_releases
     commit_hooks(sandbox, "9.2.0", source("m = 0"), last="hooks.append('own')\n")
     sandbox.output("refresh")
-    commit_hooks(sandbox, "9.1.0", source(), "hooks.append('1st')\n", "hooks.append(9)\n")
-    assert "Left torch 9.2.0 as it was: first.patch has other" in sandbox.output("refresh", "--all")
+    commit_hooks(
+        sandbox, "9.1.0", source(), "hooks.append('1st')\n", "hooks.append(9)\n"
+    )
+    assert "Left torch 9.2.0 as it was: first.patch has other" in sandbox.output(
+        "refresh", "--all"
+    )
     assert hooks_on(sandbox, "9.1.0", source()) == "1st 2 9"
     assert hooks_on(sandbox, "9.2.0", source("m = 0")) == "first 2 own"
 
 
 @pytest.mark.parametrize(
     ("old", "new", "options"),
-    [("n5 = 5", "n5 = 6", "--amend"), ("n5", "x = 1\nn5", "--amend"), ("(2)", "(3)", "--no-edit")],
+    [
+        ("n5 = 5", "n5 = 6", "--amend"),
+        ("n5", "x = 1\nn5", "--amend"),
+        ("(2)", "(3)", "--no-edit"),
+    ],
 )
-def test_a_change_that_needs_the_other_bases_is_refused(two_releases, old, new, options):
-    commits, before = commit_hooks(two_releases, "9.1.0", source()), stored(two_releases)
+def test_a_change_that_needs_the_other_bases_is_refused(
+    two_releases, old, new, options
+):
+    commits, before = (
+        commit_hooks(two_releases, "9.1.0", source()),
+        stored(two_releases),
+    )
     path = commits.path / "torch/other.py"
     path.write_text(path.read_text().replace(old, new))
     commits.run(
-        "commit", "--all", options, "--message", "Second" if "amend" in options else "Third"
+        "commit",
+        "--all",
+        options,
+        "--message",
+        "Second" if "amend" in options else "Third",
     )
     assert "edit each base" in two_releases.refusal("refresh", "--all")
     assert stored(two_releases) == before

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+
 GREET = "import torch; print(torch.greeting)"
 
 
@@ -15,9 +16,15 @@ def python(sandbox):
     home = sandbox.root / "my env"
     venv.create(home, symlinks=True, system_site_packages=True)  # so it has a user site
     (packages,) = home.glob("lib/*/site-packages")
-    (packages / "paths.pth").write_text(f"{sandbox.site}\n{sandbox.checkout / 'tools'}\n")
+    (packages / "paths.pth").write_text(
+        f"{sandbox.site}\n{sandbox.checkout / 'tools'}\n"
+    )
     sandbox.install()
-    environment = {**os.environ, "PYTHONPATH": "", "TORCH_TILLER_CACHE": str(sandbox.cache)}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": "",
+        "TORCH_TILLER_CACHE": str(sandbox.cache),
+    }
     environment["PYTHONUSERBASE"] = str(sandbox.root / "user base")
 
     (sandbox.root / "link").symlink_to(home)
@@ -55,7 +62,9 @@ def test_enable_reaches_spawned_workers_and_disable_undoes_it(sandbox, python):
 def test_an_environment_is_the_same_through_a_symlink(python, first, second):
     python("-m", "torch_tiller", "enable", through=first)
     assert (
-        python("-c", GREET, through=first) == python("-c", GREET, through=second) == ("HELLO", "")
+        python("-c", GREET, through=first)
+        == python("-c", GREET, through=second)
+        == ("HELLO", "")
     )
     assert "active:  yes" in python("-m", "torch_tiller", "status", through=second)[0]
     python("-m", "torch_tiller", "disable", through=second)
@@ -68,7 +77,9 @@ def test_an_enabled_environment_rebuilds_a_damaged_tree(sandbox, python):
     assert python("-c", GREET) == ("HELLO", "")
 
 
-def test_an_environment_that_cannot_be_written_to_is_enabled_from_the_user_site(sandbox, python):
+def test_an_environment_that_cannot_be_written_to_is_enabled_from_the_user_site(
+    sandbox, python
+):
     hook = Path(python("-m", "torch_tiller", "enable")[0].removeprefix("Enabled by "))
     python("-m", "torch_tiller", "disable")
     hook.with_suffix(".tmp").mkdir()  # stops root too, unlike permissions
@@ -87,7 +98,9 @@ def test_a_start_up_without_torch_imports_nothing_more(python):
 
 def test_an_upgrade_gets_the_new_base_or_stock_with_one_warning(sandbox, python):
     python("-m", "torch_tiller", "enable")
-    shutil.copytree(sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0")
+    shutil.copytree(
+        sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0"
+    )
     sandbox.install("9.2.0", added="")
     assert python("-c", f"import torch.added; {GREET}") == ("HELLO", "")
     sandbox.install("9.3.0")
@@ -109,4 +122,6 @@ def test_pruning_keeps_only_the_current_tree(sandbox):
     assert sorted(states) == ["current", "old"]
     sandbox.output("trees", "--prune")
     (kept,) = sandbox.directories_in_cache()
-    assert (kept / "torch/added.py").exists() and (sandbox.site / "torch/lib/a.so").exists()
+    assert (kept / "torch/added.py").exists() and (
+        sandbox.site / "torch/lib/a.so"
+    ).exists()

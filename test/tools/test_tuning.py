@@ -2,10 +2,10 @@ import os
 import sys
 
 import pytest
+
 from torch._inductor.op_tuning import __main__ as command
 from torch._inductor.op_tuning import results
 from torch._inductor.op_tuning.store import Store
-
 from torch_tiller.series import SOURCE
 
 
@@ -21,7 +21,9 @@ def export(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("content", [b"print('my work')\n", b'{"batch": 4}', b"\xff\x00\x80"])
+@pytest.mark.parametrize(
+    "content", [b"print('my work')\n", b'{"batch": 4}', b"\xff\x00\x80"]
+)
 def test_export_keeps_a_file_of_another_kind(export, tmp_path, capsys, content):
     (file := tmp_path / "mine").write_bytes(content)
     assert export(file) == 1 and file.read_bytes() == content
@@ -33,7 +35,9 @@ def test_export_keeps_a_pipe(export, tmp_path):
     assert export(pipe) == 1 and pipe.is_fifo()
 
 
-def test_export_replaces_an_empty_file_and_its_own_also_through_a_link(export, tmp_path):
+def test_export_replaces_an_empty_file_and_its_own_also_through_a_link(
+    export, tmp_path
+):
     (file := tmp_path / "tuning.json").touch()
     (link := tmp_path / "link").symlink_to(file)
     assert export(file) == export(link) == 0

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from .errors import TillerError
 from .patch import Hunk, Patch, split_lines
 
+
 _Table = dict[bytes, list[bytes]]
 
 
@@ -25,7 +26,9 @@ class HookDiffers(Exception):
 class Amendment:
     # By the name of the patch that adds the lines, and the path of the file
     tables: dict[tuple[str, str], _Table]
-    messages: dict[tuple[str, str], str]  # by the name of the patch, and its old message
+    messages: dict[
+        tuple[str, str], str
+    ]  # by the name of the patch, and its old message
 
     @staticmethod
     def between(
@@ -51,7 +54,9 @@ class Amendment:
                 own -= {*split_lines(stock[path])}
                 table = dict(_replacements(lines, wanted, own))
                 if not table.keys() <= own or _replaced(lines, table) != wanted:
-                    raise _not_an_amendment(f"{after.name} does more than that to {path}")
+                    raise _not_an_amendment(
+                        f"{after.name} does more than that to {path}"
+                    )
                 amendment.tables[before.name, path] = table
         return amendment
 
@@ -61,16 +66,22 @@ class Amendment:
         seen: set[tuple[str, bytes]] = set()
         amended = []
         for patch in series:
-            seen |= {(p, x) for p, hunks in patch.files.items() for h in hunks for x in h.old}
+            seen |= {
+                (p, x) for p, hunks in patch.files.items() for h in hunks for x in h.old
+            }
             files = {}
             for (name, path), table in self.tables.items():
                 if name == patch.name:
                     added = _added(patch, path)
-                    if any(added.count(line) != 1 or (path, line) in seen for line in table):
+                    if any(
+                        added.count(line) != 1 or (path, line) in seen for line in table
+                    ):
                         raise HookDiffers(f"{name} has other lines in {path}")
                     tables[path] = tables.get(path, {}) | table
             for path, hunks in patch.files.items():
-                files[path] = [_amended(hunk, tables.get(path, {}), patch.name) for hunk in hunks]
+                files[path] = [
+                    _amended(hunk, tables.get(path, {}), patch.name) for hunk in hunks
+                ]
             message = self.messages.get((patch.name, patch.message), patch.message)
             amended.append(Patch(patch.name, message, files))
         return amended
@@ -88,7 +99,9 @@ def _not_an_amendment(cause: str) -> TillerError:
 
 
 def _added(patch: Patch, path: str) -> list[bytes]:
-    return [x[1:] for hunk in patch.files.get(path, ()) for x in hunk.lines if x[:1] == b"+"]
+    return [
+        x[1:] for hunk in patch.files.get(path, ()) for x in hunk.lines if x[:1] == b"+"
+    ]
 
 
 def _replaced(lines: Sequence[bytes], table: _Table) -> list[bytes]:
@@ -116,13 +129,19 @@ def _amended(hunk: Hunk, table: _Table, name: str) -> Hunk:
     lines = [x[:1] + new for x in hunk.lines for new in table.get(x[1:], [x[1:]])]
     (leading, trailing), (above, below) = _context(hunk.lines), _context(lines)
     if above == len(lines) or (leading and not above) or (trailing and not below):
-        raise HookDiffers(f"a hunk of {name} would lose all of its change or of its context")
+        raise HookDiffers(
+            f"a hunk of {name} would lose all of its change or of its context"
+        )
     # Keep the context as wide as it was, which is how refresh would cut it.
     start = 0 if hunk.starts_file else max(above - leading, 0)
-    return replace(hunk, lines=tuple(lines[start : len(lines) - max(below - trailing, 0)]))
+    return replace(
+        hunk, lines=tuple(lines[start : len(lines) - max(below - trailing, 0)])
+    )
 
 
 def _context(lines: Sequence[bytes]) -> tuple[int, int]:
     """Count the lines of context before the first change, and after the last."""
-    above, below = (itertools.takewhile(lambda x: x[:1] == b" ", x) for x in (lines, lines[::-1]))
+    above, below = (
+        itertools.takewhile(lambda x: x[:1] == b" ", x) for x in (lines, lines[::-1])
+    )
     return len(list(above)), len(list(below))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from .errors import AlteredBase, TorchNotFound
 
+
 _NATIVE_DIRECTORIES = {"torch/bin", "torch/include", "torch/lib", "torch/share"}
 
 
@@ -75,7 +76,9 @@ class Base:
         if expected:
             digest = hashlib.new(algorithm, content).digest()
             if base64.urlsafe_b64encode(digest).rstrip(b"=").decode() != expected:
-                raise self.altered(f"{self.site / path} was changed after it was installed")
+                raise self.altered(
+                    f"{self.site / path} was changed after it was installed"
+                )
         return content
 
     def altered(self, cause: str) -> AlteredBase:
@@ -87,4 +90,6 @@ class Base:
     @cached_property
     def recorded_hashes(self) -> dict[str, str]:
         record = self.distribution.read_text("RECORD") or ""
-        return {row[0]: row[1] for row in csv.reader(record.splitlines()) if len(row) > 1}
+        return {
+            row[0]: row[1] for row in csv.reader(record.splitlines()) if len(row) > 1
+        }

@@ -15,7 +15,7 @@ from typing import NoReturn
 from .base import Base
 from .errors import TillerError
 from .series import SOURCE
-from .tree import Tree, is_tree, list_trees, remove_tree
+from .tree import is_tree, list_trees, remove_tree, Tree
 
 
 def run(arguments: Sequence[str]) -> NoReturn:
@@ -43,7 +43,9 @@ def _for_python(arguments: Sequence[str]) -> Sequence[str]:
 def _interpreter_flags(arguments: Sequence[str]) -> str:
     """The one-letter options that python reads before the script, -c or -m."""
     flags, remaining = "", iter(arguments)
-    while option := re.fullmatch(r"-([^-cmWX]*)(?:([cmWX])(.*))?", next(remaining, ""), re.DOTALL):
+    while option := re.fullmatch(
+        r"-([^-cmWX]*)(?:([cmWX])(.*))?", next(remaining, ""), re.DOTALL
+    ):
         flags += option[1]
         if option[2] in ("c", "m"):
             break
@@ -77,15 +79,23 @@ def status(options: argparse.Namespace) -> None:
         f"series:  {len(series.texts)} patches, {len(series.files)} files ({series.digest()[:8]})"
     )
     series.changes(tree.base)
-    fault = " (damaged; the next run rebuilds it)" if tree.path.is_dir() else " (not built yet)"
+    fault = (
+        " (damaged; the next run rebuilds it)"
+        if tree.path.is_dir()
+        else " (not built yet)"
+    )
     print(f"tree:    {tree.path}{'' if tree.is_intact() else fault}")
     on_path = next(filter(is_tree, sys.path), None)
     if hook := switch.enabled_by():
         print(f"active:  yes, enabled by {hook}")
     elif on_path is None:
-        print("active:  no; start your program with torch-tiller run, or use torch-tiller enable")
+        print(
+            "active:  no; start your program with torch-tiller run, or use torch-tiller enable"
+        )
     elif Path(on_path) != tree.path:
-        print(f"active:  no; the path has an outdated tree, {on_path}. Use torch-tiller run")
+        print(
+            f"active:  no; the path has an outdated tree, {on_path}. Use torch-tiller run"
+        )
     else:
         print("active:  yes")
 
@@ -119,7 +129,9 @@ def explain(options: argparse.Namespace) -> NoReturn:
     from . import explain as report
 
     if not (arguments := options.arguments[options.arguments[:1] == ["--"] :]):
-        raise TillerError("explain needs a program, as in: torch-tiller explain serve.py")
+        raise TillerError(
+            "explain needs a program, as in: torch-tiller explain serve.py"
+        )
     sys.exit(report.explain(_for_python(arguments), options.json, options.html))
 
 
@@ -139,7 +151,9 @@ def edit(options: argparse.Namespace) -> None:
     base = Base.find()
     directory = options.directory or editing.default_directory(base)
     editing.edit(base, directory)
-    print(f"The patches are commits in {directory}. Change them, then run: torch-tiller refresh")
+    print(
+        f"The patches are commits in {directory}. Change them, then run: torch-tiller refresh"
+    )
 
 
 def refresh(options: argparse.Namespace) -> None:
@@ -178,13 +192,16 @@ def export(options: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="torch-tiller", description="Run Python on a torch with the torch-tiller series."
+        prog="torch-tiller",
+        description="Run Python on a torch with the torch-tiller series.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(command: Callable[..., None]) -> argparse.ArgumentParser:
         summary = command.__doc__
-        subparser = commands.add_parser(command.__name__, help=summary, description=summary)
+        subparser = commands.add_parser(
+            command.__name__, help=summary, description=summary
+        )
         subparser.set_defaults(command=command)
         return subparser
 
@@ -198,24 +215,38 @@ def _parser() -> argparse.ArgumentParser:
         help="remove the old ones; stop programs that use them first",
     )
     explaining = add(explain)
-    explaining.add_argument("--json", type=Path, metavar="FILE", help="also write the records")
-    explaining.add_argument("--html", type=Path, metavar="FILE", help="also write one page")
     explaining.add_argument(
-        "arguments", nargs=argparse.REMAINDER, help="SCRIPT, -m MODULE or torchrun, with arguments"
+        "--json", type=Path, metavar="FILE", help="also write the records"
+    )
+    explaining.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write one page"
+    )
+    explaining.add_argument(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        help="SCRIPT, -m MODULE or torchrun, with arguments",
     )
     add(export).add_argument("directory", type=Path, help="a new or empty one")
     porting = add(port)
     porting.add_argument(
-        "--from", dest="source", metavar="RELEASE", help="default: the release before this one"
+        "--from",
+        dest="source",
+        metavar="RELEASE",
+        help="default: the release before this one",
     )
     porting.set_defaults(all=False)
     opening, refreshing = add(edit), add(refresh)
     refreshing.add_argument(
-        "--all", action="store_true", help="repeat changes to a hook's lines on the other releases"
+        "--all",
+        action="store_true",
+        help="repeat changes to a hook's lines on the other releases",
     )
     for maintaining in (opening, refreshing, porting):
         maintaining.add_argument(
-            "directory", nargs="?", type=Path, help="default: .tiller/RELEASE in the checkout"
+            "directory",
+            nargs="?",
+            type=Path,
+            help="default: .tiller/RELEASE in the checkout",
         )
     return parser
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from .patch import Hunk
 
+
 _CONTEXT = 2
 
 
@@ -25,16 +26,27 @@ def cut(whole: Hunk, known: Iterable[Hunk] = ()) -> list[Hunk]:
                 start, stop = last.start, max(stop, last.stop)
             windows.append(range(max(start, 0), stop))
         hunks = [_part(whole, window) for window in windows]
-        loose = [w for w, hunk in zip(windows, hunks, strict=True) if len(hunk.matches(before)) > 1]
+        loose = [
+            w
+            for w, hunk in zip(windows, hunks, strict=True)
+            if len(hunk.matches(before)) > 1
+        ]
         if not loose:
             choices = sorted(known, key=lambda hunk: (-len(hunk.old), hunk.lines))
-            return [next((k for k in choices if _can_replace(k, h, before)), h) for h in hunks]
-        widths = {at: n + any(at in window for window in loose) for at, n in widths.items()}
+            return [
+                next((k for k in choices if _can_replace(k, h, before)), h)
+                for h in hunks
+            ]
+        widths = {
+            at: n + any(at in window for window in loose) for at, n in widths.items()
+        }
 
 
 def _part(whole: Hunk, window: range) -> Hunk:
     marks = [line[:1] for line in whole.lines[: window.start]]
-    old_start, new_start = (1 + len(marks) - marks.count(other) for other in (b"+", b"-"))
+    old_start, new_start = (
+        1 + len(marks) - marks.count(other) for other in (b"+", b"-")
+    )
     return Hunk(old_start, new_start, whole.lines[window.start : window.stop])
 
 

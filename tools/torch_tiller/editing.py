@@ -14,7 +14,8 @@ from .cutting import cut
 from .errors import TillerError
 from .git import Repository
 from .patch import END, Patch
-from .series import IN_CHECKOUT, SOURCE, Series, releases
+from .series import IN_CHECKOUT, releases, Series, SOURCE
+
 
 _NAME_TRAILER = re.compile(r"^Patch-Name: *(.*?) *$", re.MULTILINE)
 
@@ -44,13 +45,17 @@ def refresh(base: Base, directory: Path, for_all: bool = False) -> list[str]:
     _require_checkout()
     repository = Repository(directory)
     if not (directory / ".git").is_dir():
-        raise TillerError(f"{directory} holds no commits. Open them with: torch-tiller edit")
+        raise TillerError(
+            f"{directory} holds no commits. Open them with: torch-tiller edit"
+        )
     if repository.text("log", "-1", "--format=%s", "base") != f"torch {base.release}":
         raise TillerError(
             f"{directory} was not opened on torch {base.release}. "
             "Run refresh in the environment that ran edit."
         )
-    if repository.text("status", "--porcelain") or not repository.text("branch", "--show-current"):
+    if repository.text("status", "--porcelain") or not repository.text(
+        "branch", "--show-current"
+    ):
         raise TillerError(
             f"{directory} has uncommitted changes or an unfinished rebase. Finish that first."
         )
@@ -60,18 +65,26 @@ def refresh(base: Base, directory: Path, for_all: bool = False) -> list[str]:
     for commit in repository.text("rev-list", "--reverse", "base..HEAD").split():
         patch = _as_patch(repository, commit)
         if patch.name in commits:
-            raise TillerError(f"two commits are named {patch.name}. Change one's Patch-Name line.")
+            raise TillerError(
+                f"two commits are named {patch.name}. Change one's Patch-Name line."
+            )
         commits[patch.name] = patch
     report = [f"Wrote the {len(commits)} patches of torch {base.release}."]
     if for_all:
         report += _amend_others(everything, base, list(commits.values()))
     stored = [patch for series in everything.values() for patch in series]
-    storage.write(everything | {base.release: [_in_hunks(p, stored) for p in commits.values()]})
+    storage.write(
+        everything | {base.release: [_in_hunks(p, stored) for p in commits.values()]}
+    )
     return report
 
 
-def _amend_others(everything: dict[str, list[Patch]], base: Base, new: list[Patch]) -> list[str]:
-    amendment = Amendment.between(everything.get(base.release, []), new, base.read_unaltered)
+def _amend_others(
+    everything: dict[str, list[Patch]], base: Base, new: list[Patch]
+) -> list[str]:
+    amendment = Amendment.between(
+        everything.get(base.release, []), new, base.read_unaltered
+    )
     report = []
     for release, series in everything.items():
         if release == base.release:
@@ -81,14 +94,19 @@ def _amend_others(everything: dict[str, list[Patch]], base: Base, new: list[Patc
         except HookDiffers as cause:
             report.append(f"Left torch {release} as it was: {cause}.")
         if everything[release] != series:
-            report.append(f"Amended torch {release}. Delete its old commits before you edit it.")
+            report.append(
+                f"Amended torch {release}. Delete its old commits before you edit it."
+            )
     return report
 
 
 def _in_hunks(patch: Patch, stored: Sequence[Patch]) -> Patch:
     versions = [other for other in stored if other.name == patch.name]
     files = {
-        path: cut(whole, dict.fromkeys(h for other in versions for h in other.files.get(path, ())))
+        path: cut(
+            whole,
+            dict.fromkeys(h for other in versions for h in other.files.get(path, ())),
+        )
         for path, (whole,) in patch.files.items()
     }
     return Patch(patch.name, patch.message, files)
@@ -116,7 +134,9 @@ def open_base(base: Base, directory: Path) -> Repository:
         shutil.rmtree(directory)
         raise
     sources = {
-        path: Path(entry).read_bytes() for path, entry in base.walk() if path.endswith(".py")
+        path: Path(entry).read_bytes()
+        for path, entry in base.walk()
+        if path.endswith(".py")
     }
     repository.commit(sources, f"torch {base.release}")
     repository.run("tag", "base")
@@ -128,9 +148,13 @@ def _as_patch(repository: Repository, commit: str) -> Patch:
     message = repository.text("log", "-1", "--format=%B", commit)
     subject = message.partition("\n")[0]
     if subject.startswith(("fixup!", "squash!", "amend!")):
-        raise TillerError(f"'{subject}' is not squashed. Run: git rebase -i --autosquash base")
+        raise TillerError(
+            f"'{subject}' is not squashed. Run: git rebase -i --autosquash base"
+        )
     change = (f"{commit}^", commit)
-    if moved := repository.text("diff", "--name-only", "--no-renames", "--diff-filter=m", *change):
+    if moved := repository.text(
+        "diff", "--name-only", "--no-renames", "--diff-filter=m", *change
+    ):
         raise TillerError(
             f"'{subject}' adds or removes {moved.splitlines()[0]}. Patches only change "
             "PyTorch's files; put whole files under torch/ in the checkout."
@@ -139,5 +163,11 @@ def _as_patch(repository: Repository, commit: str) -> Patch:
     stem = trailer[1].removesuffix(".patch") if trailer else subject
     name = "-".join(re.findall(r"[a-z0-9]+", stem.lower())) + ".patch"
     if not (diff := repository.run("diff", "--unified=1000000", *change)):
-        raise TillerError(f"'{subject}' changes nothing. Port its hunks, or drop the commit.")
-    return Patch(name, _NAME_TRAILER.sub("", message).strip(), Patch.parse(name, diff + END).files)
+        raise TillerError(
+            f"'{subject}' changes nothing. Port its hunks, or drop the commit."
+        )
+    return Patch(
+        name,
+        _NAME_TRAILER.sub("", message).strip(),
+        Patch.parse(name, diff + END).files,
+    )

@@ -11,7 +11,8 @@ from .base import Base
 from .errors import TillerError
 from .git import Repository
 from .patch import Patch
-from .series import SOURCE, Series, apply_all
+from .series import apply_all, Series, SOURCE
+
 
 # The label that PyTorch's linter wants at the top of a test file, by its directory.
 _OWNERS = {"higher_order_ops": "higher order operators"}
@@ -41,7 +42,9 @@ class Feature:
     def message(self) -> str:
         cases = [patch.message for patch in self.patches]
         if self.subject and len(cases) != 1:
-            reasons = (case.partition("] ")[2].replace("\n\n", ":\n", 1) for case in cases)
+            reasons = (
+                case.partition("] ")[2].replace("\n\n", ":\n", 1) for case in cases
+            )
             cases = [self.subject, *reasons]
         commands = "\n".join(f"python {path}" for path in self.tests)
         plan = f"Test Plan:\n\n```\n{commands}\n```"
@@ -50,25 +53,42 @@ class Feature:
 
 def features(series: Series) -> Iterator[Feature]:
     listing = SOURCE / "patches/features"
-    lines = [line.partition("#")[0].strip() for line in listing.read_text("utf-8-sig").splitlines()]
+    lines = [
+        line.partition("#")[0].strip()
+        for line in listing.read_text("utf-8-sig").splitlines()
+    ]
     patches, files = series.patches(), dict(series.files)
     for paragraph in filter(str.strip, "\n".join(lines).split("\n\n")):
         entries = paragraph.strip().splitlines()
         own = []
-        while patches and patches[0].name in entries:  # a release may not need all of them
+        while (
+            patches and patches[0].name in entries
+        ):  # a release may not need all of them
             own.append(patches.pop(0))
         paths = [path for path in files if any(map(Path(path).match, entries))]
         taken = {path: files.pop(path) for path in paths}
         if own or not any(entry.endswith(".patch") for entry in entries):
             subject = entries[0] if entries[0].startswith("[") else None
             if not (own or subject):
-                raise TillerError(f"{listing}: give the paragraph at {entries[0]} a subject.")
-            body = "\n".join(entry[1:].strip() for entry in entries if entry.startswith(">"))
-            pages = {entry: _page(entry) for entry in entries if entry.startswith("docs/")}
-            tests = {entry: _test_file(entry) for entry in entries if entry.startswith("test/")}
+                raise TillerError(
+                    f"{listing}: give the paragraph at {entries[0]} a subject."
+                )
+            body = "\n".join(
+                entry[1:].strip() for entry in entries if entry.startswith(">")
+            )
+            pages = {
+                entry: _page(entry) for entry in entries if entry.startswith("docs/")
+            }
+            tests = {
+                entry: _test_file(entry)
+                for entry in entries
+                if entry.startswith("test/")
+            }
             yield Feature(subject, body, own, taken | pages, tests, "alone" in entries)
     if left := [patch.name for patch in patches] + list(files):
-        raise TillerError(f"{listing} has no place for {left[0]}. List it, in the series' order.")
+        raise TillerError(
+            f"{listing} has no place for {left[0]}. List it, in the series' order."
+        )
 
 
 def _page(path: str) -> bytes:
@@ -97,7 +117,13 @@ def export(base: Base, directory: Path) -> list[str]:
             changes = apply_all(feature.patches, repository.read)
             repository.commit(changes | feature.files | feature.tests, feature.message)
         # -k keeps "[inductor]" in a subject; git am needs it too.
-        options = "-k", "--zero-commit", "--no-signature", "-o", str(directory.absolute())
+        options = (
+            "-k",
+            "--zero-commit",
+            "--no-signature",
+            "-o",
+            str(directory.absolute()),
+        )
         return [
             Path(path).name
             for path in repository.text("format-patch", *options, "base").splitlines()

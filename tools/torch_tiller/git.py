@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .errors import TillerError
 
+
 # Neither the user's settings nor an enclosing repository may change what we write.
 _ENVIRONMENT = {
     "GIT_CONFIG_GLOBAL": os.devnull,
@@ -34,7 +35,9 @@ class Repository:
                 env=environment | _ENVIRONMENT,
             )
         except FileNotFoundError:
-            raise TillerError("this command needs git. Install it and try again.") from None
+            raise TillerError(
+                "this command needs git. Install it and try again."
+            ) from None
         if done.returncode:
             output = (done.stderr or done.stdout).decode(errors="replace").strip()
             raise TillerError(f"git {args[0]} failed in {self.path}: {output}")

@@ -15,6 +15,7 @@ from functools import cached_property
 from .errors import DamagedPatch, PatchDoesNotApply
 from .release_ranges import covers
 
+
 # git's signature separator. Requiring it exposes a file that was cut between two hunks.
 END = b"-- \n"
 
@@ -110,7 +111,9 @@ class Patch:
 def _locate(hunk: Hunk, lines: list[bytes | None]) -> int | None:
     """The match nearest to the hunk's line number; the later one of two equally near."""
     expected = hunk.new_start - 1
-    return min(hunk.matches(lines), key=lambda at: (abs(at - expected), -at), default=None)
+    return min(
+        hunk.matches(lines), key=lambda at: (abs(at - expected), -at), default=None
+    )
 
 
 class _Parser:
@@ -152,12 +155,18 @@ class _Parser:
         if b"".join(self.lines[self.at :]).rstrip() != END.rstrip():
             raise self.damaged("a hunk, a file or the closing '-- ' line")
         if not any(files.values()):
-            raise self.damaged(f"a hunk for torch {self.release}, whose series lists it")
-        return Patch(self.name, message, {path: hunks for path, hunks in files.items() if hunks})
+            raise self.damaged(
+                f"a hunk for torch {self.release}, whose series lists it"
+            )
+        return Patch(
+            self.name, message, {path: hunks for path, hunks in files.items() if hunks}
+        )
 
     def message(self) -> str:
         message, is_wanted = b"", True
-        while self.peek() and not self.peek().startswith((b"diff --git ", b"--- a/", b"@@ -")):
+        while self.peek() and not self.peek().startswith(
+            (b"diff --git ", b"--- a/", b"@@ -")
+        ):
             line = self.take()
             if re.match(rb"@@ \d", line):
                 is_wanted = self.is_wanted(line[3:])
@@ -173,7 +182,9 @@ class _Parser:
             self.take()
         for prefix in (b"--- a/", b"+++ b/"):
             if self.take() != prefix + header[1] + b"\n":
-                raise self.damaged(f"'{prefix.decode()}PATH'; a patch only changes existing files")
+                raise self.damaged(
+                    f"'{prefix.decode()}PATH'; a patch only changes existing files"
+                )
         path = header[1].decode(errors="replace")
         if not path.startswith("torch/") or ".." in path.split("/"):
             raise self.damaged("a path under torch/")

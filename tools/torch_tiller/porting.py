@@ -17,7 +17,7 @@ from .errors import PatchDoesNotApply, TillerError
 from .git import Repository
 from .patch import Hunk, Patch, split_lines
 from .release_ranges import release_order
-from .series import Series, releases
+from .series import releases, Series
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,13 @@ class Problem:
     state: str
 
     def __str__(self) -> str:
-        old, new = ([x.decode() for x in side] for side in (self.hunk.old, self.hunk.new))
+        old, new = (
+            [x.decode() for x in side] for side in (self.hunk.old, self.hunk.new)
+        )
         diff = list(difflib.unified_diff(old, new, n=len(old)))[3:]
-        heading = f"{self.patch}: {self.path}, near line {self.hunk.old_start}, {self.state}"
+        heading = (
+            f"{self.patch}: {self.path}, near line {self.hunk.old_start}, {self.state}"
+        )
         return "    ".join([f"{heading}\n", *diff])
 
 
@@ -45,14 +49,19 @@ def port(base: Base, directory: Path, source: str | None = None) -> list[Problem
     repository = editing.open_base(base, directory)
     problems: list[Problem] = []
     for patch in nearest:
-        versions = [patch, *(p for series in others for p in series if p.name == patch.name)]
+        versions = [
+            patch,
+            *(p for series in others for p in series if p.name == patch.name),
+        ]
         editing.commit_patch(repository, patch, _carry(versions, repository, problems))
     return problems
 
 
 def _by_distance(release: str) -> list[str]:
     """Older releases come first: a fix that a newer one has dropped may still be needed."""
-    older = [other for other in releases() if release_order(other) < release_order(release)]
+    older = [
+        other for other in releases() if release_order(other) < release_order(release)
+    ]
     return [*reversed(older), *releases()[len(older) :]]
 
 
@@ -70,7 +79,9 @@ def _carry(
             )
             state = "was left out, as in another release; check that it is not needed"
             missing = (x for x in _hunks(versions[:1]) if _change(x[1]) not in made)
-            problems += [Problem(version.name, path, hunk, state) for path, hunk in missing]
+            problems += [
+                Problem(version.name, path, hunk, state) for path, hunk in missing
+            ]
             return changed
     paths = {path for version in versions for path in version.files}
     existing = (path for path in paths if (repository.path / path).is_file())
@@ -86,15 +97,24 @@ def _carry(
         ]
         if not any(_place(form, files[where]) for where, form in forms):
             applied = any(
-                _place(form, files[where], *trim) for where, form in forms for trim in _trims(form)
+                _place(form, files[where], *trim)
+                for where, form in forms
+                for trim in _trims(form)
             )
-            state = "was placed by less context; check it" if applied else "was not applied"
+            state = (
+                "was placed by less context; check it" if applied else "was not applied"
+            )
             problems.append(Problem(versions[0].name, path, hunk, state))
     return {path: b"".join(lines) for path, lines in files.items()}
 
 
 def _hunks(patches: Sequence[Patch]) -> list[tuple[str, Hunk]]:
-    return [(path, hunk) for p in patches for path, hunks in p.files.items() for hunk in hunks]
+    return [
+        (path, hunk)
+        for p in patches
+        for path, hunks in p.files.items()
+        for hunk in hunks
+    ]
 
 
 def _change(hunk: Hunk) -> tuple[list[bytes], ...]:

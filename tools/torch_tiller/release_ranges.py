@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Collection, Sequence
 
+
 _RANGE = re.compile(r"(\d[\w.]*)(?:-(\d[\w.]*)|(\+))?")
 
 
@@ -31,8 +32,14 @@ def label_for(chosen: Collection[str], releases: Sequence[str]) -> str:
     """Return the label that picks ``chosen`` from the sorted releases. All of them need none."""
     if set(chosen) == set(releases):
         return ""
-    runs = [list(run) for within, run in itertools.groupby(releases, chosen.__contains__) if within]
+    runs = [
+        list(run)
+        for within, run in itertools.groupby(releases, chosen.__contains__)
+        if within
+    ]
     return ", ".join(
-        f"{run[0]}+" if run[-1] == releases[-1] else "-".join(dict.fromkeys([run[0], run[-1]]))
+        f"{run[0]}+"
+        if run[-1] == releases[-1]
+        else "-".join(dict.fromkeys([run[0], run[-1]]))
         for run in runs
     )

@@ -12,6 +12,7 @@ from .errors import DamagedPatch, PatchDoesNotApply, UnsupportedBase
 from .patch import Patch
 from .release_ranges import release_order
 
+
 _PACKAGE = Path(__file__).resolve().parent
 IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
 # Holds torch/, patches/, examples/ and, for export, test/.
@@ -26,7 +27,11 @@ def releases() -> list[str]:
 def listed_files(release: str) -> list[Path]:
     directory = SOURCE / "patches" / release
     listing = (directory / "series").read_text(encoding="utf-8-sig").splitlines()
-    return [directory / entry for line in listing if (entry := line.partition("#")[0].strip())]
+    return [
+        directory / entry
+        for line in listing
+        if (entry := line.partition("#")[0].strip())
+    ]
 
 
 def apply_all(
@@ -70,11 +75,15 @@ class Series:
                 "Restore it from version control, or reinstall torch-tiller."
             ) from None
         paths = sorted(SOURCE.glob("torch/**/*.py"))
-        files = {path.relative_to(SOURCE).as_posix(): path.read_bytes() for path in paths}
+        files = {
+            path.relative_to(SOURCE).as_posix(): path.read_bytes() for path in paths
+        }
         return Series(release, texts, files)
 
     def patches(self) -> list[Patch]:
-        return [Patch.parse(name, text, self.release) for name, text in self.texts.items()]
+        return [
+            Patch.parse(name, text, self.release) for name, text in self.texts.items()
+        ]
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -85,8 +94,12 @@ class Series:
     def changes(self, base: Base, may_guess: bool = False) -> dict[str, bytes]:
         """Every file that differs from the base. A guess places a hunk by its line number."""
         for path in self.files.keys() & base.recorded_hashes.keys():
-            base.read_unaltered(path)  # replacing it would silently drop the user's edit
+            base.read_unaltered(
+                path
+            )  # replacing it would silently drop the user's edit
         try:
-            return apply_all(self.patches(), base.read_unaltered, may_guess) | self.files
+            return (
+                apply_all(self.patches(), base.read_unaltered, may_guess) | self.files
+            )
         except PatchDoesNotApply as error:
             raise base.altered(str(error)) from None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from .errors import TillerError
 from .patch import END, Hunk, Patch
 from .release_ranges import label_for, release_order
-from .series import SOURCE, listed_files, releases
+from .series import listed_files, releases, SOURCE
 
 
 def write(everything: Mapping[str, Sequence[Patch]]) -> None:
@@ -19,15 +19,21 @@ def write(everything: Mapping[str, Sequence[Patch]]) -> None:
         for patch in everything[release]:
             versions.setdefault(patch.name, {})[release] = patch
     texts = {root / name: render(by_release) for name, by_release in versions.items()}
-    listed = {path.resolve() for release in releases() for path in listed_files(release)}
+    listed = {
+        path.resolve() for release in releases() for path in listed_files(release)
+    }
     for path, text in texts.items():
         if path.exists() and path.resolve() not in listed and path.read_bytes() != text:
-            raise TillerError(f"{path} is in no series, and would be overwritten. Move it away.")
+            raise TillerError(
+                f"{path} is in no series, and would be overwritten. Move it away."
+            )
     for path, text in texts.items():
         path.write_bytes(text)
     for release, patches in everything.items():
         (root / release).mkdir(exist_ok=True)
-        (root / release / "series").write_text("".join(f"../{p.name}\n" for p in patches))
+        (root / release / "series").write_text(
+            "".join(f"../{p.name}\n" for p in patches)
+        )
     for stale in listed - {path.resolve() for path in texts}:
         if stale.is_relative_to(root.resolve()):
             stale.unlink()
@@ -62,13 +68,21 @@ def _diff(path: str, versions: Mapping[str, Patch]) -> Iterator[bytes]:
             users.setdefault(hunk, []).append(release)
     # Hunks that make one change in different contexts go side by side.
     forms: dict[tuple[bytes, ...], list[Hunk]] = {}
-    for hunk in sorted(users, key=lambda h: (release_order(users[h][0]), h.old_start, h.lines)):
+    for hunk in sorted(
+        users, key=lambda h: (release_order(users[h][0]), h.old_start, h.lines)
+    ):
         forms.setdefault(tuple(x for x in hunk.lines if x[:1] != b" "), []).append(hunk)
     yield f"diff --git a/{path} b/{path}\n--- a/{path}\n+++ b/{path}\n".encode()
     for group in sorted(forms.values(), key=lambda group: group[0].old_start):
         for hunk in group:
-            ranges = f"-{hunk.old_start},{len(hunk.old)} +{hunk.new_start},{len(hunk.new)}"
+            ranges = (
+                f"-{hunk.old_start},{len(hunk.old)} +{hunk.new_start},{len(hunk.new)}"
+            )
             yield f"@@ {ranges} @@ {label_for(users[hunk], list(versions))}".strip().encode()
             yield b"\n"
             for line in hunk.lines:
-                yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+                yield (
+                    line
+                    if line.endswith(b"\n")
+                    else line + b"\n\\ No newline at end of file\n"
+                )

@@ -11,7 +11,8 @@ import warnings
 from pathlib import Path
 
 from .errors import TillerError
-from .tree import Tree, is_tree
+from .tree import is_tree, Tree
+
 
 # Runs at every start-up, so it imports only what site has. It must also outlive this package.
 _HOOK = """\
@@ -40,7 +41,9 @@ def activate() -> None:
     try:
         sys.path.insert(0, str(Tree.for_environment().ensure()))
     except (TillerError, OSError) as error:
-        warnings.warn(f"torch-tiller is enabled, but stock torch is used: {error}", stacklevel=1)
+        warnings.warn(
+            f"torch-tiller is enabled, but stock torch is used: {error}", stacklevel=1
+        )
 
 
 def _places(prefix: str) -> list[Path]:

@@ -19,6 +19,7 @@ from .base import Base
 from .errors import CacheNotWritable, TillerError
 from .series import Series
 
+
 # Marks a directory as a tree, and names the installation that it was built from.
 MARKER = "torch-tiller-base"
 # Lists the tree's files, each with its size and whether the series changes it.
@@ -28,7 +29,10 @@ _MANIFEST = "torch-tiller-files.json"
 def cache_directory() -> Path:
     if chosen := os.environ.get("TORCH_TILLER_CACHE"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch-tiller"
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        / "torch-tiller"
+    )
 
 
 def is_tree(path: str | Path) -> bool:
@@ -67,7 +71,9 @@ class Tree:
     @cached_property
     def path(self) -> Path:
         """The entry for ``sys.path``."""
-        key = hashlib.sha256((self.base.stamp() + self.series.digest()).encode()).hexdigest()
+        key = hashlib.sha256(
+            (self.base.stamp() + self.series.digest()).encode()
+        ).hexdigest()
         return cache_directory() / f"{self.base.release}-{key[:16]}"
 
     def is_intact(self) -> bool:
@@ -86,7 +92,11 @@ class Tree:
         copy, original = os.lstat(f"{self.path}/{path}"), self.base.stats.get(path)
         if copy.st_size != size:
             return False
-        if not original or S_ISLNK(copy.st_mode) or copy.st_mtime_ns == original.st_mtime_ns:
+        if (
+            not original
+            or S_ISLNK(copy.st_mode)
+            or copy.st_mtime_ns == original.st_mtime_ns
+        ):
             return True
         if is_changed:
             self.base.read_unaltered(path)
@@ -114,15 +124,24 @@ class Tree:
                 f"Set TORCH_TILLER_CACHE to a directory without '{os.pathsep}' in its name."
             )
         inherited = os.environ.get("PYTHONPATH")
-        kept = [p for p in inherited.split(os.pathsep) if not is_tree(p)] if inherited else []
-        return {**os.environ, "PYTHONPATH": os.pathsep.join([str(self.ensure()), *kept])}
+        kept = (
+            [p for p in inherited.split(os.pathsep) if not is_tree(p)]
+            if inherited
+            else []
+        )
+        return {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(self.ensure()), *kept]),
+        }
 
     def _build_once(self, changes: dict[str, bytes]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         staging = self.path.parent / ".building"
         with open(self.path.parent / ".lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            shutil.rmtree(staging, ignore_errors=True)  # left by a build that was killed
+            shutil.rmtree(
+                staging, ignore_errors=True
+            )  # left by a build that was killed
             if self.is_intact():
                 return
             try:
@@ -133,8 +152,12 @@ class Tree:
                 shutil.rmtree(staging, ignore_errors=True)
 
     def _populate(self, root: Path, changes: dict[str, bytes]) -> None:
-        entries = {path: entry for path, entry in self.base.walk() if path not in changes}
-        for directory in sorted({os.path.dirname(path) for path in [*entries, *changes]}):
+        entries = {
+            path: entry for path, entry in self.base.walk() if path not in changes
+        }
+        for directory in sorted(
+            {os.path.dirname(path) for path in [*entries, *changes]}
+        ):
             (root / directory).mkdir(parents=True, exist_ok=True)
             self._link_bytecode(directory, root, changes)
         for path, entry in entries.items():
@@ -148,7 +171,10 @@ class Tree:
             self._keep_time(root, path)
             # As pip does, for read-only images and for PYTHONDONTWRITEBYTECODE.
             compileall.compile_file(root / path, quiet=2)
-        rows = [(p, os.lstat(f"{root}/{p}").st_size, p in changes) for p in [*entries, *changes]]
+        rows = [
+            (p, os.lstat(f"{root}/{p}").st_size, p in changes)
+            for p in [*entries, *changes]
+        ]
         (root / _MANIFEST).write_text(json.dumps(rows))
         (root / MARKER).write_text(f"{self.base.site}\n")
 
@@ -157,7 +183,9 @@ class Tree:
         if stat := self.base.stats.get(path):
             os.utime(f"{root}/{path}", ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
-    def _link_bytecode(self, directory: str, root: Path, changes: dict[str, bytes]) -> None:
+    def _link_bytecode(
+        self, directory: str, root: Path, changes: dict[str, bytes]
+    ) -> None:
         """Python replaces bytecode by renaming, so it never writes through these links."""
         source = self.base.site / directory / "__pycache__"
         if source.is_dir():

@@ -7,7 +7,8 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
+
 
 if TYPE_CHECKING:
     from .output_graph import OutputGraph
@@ -40,7 +41,9 @@ def backend_settings_in_force(output: OutputGraph) -> AbstractContextManager[Non
     from torch._inductor import config
 
     now = config.get_config_copy()
-    return config.patch({k: v for k, v in _settings(output).items() if now.get(k, v) != v})
+    return config.patch(
+        {k: v for k, v in _settings(output).items() if now.get(k, v) != v}
+    )
 
 
 def is_inductor(output: OutputGraph) -> bool:

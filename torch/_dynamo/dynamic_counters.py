@@ -10,13 +10,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from torch.fx.experimental.symbolic_shapes import DimDynamic, TrackedFake
 
 from . import exc
 from .backend_settings import backend_setting
 from .source import AttrSource, ChainedSource, DictGetItemSource, GenericAttrSource
+
 
 if TYPE_CHECKING:
     from .side_effects import SideEffects
@@ -34,10 +35,19 @@ def noticing_counters(store_attr: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(store_attr)
     def store(
-        effects: SideEffects, item: VariableTracker, name: str, value: Any, *more: Any, **named: Any
+        effects: SideEffects,
+        item: VariableTracker,
+        name: str,
+        value: Any,
+        *more: Any,
+        **named: Any,
     ) -> None:
         output = effects.output_graph_weakref()
-        if output is not None and backend_setting(output, "dynamic_counters") and item.source:
+        if (
+            output is not None
+            and backend_setting(output, "dynamic_counters")
+            and item.source
+        ):
             tx = output.root_tx
             before = getattr(getattr(item, "value", None), "__dict__", {}).get(name)
             if (

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+
 _UNKNOWN = object()
 _filter: ContextVar[Any] = ContextVar("guard_filter", default=_UNKNOWN)
 
@@ -33,6 +34,8 @@ def size_guards_are_checked() -> bool:
         return keeps is None
     guard = Guard(ShapeEnvSource(), GuardBuilder.SHAPE_ENV)
     try:
-        return all(keeps([GuardFilterEntry("", False, None, "SHAPE_ENV", (), False, guard)]))
+        return all(
+            keeps([GuardFilterEntry("", False, None, "SHAPE_ENV", (), False, guard)])
+        )
     except Exception:
         return False

@@ -1,5 +1,6 @@
 """The public home of the warning that a region was inlined."""
 
-from .regions.inlining import RegionInlinedWarning, _warned  # noqa: F401
+from .regions.inlining import _warned, RegionInlinedWarning  # noqa: F401
+
 
 __all__ = ["RegionInlinedWarning"]

@@ -9,6 +9,7 @@ from torch._higher_order_ops.regions.graphs import graphs_in, value_of
 
 from .backend_settings import backend_setting, backend_settings_in_force
 
+
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 
@@ -20,7 +21,10 @@ def tune_for_training(gm: GraphModule, output: OutputGraph) -> None:
     if output.export or not any(backend_setting(output, name) for name in settings):
         return
     values = (value_of(node) for graph in graphs_in(gm) for node in graph.graph.nodes)
-    if any(isinstance(x, torch.Tensor) and x.requires_grad and not x.is_leaf for x in values):
+    if any(
+        isinstance(x, torch.Tensor) and x.requires_grad and not x.is_leaf
+        for x in values
+    ):
         from torch._inductor.op_tuning.training.rewrite import tune_with_gradients
         from torch._inductor.virtualized import V
 

@@ -11,6 +11,7 @@ import torch
 
 from . import config, utils
 
+
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 # Whether autotune_custom_op returns its choice without being asked to.
@@ -40,7 +41,9 @@ def set_config_patches(operation: Any, patches: dict[str, Any]) -> None:
 def config_patches_of(node_schedule: Sequence[Any]) -> dict[str, Any]:
     """For releases whose operations have no ``set_config_patches``."""
     operations = [entry.node for entry in node_schedule if hasattr(entry, "node")]
-    found = [getattr(op, "annotations", {}).get("config_patches", {}) for op in operations]
+    found = [
+        getattr(op, "annotations", {}).get("config_patches", {}) for op in operations
+    ]
     return {key: value for patches in found for key, value in patches.items()}
 
 

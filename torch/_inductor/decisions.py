@@ -14,11 +14,12 @@ import logging
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from torch._logging import getArtifactLogger, trace_structured
 
 from .virtualized import V
+
 
 if TYPE_CHECKING:
     from .graph import GraphLowering
@@ -33,7 +34,9 @@ _logs = {
     "partitions": getArtifactLogger(__name__, "cudagraph_partitions"),
     "tuning": getArtifactLogger(__name__, "custom_op_tuning"),
 }
-_pending: weakref.WeakKeyDictionary[GraphLowering, list[Record]] = weakref.WeakKeyDictionary()
+_pending: weakref.WeakKeyDictionary[GraphLowering, list[Record]] = (
+    weakref.WeakKeyDictionary()
+)
 _collectors: dict[int, list[Record]] = {}
 _offered: list[Record] = []
 _held: list[list[Record]] = []
@@ -128,7 +131,9 @@ def publish(records: Sequence[Record]) -> None:
             _logs[entry["kind"]].debug("%s", describe(entry))
     if directory := os.environ.get("TORCHINDUCTOR_DECISIONS_DIR"):
         with open(os.path.join(directory, f"{os.getpid()}.jsonl"), "a") as file:
-            file.writelines(json.dumps({**e, "text": describe(e)}) + "\n" for e in records)
+            file.writelines(
+                json.dumps({**e, "text": describe(e)}) + "\n" for e in records
+            )
     trace_structured(
         "artifact",
         metadata_fn=lambda: {"name": "compile_decisions", "encoding": "json"},
@@ -188,14 +193,18 @@ def _region(entry: Record) -> Iterator[str]:
 
 def _memory(entry: Record) -> Iterator[str]:
     def budget(value: float | None) -> str:
-        return "as without a limit" if value is None else f"with a budget of {value:.2g}"
+        return (
+            "as without a limit" if value is None else f"with a budget of {value:.2g}"
+        )
 
     yield f"memory: peak {entry['peak']:,} bytes, limit {entry['limit']:,}"
     yield f"the peak is {entry['basis']}"
     if entry["sizes"]:
         yield f"holds for dynamic sizes up to {entry['sizes']}"
     yield f"the graph is partitioned {budget(entry['budget'])}"
-    for call, equal in itertools.groupby(enumerate(entry["calls"], 1), lambda pair: pair[1]):
+    for call, equal in itertools.groupby(
+        enumerate(entry["calls"], 1), lambda pair: pair[1]
+    ):
         first, *rest = (number for number, _ in equal)
         numbers = f"calls {first} to {rest[-1]}" if rest else f"call {first}"
         saved = f"{call['saved_bytes']:,} bytes saved"

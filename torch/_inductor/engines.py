@@ -11,12 +11,13 @@ from torch._dynamo.regions.lifting_ops import lift_ops_out_of_regions
 
 from . import lowering
 from .cudagraph_partition.rules import _custom_should_partition_fns
-from .fingerprint import NotFingerprintable, fingerprint
+from .fingerprint import fingerprint, NotFingerprintable
 from .op_tuning.graph_pass import tune_custom_ops
 from .op_tuning.marks import registration_for
 from .op_tuning.patterns.registry import registered
 from .op_tuning.store import Store
 from .op_tuning.tracing import op_fingerprint
+
 
 if TYPE_CHECKING:
     from .op_tuning.options import Registration
@@ -33,8 +34,12 @@ def controls_hash() -> str:
     A function counts with its code and the values that it names. If one of those cannot be hashed,
     the result is new each time, and a warning says why.
     """
-    ops = sorted(filter(None, map(registration_for, lowering.user_lowerings)), key=_name)
-    rules = sorted(_custom_should_partition_fns.items(), key=lambda entry: str(entry[0]))
+    ops = sorted(
+        filter(None, map(registration_for, lowering.user_lowerings)), key=_name
+    )
+    rules = sorted(
+        _custom_should_partition_fns.items(), key=lambda entry: str(entry[0])
+    )
     names = {*map(_name, ops)}
     winners = [
         (result.key.digest, result.winner)

@@ -24,13 +24,38 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OperatorBase, OpOverloadPacket
 
+
 # Their versions are in the cache keys already, so a name identifies their code.
-_LIBRARIES = sys.stdlib_module_names | {"torch", "triton", "sympy", "numpy", "typing_extensions"}
+_LIBRARIES = sys.stdlib_module_names | {
+    "torch",
+    "triton",
+    "sympy",
+    "numpy",
+    "typing_extensions",
+}
 LITERALS = (
-    *(type(None), type(...), bool, int, float, complex, str, bytes, range, slice, enum.Enum),
+    *(
+        type(None),
+        type(...),
+        bool,
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        range,
+        slice,
+        enum.Enum,
+    ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl"}
+_CLASS_BOOKKEEPING = {
+    "__dict__",
+    "__weakref__",
+    "__doc__",
+    "__annotations__",
+    "_abc_impl",
+}
 _CLASS_BOOKKEEPING |= {"__annotate_func__"}
 _MAX_TOKENS = 200_000
 _MAX_TENSOR_BYTES = 16 << 20
@@ -77,7 +102,9 @@ class _Walker:
     def __init__(self, state: bool) -> None:
         self.state = state
         self.tokens: list[str] = []
-        self.seen: dict[int, tuple[int, object]] = {}  # holds the objects, so ids stay unique
+        self.seen: dict[
+            int, tuple[int, object]
+        ] = {}  # holds the objects, so ids stay unique
 
     def visit(self, value: Any, attributes: tuple[str, ...] = ()) -> None:
         """``attributes`` are the names that the code holding ``value`` may read from it."""
@@ -86,8 +113,12 @@ class _Walker:
         self.tokens.append(type(value).__name__)
         if isinstance(value, LITERALS):
             self.tokens.append(repr(value))
-        elif isinstance(value, (OperatorBase, OpOverloadPacket, CustomOpDef, logging.Logger)):
-            self.tokens.append(value.name if isinstance(value, logging.Logger) else str(value))
+        elif isinstance(
+            value, (OperatorBase, OpOverloadPacket, CustomOpDef, logging.Logger)
+        ):
+            self.tokens.append(
+                value.name if isinstance(value, logging.Logger) else str(value)
+            )
         elif isinstance(value, tuple):
             self.each(value)
         elif isinstance(value, types.CodeType):
@@ -135,11 +166,18 @@ class _Walker:
             return
         codes = list(nested_code(fn.__code__))
         names = tuple(dict.fromkeys(name for code in codes for name in code.co_names))
-        self.each((fn.__code__, fn.__defaults__, *sorted((fn.__kwdefaults__ or {}).items())))
+        self.each(
+            (fn.__code__, fn.__defaults__, *sorted((fn.__kwdefaults__ or {}).items()))
+        )
         self.each(closure_of(fn), names)
         self.each(_globals_read(fn, codes), names)
         if self.state and {"environ", "getenv"} & set(names):
-            texts = [text for code in codes for text in code.co_consts if isinstance(text, str)]
+            texts = [
+                text
+                for code in codes
+                for text in code.co_consts
+                if isinstance(text, str)
+            ]
             self.each(os.environ.get(text) for text in texts)
 
     def code(self, code: types.CodeType) -> None:
@@ -149,7 +187,9 @@ class _Walker:
         self.tokens.append(repr((code.co_code, code.co_varnames, counts, handlers)))
         self.tokens.extend(code.co_names)
         self.each(
-            tuple(sorted(constant, key=repr)) if isinstance(constant, frozenset) else constant
+            tuple(sorted(constant, key=repr))
+            if isinstance(constant, frozenset)
+            else constant
             for constant in code.co_consts
         )
 
@@ -181,11 +221,22 @@ class _Walker:
         elif isinstance(value, (set, frozenset)):
             self.tokens.extend(sorted(map(fingerprint, value)))
         elif isinstance(value, torch.Tensor):
-            plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta
-            if not plain or value.layout != torch.strided or value.nbytes > _MAX_TENSOR_BYTES:
-                raise NotFingerprintable(f"it refers to a tensor of shape {tuple(value.shape)}")
+            plain = (
+                type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta
+            )
+            if (
+                not plain
+                or value.layout != torch.strided
+                or value.nbytes > _MAX_TENSOR_BYTES
+            ):
+                raise NotFingerprintable(
+                    f"it refers to a tensor of shape {tuple(value.shape)}"
+                )
             self.tokens.append(tensor_digest(value))
-        elif callable(getattr(type(value), "uuid", None)) and (uuid := value.uuid()) is not None:
+        elif (
+            callable(getattr(type(value), "uuid", None))
+            and (uuid := value.uuid()) is not None
+        ):
             self.visit(uuid)  # how Inductor's custom passes identify themselves
         else:
             self.visit(type(value))
@@ -195,11 +246,16 @@ class _Walker:
         try:
             parts = value.__reduce_ex__(4)
         except Exception:
-            raise NotFingerprintable(f"it refers to a {type(value).__qualname__}") from None
+            raise NotFingerprintable(
+                f"it refers to a {type(value).__qualname__}"
+            ) from None
         if isinstance(parts, str):
             self.tokens.append(parts)
         else:
-            self.each(tuple(part) if isinstance(part, Iterator) else part for part in parts[1:])
+            self.each(
+                tuple(part) if isinstance(part, Iterator) else part
+                for part in parts[1:]
+            )
 
 
 def closure_of(fn: types.FunctionType) -> Iterator[object]:
@@ -210,7 +266,9 @@ def closure_of(fn: types.FunctionType) -> Iterator[object]:
             yield None
 
 
-def _globals_read(fn: types.FunctionType, codes: list[types.CodeType]) -> Iterator[object]:
+def _globals_read(
+    fn: types.FunctionType, codes: list[types.CodeType]
+) -> Iterator[object]:
     for code in codes:
         instructions = list(dis.get_instructions(code))
         for index, instruction in enumerate(instructions):
@@ -220,6 +278,8 @@ def _globals_read(fn: types.FunctionType, codes: list[types.CodeType]) -> Iterat
             elif instruction.opname == "IMPORT_NAME" and not is_library(name):
                 level = instructions[index - 2].argval
                 try:
-                    yield importlib.import_module("." * level + name, fn.__globals__["__package__"])
+                    yield importlib.import_module(
+                        "." * level + name, fn.__globals__["__package__"]
+                    )
                 except Exception:
                     yield None

@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import sympy
+
 from torch.utils._ordered_set import OrderedSet
+
 
 Symbols = OrderedSet[sympy.Symbol]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -27,7 +29,9 @@ _FIELDS_WITH_SYMBOLS = frozenset(
 
 class _Cache:
     def __init__(self, owner: object) -> None:
-        self.owner_id = id(owner)  # copy.copy shares this object with a node that may diverge
+        self.owner_id = id(
+            owner
+        )  # copy.copy shares this object with a node that may diverge
         self.answers: dict[tuple[object, bool], Symbols] = {}
         self.readers: dict[_Cache, None] = {}
         self.contents = _contents(owner)
@@ -71,7 +75,9 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
                 try:
                     if through:
                         _computing.cache = None
-                        _fill_from_below(_flatten(self.__dict__.get(through)), unbacked_only)
+                        _fill_from_below(
+                            _flatten(self.__dict__.get(through)), unbacked_only
+                        )
                     _computing.cache = cache
                     answer = method(self, unbacked_only)
                 finally:
@@ -103,7 +109,10 @@ def _contents(node: object) -> list[object]:
     """What an edit in place, such as ``inputs[0] = x``, changes without an assignment."""
     fields = node.__dict__
     if "inputs" in fields:
-        kwargs, constants = fields.get("kwargs") or {}, fields.get("constant_args") or ()
+        kwargs, constants = (
+            fields.get("kwargs") or {},
+            fields.get("constant_args") or (),
+        )
         return [*_flatten(fields["inputs"]), *kwargs.values(), *constants]
     return [*fields["_size"], *fields["_stride"]] if "_stride" in fields else []
 
@@ -124,7 +133,9 @@ def _fill_from_below(nodes: list[Any], unbacked_only: bool) -> None:
             method: Any = getattr(type(source), "get_free_symbol_uses", None)
             through = getattr(method, "through", None)
             cache = through and source.__dict__.get(_CACHE)
-            if through and not (cache and (method.__wrapped__, unbacked_only) in cache.answers):
+            if through and not (
+                cache and (method.__wrapped__, unbacked_only) in cache.answers
+            ):
                 stack.append((source, iter(_flatten(source.__dict__.get(through)))))
                 break
         else:

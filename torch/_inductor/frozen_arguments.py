@@ -7,6 +7,7 @@ import pickle
 from typing import Any
 
 import sympy
+
 import torch
 import torch.utils._pytree as pytree
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -41,7 +42,9 @@ class FrozenArguments:
 
         def freeze(value: Any) -> Any:
             if type(value) is FakeTensor and value.layout == torch.strided:
-                shape, strides = (tuple(map(size, x)) for x in (value.shape, value.stride()))
+                shape, strides = (
+                    tuple(map(size, x)) for x in (value.shape, value.stride())
+                )
                 return _Tensor(shape, strides, value.dtype, value.device)
             if isinstance(value, torch.SymInt):
                 return size(value)
@@ -69,7 +72,9 @@ class FrozenArguments:
                 symbols[symbol] = shape_env.create_symbol(
                     hint, source, DimDynamic.DYNAMIC, positive=hint >= 0 or None
                 )
-        known = {s: sympy.Integer(hint) for s, hint in self.hints.items() if hint is not None}
+        known = {
+            s: sympy.Integer(hint) for s, hint in self.hints.items() if hint is not None
+        }
 
         def size(expr: sympy.Expr) -> Any:
             hint = expr.xreplace(known)
@@ -80,7 +85,9 @@ class FrozenArguments:
         def make(value: Any) -> Any:
             if isinstance(value, _Tensor):
                 layout = [*map(size, value.shape)], [*map(size, value.strides)]
-                return torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
+                return torch.empty_strided(
+                    *layout, dtype=value.dtype, device=value.device
+                )
             return size(value) if isinstance(value, sympy.Expr) else value
 
         fake_mode = FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)

@@ -7,7 +7,9 @@ from . import compat
 
 def regional_modes() -> dict[str, dict[str, bool]]:
     regional = dict.fromkeys(["auto_compile_regions", "hoist_from_regions"], True)
-    tuned = dict.fromkeys(["builtin_candidates", "dynamic_counters", "tune_with_gradients"], True)
+    tuned = dict.fromkeys(
+        ["builtin_candidates", "dynamic_counters", "tune_with_gradients"], True
+    )
     graphs = {"triton.cudagraphs": True}
     if compat.HAS_TESTED_DIRECT_REPLAY:
         graphs["triton.cudagraph_direct_replay"] = True

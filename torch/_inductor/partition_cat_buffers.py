@@ -18,12 +18,16 @@ def cat_buffers(
     result = []
     for partition in partitions:
         touched: OrderedSet[str] = OrderedSet()
-        pending = [buffer.get_name() for node in partition for buffer in node.get_outputs()]
+        pending = [
+            buffer.get_name() for node in partition for buffer in node.get_outputs()
+        ]
         while pending:
             buffer = nodes.get(name := pending.pop())
             if isinstance(buffer, ir.ConcatKernel):
                 touched.add(name)
-            if isinstance(layout := getattr(buffer, "layout", None), ir.NonOwningLayout):
+            if isinstance(
+                layout := getattr(buffer, "layout", None), ir.NonOwningLayout
+            ):
                 pending.append(layout.view.get_name())
         result.append((touched - allocated, touched & allocated))
         allocated |= touched

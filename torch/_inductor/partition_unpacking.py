@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from . import ir
 from .utils import is_using_cudagraph_partition
 
+
 if TYPE_CHECKING:
     from .scheduler import BaseSchedulerNode, Scheduler
 
@@ -23,7 +24,9 @@ def unpack_before_splits(scheduler: Scheduler) -> list[BaseSchedulerNode]:
         return scheduler.nodes
     runs: list[list[BaseSchedulerNode]] = []
     captured_in: dict[str, list[BaseSchedulerNode]] = {}
-    by_kind = itertools.groupby(scheduler.nodes, lambda node: not scheduler.should_partition(node))
+    by_kind = itertools.groupby(
+        scheduler.nodes, lambda node: not scheduler.should_partition(node)
+    )
     for is_captured, nodes in by_kind:
         runs.append([])
         for node in nodes:

@@ -15,13 +15,14 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from .frozen_arguments import FrozenArguments
 from .virtualized import V
+
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -44,14 +45,20 @@ class Unverifiable:
 
 @dataclasses.dataclass
 class _Answer:
-    ask: Callable[[Any, dict[str, Any]], object]  # a module's function, so that it can be pickled
+    ask: Callable[
+        [Any, dict[str, Any]], object
+    ]  # a module's function, so that it can be pickled
     subject: object
     arguments: FrozenArguments
     answer: str | None = None
 
     def given_now(self) -> str:
         """Ask with new fake tensors. What it asks about dynamic sizes is part of the answer."""
-        with torch._guards.tracing(None), unset_fake_temporarily(), warnings.catch_warnings():
+        with (
+            torch._guards.tracing(None),
+            unset_fake_temporarily(),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")
             fake_mode, arguments = self.arguments.thaw()
             with V.set_fake_mode(fake_mode):
@@ -83,7 +90,9 @@ def note_unverifiable(reason: str) -> None:
     note(None, Unverifiable())
 
 
-def note_question(ask: Any, subject: object, arguments: dict[str, Any], *answer: object) -> None:
+def note_question(
+    ask: Any, subject: object, arguments: dict[str, Any], *answer: object
+) -> None:
     """Note that the graph rests on ``ask(subject, arguments)``, whose answer may be known."""
     try:
         frozen = FrozenArguments.of(arguments)
@@ -95,7 +104,9 @@ def note_question(ask: Any, subject: object, arguments: dict[str, Any], *answer:
 
 @functools.cache
 def _log_once(reason: str) -> None:
-    log.warning("A compiled graph will not be served from the cache, because %s", reason)
+    log.warning(
+        "A compiled graph will not be served from the cache, because %s", reason
+    )
 
 
 def of_current_graph() -> list[Premise]:
@@ -103,29 +114,41 @@ def of_current_graph() -> list[Premise]:
 
     if not (noted := _noted.get(V.fake_mode)):
         return []
-    if not (torch._inductor.config.fx_graph_cache or should_use_remote_fx_graph_cache()):
+    if not (
+        torch._inductor.config.fx_graph_cache or should_use_remote_fx_graph_cache()
+    ):
         return [Unverifiable()]
     for premise in list(noted.values()):
         if isinstance(premise, _Answer) and premise.answer is None:
             try:
                 premise.answer = premise.given_now()
             except Exception as error:
-                note_unverifiable(f"{premise.subject} cannot be asked about again: {error}")
+                note_unverifiable(
+                    f"{premise.subject} cannot be asked about again: {error}"
+                )
     return list(noted.values())
 
 
-def skipping_outdated(entries: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+def skipping_outdated(
+    entries: Callable[..., Iterator[Any]],
+) -> Callable[..., Iterator[Any]]:
     """Decorate the method that yields a cache key's entries, each at the start of a tuple."""
 
     @functools.wraps(entries)
     def current(*args: Any, **kwargs: Any) -> Iterator[Any]:
         for entry in entries(*args, **kwargs):
             # An entry of AOTAutograd's may hold its graphs, rather than name them.
-            halves = (getattr(entry[0], name, None) for name in ("compiled_fw", "compiled_bw"))
+            halves = (
+                getattr(entry[0], name, None) for name in ("compiled_fw", "compiled_bw")
+            )
             graphs = entry[0], *(getattr(half, "result", None) for half in halves)
-            if all(p.holds() for graph in graphs for p in getattr(graph, "premises", ())):
+            if all(
+                p.holds() for graph in graphs for p in getattr(graph, "premises", ())
+            ):
                 yield entry
             else:
-                log.info("Passing over a cached graph: a rule, a candidate or a winner has changed")
+                log.info(
+                    "Passing over a cached graph: a rule, a candidate or a winner has changed"
+                )
 
     return current

@@ -15,11 +15,27 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OperatorBase, OpOverloadPacket
 
-from .fingerprint import LITERALS, NotFingerprintable, closure_of, fingerprint, nested_code
+from .fingerprint import (
+    closure_of,
+    fingerprint,
+    LITERALS,
+    nested_code,
+    NotFingerprintable,
+)
+
 
 log = logging.getLogger(__name__)
 
-_PURE = {"torch", "builtins", "math", "operator", "_operator", "functools", "itertools", "copy"}
+_PURE = {
+    "torch",
+    "builtins",
+    "math",
+    "operator",
+    "_operator",
+    "functools",
+    "itertools",
+    "copy",
+}
 _IMPURE_BUILTINS = [
     "eval",
     "exec",
@@ -33,7 +49,15 @@ _IMPURE_BUILTINS = [
     "__import__",
 ]
 # The ways from torch to the state of the process.
-_DOORS = {"os", "sys", "environ", "distributed", "__globals__", "__builtins__", "__subclasses__"}
+_DOORS = {
+    "os",
+    "sys",
+    "environ",
+    "distributed",
+    "__globals__",
+    "__builtins__",
+    "__subclasses__",
+}
 
 
 def cache_key_part(what: str, value: object, affects_results: bool = True) -> str:

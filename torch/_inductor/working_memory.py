@@ -15,10 +15,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .op_tuning.inputs import private_random_state
 
+
 aten = torch.ops.aten
 
 # Made-up integers could trip a device-side assert in any other op. These are valid with zeros.
-_TAKE_ZEROS = {aten.index_put_, aten.index_put, aten.embedding_dense_backward, aten.randint}
+_TAKE_ZEROS = {
+    aten.index_put_,
+    aten.index_put,
+    aten.embedding_dense_backward,
+    aten.randint,
+}
 
 _measured: dict[str, int] = {}
 _measurable: set[OpOverload] = set()
@@ -34,19 +40,33 @@ def is_measurable(op: object) -> bool:
 
 
 def working_bytes(
-    op: object, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device, made: int
+    op: object,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    device: torch.device,
+    made: int,
 ) -> int:
     """Return the op's peak beyond its results, which take ``made`` bytes. Arguments are fake.
 
     PyTorch's own ops are run once on made-up values. Any other is given as much again as it makes.
     """
-    if not isinstance(op, OpOverload) or not (op.namespace == "aten" or op in _measurable):
+    if not isinstance(op, OpOverload) or not (
+        op.namespace == "aten" or op in _measurable
+    ):
         return made
-    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    tensors = [
+        x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+    ]
     if op.is_view or not op._schema.returns or all(x.device != device for x in tensors):
         return 0
-    takes_integers = any(not x.is_floating_point() and x.dtype != torch.bool for x in tensors)
-    takes_zeros = "attention" in op.name() or op.overloadpacket in _TAKE_ZEROS or op in _measurable
+    takes_integers = any(
+        not x.is_floating_point() and x.dtype != torch.bool for x in tensors
+    )
+    takes_zeros = (
+        "attention" in op.name()
+        or op.overloadpacket in _TAKE_ZEROS
+        or op in _measurable
+    )
     if takes_integers and not takes_zeros:
         return made
     layouts = pytree.tree_map_only(
@@ -56,7 +76,9 @@ def working_bytes(
     if key not in _measured:
         try:
             _measured[key] = max(_peak_of(op, args, kwargs, device) - made, 0)
-        except RuntimeError:  # out of memory, values that the op refuses, or a profiler is running
+        except (
+            RuntimeError
+        ):  # out of memory, values that the op refuses, or a profiler is running
             return made
     return _measured[key]
 
@@ -95,7 +117,9 @@ def _allocated_on_device(run: Callable[[], object], device: torch.device) -> int
 def _peak_on_host(run: Callable[[], object], device: torch.device) -> int:
     """The legacy profiler serves, since it neither starts Kineto nor logs."""
     no_options = torch._C._profiler._ExperimentalConfig()
-    settings = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, no_options)
+    settings = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, no_options
+    )
     torch.autograd._enable_profiler_legacy(settings)
     try:
         run()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
+
 
 if TYPE_CHECKING:
     from ..library import Library
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()
 
 
-def remember(library: Library, name: str, dispatch_key: str, kernel: Callable[..., Any]) -> None:
+def remember(
+    library: Library, name: str, dispatch_key: str, kernel: Callable[..., Any]
+) -> None:
     qualified = name if "::" in name else f"{library.ns}::{name}"
     vars(library).setdefault("_python_kernels", {})[qualified, dispatch_key] = kernel
     _libraries.add(library)
@@ -25,7 +28,11 @@ def python_kernel(op_name: str, dispatch_key: str) -> Callable[..., Any] | None:
     """Return the op's kernel for a backend, such as ``"CUDA"``, if it is a Python function."""
     has_own = torch._C._dispatch_has_kernel_for_dispatch_key(op_name, dispatch_key)  # type: ignore[arg-type]
     key = op_name, dispatch_key if has_own else "CompositeExplicitAutograd"
-    tables = (vars(library)["_python_kernels"] for library in _libraries if library.m is not None)
+    tables = (
+        vars(library)["_python_kernels"]
+        for library in _libraries
+        if library.m is not None
+    )
     return next((table[key] for table in tables if key in table), None)
 
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+
 _HOMES = {
     "CustomOpConfig": "torch._inductor.kernel.custom_op",
     "NestedCompileBackend": "torch._higher_order_ops.invoke_subgraph",

@@ -16,9 +16,14 @@ from .program import observe
 from .text import as_text
 
 
-def explain(arguments: Sequence[str], json_file: Path | None, page_file: Path | None) -> int:
+def explain(
+    arguments: Sequence[str], json_file: Path | None, page_file: Path | None
+) -> int:
     """Report on ``python ARGUMENTS...``, and return its exit status."""
-    json_file, page_file = outputs.for_this_rank(json_file), outputs.for_this_rank(page_file)
+    json_file, page_file = (
+        outputs.for_this_rank(json_file),
+        outputs.for_this_rank(page_file),
+    )
     outputs.claim(json_file, page_file)  # fails now rather than after the run
     run = observe(arguments)
     try:

@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..series import SOURCE
-from .groups import THE_OP, Record, counted, grouped, splits_in
+from .groups import counted, grouped, Record, splits_in, THE_OP
+
 
 _MOST_SHOWN = 4
 _START_UP, _STEP = "Start-up", "Each step"
@@ -63,9 +64,17 @@ def summarize(records: Sequence[Record], seconds: float | None) -> Summary:
     sections = [
         _section(heading, own)
         for heading in (_START_UP, _STEP)
-        if (own := [finding for finding in costliest.values() if finding.heading == heading])
+        if (
+            own := [
+                finding for finding in costliest.values() if finding.heading == heading
+            ]
+        )
     ]
-    opening = "What to change, by its cost." if found else "These compiles show nothing to change."
+    opening = (
+        "What to change, by its cost."
+        if found
+        else "These compiles show nothing to change."
+    )
     if seconds is not None:
         opening += f" The last decision came {seconds:.1f} s after the program started."
     return Summary(opening, sections)
@@ -84,7 +93,12 @@ def _section(heading: str, findings: list[Finding]) -> Section:
 
 def _recompiles(records: Sequence[Record]) -> Iterator[Finding]:
     graphs = Counter(
-        (record["name"], record.get("graph"), repr(record.get("settings")), record.get("process"))
+        (
+            record["name"],
+            record.get("graph"),
+            repr(record.get("settings")),
+            record.get("process"),
+        )
         for record in records
         if record["kind"] in ("region", "traces")
     )
@@ -104,7 +118,9 @@ def _recompiles(records: Sequence[Record]) -> Iterator[Finding]:
 def _traces(record: Record) -> Iterator[Finding]:
     by_place: dict[tuple[str, str], list[str]] = {}
     for cause in record.get("causes", ()):
-        by_place.setdefault((cause["source"], cause["advice"]), []).append(cause["cause"])
+        by_place.setdefault((cause["source"], cause["advice"]), []).append(
+            cause["cause"]
+        )
     for (source, advice), causes in by_place.items():
         where = f" at {source}" if source else ""
         yield Finding(
@@ -122,7 +138,9 @@ def _bodies(records: Sequence[Record]) -> Iterator[Finding]:
     planned: Counter[str] = Counter()
     for record in records:
         if record["kind"] == "memory":
-            budgets = {(call["name"], call["budget"]) for call in record.get("calls", ())}
+            budgets = {
+                (call["name"], call["budget"]) for call in record.get("calls", ())
+            }
             planned |= Counter(name for name, _ in budgets)
     for record in records:
         if record["kind"] != "region":
@@ -149,11 +167,15 @@ def _bodies(records: Sequence[Record]) -> Iterator[Finding]:
 
 def _inlined(record: Record) -> Iterator[Finding]:
     # The file imports nothing of torch's, and a record has only the text of its refusal.
-    refusals = runpy.run_path(str(SOURCE / "torch/_higher_order_ops/regions/refusals.py"))
+    refusals = runpy.run_path(
+        str(SOURCE / "torch/_higher_order_ops/regions/refusals.py")
+    )
     fixes = (
         refusal.fix
         for refusal in refusals["Refusal"]
-        if re.fullmatch(".*".join(map(re.escape, refusal.cause.split("{}"))), record["cause"], re.S)
+        if re.fullmatch(
+            ".*".join(map(re.escape, refusal.cause.split("{}"))), record["cause"], re.DOTALL
+        )
     )
     yield Finding(
         _START_UP,
@@ -167,7 +189,9 @@ def _inlined(record: Record) -> Iterator[Finding]:
 
 def _partitions(record: Record) -> Iterator[Finding]:
     for (where, reason), count in splits_in(record).items():
-        is_asked_for = re.search(r"\brule |cudagraph_unsafe|partition.op|triton.cudagraphs", reason)
+        is_asked_for = re.search(
+            r"\brule |cudagraph_unsafe|partition.op|triton.cudagraphs", reason
+        )
         yield Finding(
             _STEP,
             ("split", record["graph"], where, reason),
@@ -186,7 +210,11 @@ def _memory(record: Record) -> Iterator[Finding]:
     budgets = [call["budget"] for call in record.get("calls", ())]
     count = sum(budget is not None and budget < 1 for budget in budgets)
     if count or record.get("budget") not in (None, 1):
-        what = f"{count} of {counted(len(budgets), 'region call')}" if count else "The graph"
+        what = (
+            f"{count} of {counted(len(budgets), 'region call')}"
+            if count
+            else "The graph"
+        )
         yield Finding(
             _STEP,
             ("memory",),
@@ -215,7 +243,11 @@ def _tuning(record: Record) -> Iterator[Finding]:
         return  # it gave way to another match
     rows = record["candidates"]
     call = f"{name}({textwrap.shorten(record['arguments'], 80, placeholder=' ...')})"
-    times = {row["name"]: row["microseconds"] for row in rows if row["microseconds"] is not None}
+    times = {
+        row["name"]: row["microseconds"]
+        for row in rows
+        if row["microseconds"] is not None
+    }
     spent, places = times.get(winner, 0.0) * calls, counted(calls, "place")
     # What a candidate that was never timed would save is unknown, but it is less than all.
     cost = f"Up to {spent:,.1f} us in {places}" if spent else f"Not tuned in {places}"

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+
 Record = dict[str, Any]
 
 THE_OP = "the op itself"
@@ -25,7 +26,9 @@ class Group:
     def title(self) -> str:
         times, notes = max(self.counts.values()), []
         if times > 1:
-            notes.append(f"{'up to ' * (min(self.counts.values()) < times)}{times} times")
+            notes.append(
+                f"{'up to ' * (min(self.counts.values()) < times)}{times} times"
+            )
         if len(self.counts) > 1:
             notes.append(f"in each of {len(self.counts)} processes")
         title = self.record["text"].partition("\n")[0]
@@ -34,7 +37,9 @@ class Group:
     @property
     def details(self) -> list[str]:
         if self.record["kind"] != "partitions":
-            return [line.removeprefix("  ") for line in self.record["text"].split("\n")[1:]]
+            return [
+                line.removeprefix("  ") for line in self.record["text"].split("\n")[1:]
+            ]
         return [
             f"{counted(count, 'call')} of {where}: {reason}"
             for (where, reason), count in splits_in(self.record).items()
@@ -53,7 +58,9 @@ def splits_in(record: Record) -> Counter[tuple[str, str]]:
 def grouped(records: Iterable[Record]) -> list[Group]:
     groups: dict[Hashable, Group] = {}
     for record in _join_unsupported(records):
-        groups.setdefault(_key(record), Group(record)).counts[record.get("process", 0)] += 1
+        groups.setdefault(_key(record), Group(record)).counts[
+            record.get("process", 0)
+        ] += 1
     return list(groups.values())
 
 
@@ -81,10 +88,14 @@ def _join_unsupported(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _key(record: Record) -> Hashable:
-    if record["kind"] == "partitions":  # a recompile at another size has other numbers of nodes
+    if (
+        record["kind"] == "partitions"
+    ):  # a recompile at another size has other numbers of nodes
         return record["text"].partition("\n")[0], *splits_in(record).items()
     if record["kind"] != "tuning":
         return record["text"]
     # Each rank measures times of its own, or finds those of another in the store.
     verdicts = [(row["name"], row["verdict"]) for row in record["candidates"]]
-    return *(record[key] for key in ("name", "arguments", "graph", "calls", "winner")), *verdicts
+    return *(
+        record[key] for key in ("name", "arguments", "graph", "calls", "winner")
+    ), *verdicts

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from .findings import Section, summarize
-from .groups import Record, grouped
+from .groups import grouped, Record
+
 
 # These two mark a file as one that may be overwritten.
 OPENING = '<!doctype html><html lang="en"><meta charset="utf-8"><style>'
@@ -72,7 +73,9 @@ def _cells(*values: object) -> str:
 def _memory(record: Record) -> Iterator[str]:
     levels, limit = [int(level) for level in record["levels"]], int(record["limit"])
     top, width = max(*levels, min(limit, 2 * max(levels)), 1), max(len(levels) - 1, 1)
-    points = " ".join(f"{i / width:.4f},{1 - level / top:.4f}" for i, level in enumerate(levels))
+    points = " ".join(
+        f"{i / width:.4f},{1 - level / top:.4f}" for i, level in enumerate(levels)
+    )
     middle, ceiling = min(int(record["backward_from"]) / width, 1), 1 - limit / top
     yield (
         '<svg viewBox="0 -0.02 1 1.02" preserveAspectRatio="none" role="img" '
@@ -88,20 +91,29 @@ def _memory(record: Record) -> Iterator[str]:
 def _partitions(record: Record) -> Iterator[str]:
     blocks = []
     for index, partition in enumerate(record["partitions"]):
-        place, nodes = "captured" if partition["captured"] else "outside", int(partition["nodes"])
+        place, nodes = (
+            "captured" if partition["captured"] else "outside",
+            int(partition["nodes"]),
+        )
         title = f"{index}: {place}, {nodes} nodes"
-        blocks.append(f'<div class="{place}" style="flex-grow:{nodes}" title="{title}"></div>')
+        blocks.append(
+            f'<div class="{place}" style="flex-grow:{nodes}" title="{title}"></div>'
+        )
     yield f'<div class="strip">{"".join(blocks)}</div>'
     yield "<p>Blue is captured, and orange runs outside. Width is the number of nodes.</p>"
 
 
 def _tuning(record: Record) -> Iterator[str]:
-    slowest = max((row["microseconds"] or 0 for row in record["candidates"]), default=0) or 1
+    slowest = (
+        max((row["microseconds"] or 0 for row in record["candidates"]), default=0) or 1
+    )
     yield "<table>"
     for row in record["candidates"]:
         time, won = row["microseconds"], row["name"] == record["winner"]
         style = f'class="{"winner" if won else "other"}" style="width:{(time or 0) / slowest:.1%}"'
-        verdict = ": ".join(filter(None, ["winner" if won else row["verdict"], row["reason"]]))
+        verdict = ": ".join(
+            filter(None, ["winner" if won else row["verdict"], row["reason"]])
+        )
         yield f'<tr>{_cells(row["name"])}<td class="chart"><div {style}></div></td>'
         yield f"{_cells('' if time is None else f'{time:.1f} µs', verdict)}</tr>"
     yield "</table>"

@@ -15,6 +15,7 @@ from pathlib import Path
 from ..tree import Tree
 from .groups import Record
 
+
 # Each of these would end explain without a report, and leave the program running.
 _SIGNALS = "SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP", "SIGUSR1", "SIGUSR2"
 
@@ -29,7 +30,9 @@ class Run:
 def observe(arguments: Sequence[str]) -> Run:
     environment = Tree.for_environment().environment()
     # A worker that outlives the program may still be adding a file.
-    with tempfile.TemporaryDirectory(prefix="torch-tiller-", ignore_cleanup_errors=True) as name:
+    with tempfile.TemporaryDirectory(
+        prefix="torch-tiller-", ignore_cleanup_errors=True
+    ) as name:
         started = os.stat(name).st_mtime
         environment["TORCHINDUCTOR_DECISIONS_DIR"] = name
         program = subprocess.Popen([sys.executable, *arguments], env=environment)
@@ -39,7 +42,9 @@ def observe(arguments: Sequence[str]) -> Run:
         records = [
             {**json.loads(line), "process": process}
             for process, path in enumerate(files)
-            for line in path.read_text().split("\n")[:-1]  # a kill can cut the last line short
+            for line in path.read_text().split("\n")[
+                :-1
+            ]  # a kill can cut the last line short
         ]
         seconds = max((path.stat().st_mtime - started for path in files), default=None)
     return Run(128 - status if status < 0 else status, records, seconds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .findings import summarize
-from .groups import Record, grouped
+from .groups import grouped, Record
 
 
 def as_text(records: Sequence[Record], seconds: float | None = None) -> str:
@@ -14,11 +14,16 @@ def as_text(records: Sequence[Record], seconds: float | None = None) -> str:
     for section in summary.sections:
         lines += ["", section.heading]
         for number, finding in enumerate(section.findings, 1):
-            lines += [f"  {number}. {finding.cost}. {finding.cause}", f"     {finding.advice}"]
+            lines += [
+                f"  {number}. {finding.cost}. {finding.cause}",
+                f"     {finding.advice}",
+            ]
         if section.note:
             lines.append(f"  {section.note}")
     if records:
         lines += ["", "Decisions"]
     for group in grouped(records):
         lines += [f"  {group.title}", *(f"    {line}" for line in group.details)]
-    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in x) for x in lines)
+    return "\n".join(
+        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in x) for x in lines
+    )

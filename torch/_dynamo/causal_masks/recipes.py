@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import (
@@ -23,13 +23,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..guards import _get_closure_vars
 
+
 if TYPE_CHECKING:
     from torch._guards import Source
 
 # For each input of a subgraph, its caller's operand and the caller's own scope.
 Scope = Mapping[Node, tuple[Any, "Scope"]]
 
-_PURE_MODULES = "torch", "torch._C._nn", "torch.nn.functional", "torch.functional", "_operator"
+_PURE_MODULES = (
+    "torch",
+    "torch._C._nn",
+    "torch.nn.functional",
+    "torch.functional",
+    "_operator",
+)
 _MOST_OPS = 200
 
 
@@ -63,7 +70,10 @@ class Recipes:
         if (dtype := value_of(own).dtype) == torch.bool:
             shows, hides = own, add(operator.invert, own)
         else:
-            shows, hides = add(operator.eq, own, 0), add(operator.le, own, torch.finfo(dtype).min)
+            shows, hides = (
+                add(operator.eq, own, 0),
+                add(operator.le, own, torch.finfo(dtype).min),
+            )
         past = add(torch.tril, add(torch.ones_like, own, dtype=torch.bool))
         return (
             add(torch.all, add(torch.where, past, shows, hides)),
@@ -71,7 +81,9 @@ class Recipes:
         )
 
     def require(self, test: Node) -> None:
-        message = "This graph is for a causal attention mask, and its guards were dropped."
+        message = (
+            "This graph is for a causal attention mask, and its guards were dropped."
+        )
         self._add(torch._assert_async, test, message)
 
     def remove_unused(self) -> None:
@@ -82,9 +94,13 @@ class Recipes:
     def _add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         fakes, named = torch.fx.node.map_arg((args, kwargs), value_of)
         with fakes[0].fake_mode:
-            return self._node("call_function", target, args, kwargs, target(*fakes, **named))
+            return self._node(
+                "call_function", target, args, kwargs, target(*fakes, **named)
+            )
 
-    def _node(self, op: str, target: Any, args: Any, kwargs: Any, example: object) -> Node:
+    def _node(
+        self, op: str, target: Any, args: Any, kwargs: Any, example: object
+    ) -> Node:
         if (key := repr((target, args, kwargs))) not in self.added:
             with self.graph.inserting_before(self.graph.output_node()):
                 self.added[key] = self.graph.create_node(op, target, args, kwargs)
@@ -105,11 +121,20 @@ class Recipes:
         x = value_of(node)
         if isinstance(x, torch.SymInt) and x.node.expr.is_number:
             return int(x.node.expr)
-        if isinstance(x, torch.SymInt) and x.node.expr in self._sizes and x.node.hint is not None:
+        if (
+            isinstance(x, torch.SymInt)
+            and x.node.expr in self._sizes
+            and x.node.hint is not None
+        ):
             return self._sizes[x.node.expr]
         if isinstance(x, torch.Tensor):
             # Views share the version, so it tells of any write in the whole graph.
-            if type(x) is not FakeTensor or x.requires_grad or x.is_inference() or x._version:
+            if (
+                type(x) is not FakeTensor
+                or x.requires_grad
+                or x.is_inference()
+                or x._version
+            ):
                 raise Unknown
             if storages(x) & self._written:
                 raise Unknown
@@ -120,11 +145,17 @@ class Recipes:
             if is_integer and node.graph is self.graph and _source_of(node):
                 return node
             raise Unknown
-        if node.op != "call_method" and getattr(node.target, "__module__", "") not in _PURE_MODULES:
+        if (
+            node.op != "call_method"
+            and getattr(node.target, "__module__", "") not in _PURE_MODULES
+        ):
             raise Unknown
         repeat = functools.partial(self._repeat, scope=scope)
         return self._node(
-            node.op, node.target, *torch.fx.node.map_arg((node.args, node.kwargs), repeat), x
+            node.op,
+            node.target,
+            *torch.fx.node.map_arg((node.args, node.kwargs), repeat),
+            x,
         )
 
 
@@ -134,7 +165,9 @@ def _unseen_writes(gm: GraphModule) -> Iterator[Node]:
         if node.target is torch.ops.higher_order.invoke_subgraph:
             operands = operands_of(node)
             written = region_info(attribute_of(node.all_input_nodes[0])).mutated_inputs
-            yield from operands if written is None else map(operands.__getitem__, written)
+            yield from (
+                operands if written is None else map(operands.__getitem__, written)
+            )
         elif "triton" in (name := getattr(node.target, "__name__", str(node.target))):
             yield from node.all_input_nodes
         elif name.startswith("copy_"):  # a region's write, moved to its caller
@@ -162,8 +195,12 @@ class Evaluator:
         def copy(node: Node) -> Node:
             if isinstance(size := value_of(node), torch.SymInt):
                 symbols = list(size.node.expr.free_symbols)
-                values = (read(size.node.shape_env.var_to_sources[s][0]) for s in symbols)
-                return graph.call_function(_substituting(size.node.expr, symbols), (*values,))
+                values = (
+                    read(size.node.shape_env.var_to_sources[s][0]) for s in symbols
+                )
+                return graph.call_function(
+                    _substituting(size.node.expr, symbols), (*values,)
+                )
             if node.op == "placeholder":
                 return read(_source_of(node))
             arguments = torch.fx.node.map_arg((node.args, node.kwargs), copy)
@@ -175,13 +212,19 @@ class Evaluator:
     def __call__(self, frame_locals: dict[str, Any]) -> list[bool]:
         scope, cache = self.scope | {"L": frame_locals}, {}  # type: ignore[var-annotated]
         inputs = [source.get_value(scope, {}, cache) for source in self.sources]  # type: ignore[arg-type]
-        return torch.fx.Interpreter(torch.nn.Module(), graph=self.graph).run(*inputs).tolist()
+        return (
+            torch.fx.Interpreter(torch.nn.Module(), graph=self.graph)
+            .run(*inputs)
+            .tolist()
+        )
 
     def at_compile_time(self, frame_locals: dict[str, Any]) -> list[bool]:
         try:
             with unset_fake_temporarily(), _OnlyPureOps():
                 return self(frame_locals)
-        except Exception as error:  # the program's own run reports it, if it is the program's
+        except (
+            Exception
+        ) as error:  # the program's own run reports it, if it is the program's
             raise Unknown from error
 
 

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import attribute_of, inputs_of, value_of
-from torch._higher_order_ops.regions.surgery import adopt, copy_body, drop_if_unused, retarget
+from torch._higher_order_ops.regions.surgery import (
+    adopt,
+    copy_body,
+    drop_if_unused,
+    retarget,
+)
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -17,13 +22,23 @@ from ..source import GlobalStateSource
 from ..utils import counters
 from .recipes import Evaluator, Recipes, Scope, Unknown
 
+
 if TYPE_CHECKING:
     from torch._guards import Guard
 
     from ..guards import GuardBuilder
     from ..output_graph import OutputGraph
 
-_ARGUMENTS = "query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"
+_ARGUMENTS = (
+    "query",
+    "key",
+    "value",
+    "attn_mask",
+    "dropout_p",
+    "is_causal",
+    "scale",
+    "enable_gqa",
+)
 
 
 def use_causal_attention(gm: GraphModule, output: OutputGraph) -> None:
@@ -52,7 +67,9 @@ class _Rewriter:
         self.guarded: list[Node] = []
         self.variants: dict[object, tuple[GraphModule, int]] = {}
 
-    def changes(self, gm: GraphModule, scope: Scope) -> tuple[list[str], dict[str, Any]]:
+    def changes(
+        self, gm: GraphModule, scope: Scope
+    ) -> tuple[list[str], dict[str, Any]]:
         """Return, by name, the attention that is causal, and the calls that get another body."""
         causal, calls = [], {}
         for node in list(gm.graph.nodes):
@@ -60,7 +77,10 @@ class _Rewriter:
                 causal += [node.name] * self._is_causal(_arguments(node), scope)
             elif (operands := _operands(node)) is not None:
                 body = attribute_of(node.all_input_nodes[0])
-                inner = {x: (y, scope) for x, y in zip(inputs_of(body), operands, strict=True)}
+                inner = {
+                    x: (y, scope)
+                    for x, y in zip(inputs_of(body), operands, strict=True)
+                }
                 if any(changes := self.changes(body, inner)):
                     calls[node.name] = self._variant(body, *changes)
         return causal, calls
@@ -69,7 +89,10 @@ class _Rewriter:
         for node in list(gm.graph.nodes):
             if node.name in causal:
                 arguments = _arguments(node) | {"attn_mask": None, "is_causal": True}
-                node.args, node.kwargs = tuple(map(arguments.pop, _ARGUMENTS[:3])), arguments
+                node.args, node.kwargs = (
+                    tuple(map(arguments.pop, _ARGUMENTS[:3])),
+                    arguments,
+                )
             elif node.name in calls:
                 body, number = calls[node.name]
                 if node.target is not tag_activation_checkpoint:
@@ -77,7 +100,9 @@ class _Rewriter:
                     continue
                 old = node.all_input_nodes[0]
                 with gm.graph.inserting_before(node):
-                    node.update_arg(0, gm.graph.get_attr(adopt(gm, f"causal_body_{number}", body)))
+                    node.update_arg(
+                        0, gm.graph.get_attr(adopt(gm, f"causal_body_{number}", body))
+                    )
                 drop_if_unused(old)
 
     def finish(self) -> None:
@@ -88,14 +113,18 @@ class _Rewriter:
             def CAUSAL_MASKS(builder: GuardBuilder, guard: Guard) -> None:
                 reason = "an attention mask is causal and was not, or the reverse"
                 holds: Any = lambda frame_locals: evaluate(frame_locals) == expected
-                builder.guard_manager.root.add_epilogue_lambda_guard(holds, [reason], None)
+                builder.guard_manager.root.add_epilogue_lambda_guard(
+                    holds, [reason], None
+                )
 
             self.output.guards.add(GlobalStateSource().make_guard(CAUSAL_MASKS))
         for test in filter(self.verdicts.get, self.guarded):
             self.recipes.require(test)
         self.recipes.remove_unused()
 
-    def _variant(self, body: GraphModule, causal: list[str], calls: dict[str, Any]) -> Any:
+    def _variant(
+        self, body: GraphModule, causal: list[str], calls: dict[str, Any]
+    ) -> Any:
         """Calls that shared a body still share one, unless only some of their masks are causal."""
         if (key := (body, *causal, *calls.items())) not in self.variants:
             self.apply(variant := copy_body(body), causal, calls)
@@ -104,7 +133,9 @@ class _Rewriter:
         return self.variants[key]
 
     def _is_causal(self, arguments: dict[str, Any], scope: Scope) -> bool:
-        if not isinstance(mask := arguments.get("attn_mask"), Node) or arguments.get("is_causal"):
+        if not isinstance(mask := arguments.get("attn_mask"), Node) or arguments.get(
+            "is_causal"
+        ):
             return False
         tensors = [value_of(arguments[name]) for name in _ARGUMENTS[:4]]
         query, key, _, example = tensors
@@ -113,7 +144,9 @@ class _Rewriter:
             return False
         with contextlib.suppress(Unknown):
             tests = self.recipes.tests_of(mask, scope)
-            is_causal = self._verdict(*tests, trains=any(x.requires_grad for x in tensors))
+            is_causal = self._verdict(
+                *tests, trains=any(x.requires_grad for x in tensors)
+            )
             counters["compile_regions"]["causal_masks"] += is_causal
             return is_causal
         return False

@@ -26,8 +26,17 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._higher_order_ops.regions.info import region_info, update_info
-from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal, internal_error
-from torch._higher_order_ops.regions.surgery import replace_node, set_outputs, splice, take_result
+from torch._higher_order_ops.regions.refusals import (
+    CannotKeepRegion,
+    internal_error,
+    Refusal,
+)
+from torch._higher_order_ops.regions.surgery import (
+    replace_node,
+    set_outputs,
+    splice,
+    take_result,
+)
 from torch._higher_order_ops.regions.verify import verify_boundaries
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -40,6 +49,7 @@ from .lifting import lift_differing_floats
 from .sharing import SharedBodies
 from .traced_values import restore_values
 from .trial_runs import inputs_without_gradient, needs_gradient, writes_and_effects
+
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -83,14 +93,20 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
         lift_differing_floats(gm, tx.output)
     shared = SharedBodies(fake_mode, exporting, strict_export)
     # Tracing cond or a loop runs the regions in it, which caches them with their old boundaries.
-    tx.output.tracing_context.hop_dispatch_set_cache = torch._guards.HopDispatchSetCache()
+    tx.output.tracing_context.hop_dispatch_set_cache = (
+        torch._guards.HopDispatchSetCache()
+    )
     for body in calls_by_body(gm):
         info = region_info(body)
         if info.state is None or info.identity is None:
             continue  # made by graph deduplication, which keeps to the assumptions itself
-        calls = calls_by_body(gm)[body]  # dissolving an earlier body may have added some
+        calls = calls_by_body(gm)[
+            body
+        ]  # dissolving an earlier body may have added some
         owners = set(map(owner_of, calls))
-        boundary = _Boundary(body, calls, fake_mode, exporting, is_for_cpp, info.state.grad_enabled)
+        boundary = _Boundary(
+            body, calls, fake_mode, exporting, is_for_cpp, info.state.grad_enabled
+        )
         try:
             _refuse_vmap_in_export(boundary)
             _remove_redundant_sizes(boundary)
@@ -99,7 +115,9 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
             if boundary.calls:
                 shared.add(body, calls)
         except Exception as error:
-            cause = error if isinstance(error, CannotKeepRegion) else internal_error(error)
+            cause = (
+                error if isinstance(error, CannotKeepRegion) else internal_error(error)
+            )
             restart_inlined(tx, frame_regions(tx).regions[info.identity], cause)
         for owner in owners:
             owner.recompile()
@@ -113,7 +131,9 @@ def normalize_piece(piece: GraphModule, call: Node, fake_mode: FakeTensorMode) -
     state = region_info(piece).state
     assert state is not None
     boundary = _Boundary(piece, [call], fake_mode, False, False, state.grad_enabled)
-    boundary.trains = boundary.grad_enabled and any(map(needs_gradient, boundary.inputs))
+    boundary.trains = boundary.grad_enabled and any(
+        map(needs_gradient, boundary.inputs)
+    )
     try:
         _normalize(boundary)
     except CannotKeepRegion:
@@ -141,7 +161,9 @@ def _normalize(boundary: _Boundary) -> None:
 
 def _refuse_vmap_in_export(boundary: _Boundary) -> None:
     nodes = boundary.body.graph.nodes
-    if boundary.exporting and any("_vmap_increment" in str(node.target) for node in nodes):
+    if boundary.exporting and any(
+        "_vmap_increment" in str(node.target) for node in nodes
+    ):
         raise CannotKeepRegion(Refusal.EXPORTS_VMAP)
 
 
@@ -152,7 +174,11 @@ def _remove_redundant_sizes(boundary: _Boundary) -> None:
     """
     body, calls = boundary.body, boundary.calls
     placeholders = inputs_of(body)
-    sizes = [i for i, node in enumerate(placeholders) if isinstance(value_of(node), torch.SymInt)]
+    sizes = [
+        i
+        for i, node in enumerate(placeholders)
+        if isinstance(value_of(node), torch.SymInt)
+    ]
     # What each position gets in every call.
     given = {i: [str(value_of(operands_of(call)[i])) for call in calls] for i in sizes}
     for position in reversed(sizes):
@@ -167,7 +193,9 @@ def _remove_redundant_sizes(boundary: _Boundary) -> None:
     for node in reversed(body.graph.nodes):
         # Which sizes Dynamo reads without using them depends on what earlier calls have read.
         is_size = isinstance(value_of(node), (torch.SymInt, torch.Size))
-        is_needed = node.op == "placeholder" or node.users or node.meta.get("unbacked_bindings")
+        is_needed = (
+            node.op == "placeholder" or node.users or node.meta.get("unbacked_bindings")
+        )
         if is_size and not is_needed:
             body.graph.erase_node(node)
     body.recompile()
@@ -176,10 +204,18 @@ def _remove_redundant_sizes(boundary: _Boundary) -> None:
 def _restate_sizes(body: GraphModule) -> None:
     """Compute each size that is an input plus a constant in one way, however Dynamo came by it."""
     placeholders = inputs_of(body)
-    sizes = [node for node in body.graph.nodes if isinstance(value_of(node), torch.SymInt)]
-    computed = [n for n in sizes if n.op != "placeholder" and not n.meta.get("unbacked_bindings")]
+    sizes = [
+        node for node in body.graph.nodes if isinstance(value_of(node), torch.SymInt)
+    ]
+    computed = [
+        n
+        for n in sizes
+        if n.op != "placeholder" and not n.meta.get("unbacked_bindings")
+    ]
     for given in (node for node in sizes if node.op == "placeholder"):
-        offsets = {n: value_of(n).node.expr - value_of(given).node.expr for n in computed}
+        offsets = {
+            n: value_of(n).node.expr - value_of(given).node.expr for n in computed
+        }
         for offset in sorted({int(x) for x in offsets.values() if x.is_Integer}):
             equal = [node for node in offsets if offsets[node] == offset]
             restated = given
@@ -194,7 +230,9 @@ def _restate_sizes(body: GraphModule) -> None:
 
 def _restore_traced_values(boundary: _Boundary) -> None:
     boundary.requiring_grad = restore_values(boundary.body)
-    boundary.trains = boundary.grad_enabled and any(map(needs_gradient, boundary.inputs))
+    boundary.trains = boundary.grad_enabled and any(
+        map(needs_gradient, boundary.inputs)
+    )
 
 
 def _refuse_unsupported_inputs(boundary: _Boundary) -> None:
@@ -204,13 +242,18 @@ def _refuse_unsupported_inputs(boundary: _Boundary) -> None:
     memory = storages(boundary.inputs)
     for node in boundary.body.graph.nodes:
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        if node.op in ("call_method", "call_function") and name in ("detach_", "requires_grad_"):
+        if node.op in ("call_method", "call_function") and name in (
+            "detach_",
+            "requires_grad_",
+        ):
             if storages([*map(value_of, node.all_input_nodes)]) & memory:
                 raise CannotKeepRegion(Refusal.SWITCHES_GRADIENT)
 
 
 def _find_writes_and_effects(boundary: _Boundary) -> None:
-    boundary.mutated, boundary.has_effects = writes_and_effects(boundary.body, boundary.fake_mode)
+    boundary.mutated, boundary.has_effects = writes_and_effects(
+        boundary.body, boundary.fake_mode
+    )
 
 
 def _refuse_unsupported_writes(boundary: _Boundary) -> None:
@@ -254,21 +297,32 @@ def _move_views_to_callers(boundary: _Boundary) -> None:
     def may_move(alias: Node) -> bool:
         value = value_of(alias)
         # Detached, then updated in place: making it again would not bring its history along.
-        has_history = alias in boundary.requiring_grad and not value._is_view() and value._version
+        has_history = (
+            alias in boundary.requiring_grad and not value._is_view() and value._version
+        )
         # A function under allow_in_graph may do more than make the view that it returns.
-        package = (getattr(alias.target, "__module__", None) or "torch").partition(".")[0]
+        package = (getattr(alias.target, "__module__", None) or "torch").partition(".")[
+            0
+        ]
         is_known = package in ("torch", "_operator", "builtins", "einops")
         return is_known and alias not in switched and not has_history
 
-    for _ in range(2):  # a view that moves out may need another tensor, as expand_as does
+    for _ in range(
+        2
+    ):  # a view that moves out may need another tensor, as expand_as does
         move_aliases_out(boundary.body, boundary.calls, may_move)
 
 
 def _refuse_unsupported_results(boundary: _Boundary) -> None:
     crossing = *boundary.inputs, *map(value_of, boundary.results)
-    if any(isinstance(x, torch.Tensor) and (x.is_conj() or x.is_neg()) for x in crossing):
+    if any(
+        isinstance(x, torch.Tensor) and (x.is_conj() or x.is_neg()) for x in crossing
+    ):
         raise CannotKeepRegion(Refusal.LAZY_SIGN)
-    visible = {*boundary.results, *(_under_other_grad_mode(boundary) if boundary.mutated else ())}
+    visible = {
+        *boundary.results,
+        *(_under_other_grad_mode(boundary) if boundary.mutated else ()),
+    }
     if not boundary.trains and boundary.requiring_grad & visible:
         raise CannotKeepRegion(Refusal.STARTS_GRADIENTS)
 
@@ -277,7 +331,9 @@ def _move_writes_to_callers(boundary: _Boundary) -> None:
     """Have the body update copies and return them, and the callers copy them in."""
     # An exported program may be trained later, and run_decompositions loses a body's writes.
     has_subclasses = any(map(is_traceable_wrapper_subclass, boundary.inputs))
-    if not (boundary.mutated and (boundary.trains or boundary.exporting or has_subclasses)):
+    if not (
+        boundary.mutated and (boundary.trains or boundary.exporting or has_subclasses)
+    ):
         return
     body, graph = boundary.body, boundary.body.graph
     placeholders, outputs = inputs_of(body), outputs_of(body)
@@ -340,7 +396,11 @@ def _ensure_a_tensor_result(boundary: _Boundary) -> None:
 
 def _detach_unused_operands(boundary: _Boundary) -> None:
     """Detach the operands that get no gradient, or the backward of what made them would run."""
-    unused = inputs_without_gradient(boundary.body, boundary.fake_mode) if boundary.trains else []
+    unused = (
+        inputs_without_gradient(boundary.body, boundary.fake_mode)
+        if boundary.trains
+        else []
+    )
     for call, position in itertools.product(boundary.calls, unused):
         operand = operands_of(call)[position]
         with call.graph.inserting_before(call):

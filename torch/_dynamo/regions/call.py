@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.ambient import AmbientState
 from torch._higher_order_ops.regions.info import update_info
 from torch._higher_order_ops.regions.refusals import (
     CannotKeepRegion,
-    Refusal,
     first_line,
     internal_error,
+    Refusal,
 )
 from torch.fx import GraphModule, Proxy
 
@@ -22,6 +22,7 @@ from .frame import frame_regions
 from .inlining import keeping_safeguards, restart_inlined
 from .sharing import share_closures
 from .traced_values import snapshot_values
+
 
 if TYPE_CHECKING:
     from ..output_graph import OutputGraph
@@ -70,7 +71,9 @@ def inline_if_untraceable(trace_call: TraceCall) -> TraceCall:
         except CannotKeepRegion as refused:
             cause = refused
         except exc.ObservedException as error:
-            cause = CannotKeepRegion(Refusal.RAISES, type(error).__name__.removeprefix("Observed"))
+            cause = CannotKeepRegion(
+                Refusal.RAISES, type(error).__name__.removeprefix("Observed")
+            )
         except exc.Unsupported as error:
             cause = CannotKeepRegion(Refusal.UNTRACEABLE, first_line(error))
         except _INTERNAL_ERRORS as error:
@@ -95,7 +98,9 @@ def reusing_traces(trace_call: TraceCall) -> TraceCall:
         # Imported here because it needs Dynamo's variables, which import this file.
         from .reuse.traces import reuse_or_trace
 
-        return reuse_or_trace(lambda: trace_call(operator, tx, args, kwargs), tx, args, kwargs)
+        return reuse_or_trace(
+            lambda: trace_call(operator, tx, args, kwargs), tx, args, kwargs
+        )
 
     return call
 

@@ -25,6 +25,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .trial_runs import needs_gradient
 
+
 # Where Dynamo keeps the function that makes a selective checkpoint's contexts.
 _POLICY = "_checkpoint_context_fn"
 
@@ -42,7 +43,9 @@ class _Rewriter:
     def visit(self, gm: GraphModule) -> None:
         """Rewrite the graph's checkpoints, and then those of its subgraphs, new ones included."""
         self._visited.add(gm)
-        for node in gm.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+        for node in gm.graph.find_nodes(
+            op="call_function", target=tag_activation_checkpoint
+        ):
             self._rewrite(attribute_of(node.all_input_nodes[0]))
         for node in gm.graph.find_nodes(op="get_attr"):
             child = attribute_of(node)
@@ -55,11 +58,15 @@ class _Rewriter:
         for call, body in calls:
             if any(body is made for made, _ in self._checkpointed.values()):
                 continue  # two checkpoints share this graph
-            is_returned = any(u.op == "output" for result in call.users for u in result.users)
+            is_returned = any(
+                u.op == "output" for result in call.users for u in result.users
+            )
             recomputed = policy is None and _feeds_more_work(call) and not is_returned
             key = body, _policy_key(policy), recomputed
             if key not in self._checkpointed:
-                identifier = f"{identifier_of(call)}_checkpointed_{len(self._checkpointed)}"
+                identifier = (
+                    f"{identifier_of(call)}_checkpointed_{len(self._checkpointed)}"
+                )
                 self._checkpointed[key] = _under_checkpoint(body, policy), identifier
                 update_info(self._checkpointed[key][0], recomputed_by_caller=recomputed)
             retarget(call, *self._checkpointed[key])
@@ -69,10 +76,18 @@ class _Rewriter:
 
 def _policy_key(policy: object) -> object:
     """Return a key that is equal for the partials that each layer makes of one policy."""
-    if hasattr(policy, "func") and hasattr(policy, "args") and hasattr(policy, "keywords"):
+    if (
+        hasattr(policy, "func")
+        and hasattr(policy, "args")
+        and hasattr(policy, "keywords")
+    ):
         arguments = *policy.args, *policy.keywords, *policy.keywords.values()
         return policy.func, *map(_policy_key, arguments)
-    return tuple(map(_policy_key, policy)) if isinstance(policy, (list, tuple)) else id(policy)
+    return (
+        tuple(map(_policy_key, policy))
+        if isinstance(policy, (list, tuple))
+        else id(policy)
+    )
 
 
 def _trains(body: GraphModule) -> bool:
@@ -85,7 +100,8 @@ def _feeds_more_work(node: Node) -> bool:
     """Return whether an op in the same checkpoint may need the node's results for its backward."""
     keeps_nothing = operator.getitem, operator.add, operator.iadd, torch.add
     return any(
-        user.op != "output" and (user.target not in keeps_nothing or _feeds_more_work(user))
+        user.op != "output"
+        and (user.target not in keeps_nothing or _feeds_more_work(user))
         for user in node.users
     )
 
@@ -96,7 +112,9 @@ def _under_checkpoint(body: GraphModule, policy: object) -> GraphModule:
     inner.meta = {} if policy is None else {_POLICY: policy}
     inputs = [graph.node_copy(node) for node in inputs_of(body)]
     arguments = graph.get_attr("checkpointed"), *inputs
-    results = graph.call_function(tag_activation_checkpoint, arguments, {"use_reentrant": False})
+    results = graph.call_function(
+        tag_activation_checkpoint, arguments, {"use_reentrant": False}
+    )
     results.meta["example_value"] = tuple(map(value_of, outputs_of(body)))
     outputs = []
     for index, value in enumerate(results.meta["example_value"]):

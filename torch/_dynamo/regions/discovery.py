@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from ..backend_settings import backend_setting
 from ..source import AttrSource, ChainedSource, DictGetItemSource, GetItemSource
 from .frame import frame_regions
 from .inlining import record_inlined
+
 
 if TYPE_CHECKING:
     from torch._guards import Source
@@ -43,7 +44,9 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
         *more: Any,
         **named: Any,
     ) -> VariableTracker:
-        if config.auto_compile_regions or backend_setting(tx.output, "auto_compile_regions"):
+        if config.auto_compile_regions or backend_setting(
+            tx.output, "auto_compile_regions"
+        ):
             frame = frame_regions(tx)
             is_outermost = not (frame.in_repeated_block or frame.enclosing)
             if is_outermost and _is_forward_of_repeated_block(tx, _unbound(fn), args):
@@ -75,7 +78,10 @@ def _is_forward_of_repeated_block(
         isinstance(block, UnspecializedNNModuleVariable)
         and fn.get_function() is getattr(type(block.value), "forward", None)
         and not hasattr(fn.get_function(), "__marked_compile_region_fn__")
-        and sum(type(other) is type(block.value) for other in _siblings(tx, block.source)) > 1
+        and sum(
+            type(other) is type(block.value) for other in _siblings(tx, block.source)
+        )
+        > 1
     )
 
 
@@ -88,10 +94,15 @@ def _siblings(tx: InstructionTranslatorBase, source: Source | None) -> Sequence[
     holder = source.base
     while isinstance(holder, ChainedSource) and holder.name == holder.base.name:
         holder = holder.base
-    if isinstance(holder, ChainedSource) and getattr(holder, "member", None) == "_modules":
+    if (
+        isinstance(holder, ChainedSource)
+        and getattr(holder, "member", None) == "_modules"
+    ):
         holder = holder.base
     elif isinstance(holder, DictGetItemSource) and holder.index == "_modules":
-        holder = getattr(holder.base, "base", holder)  # newer releases go through __dict__
+        holder = getattr(
+            holder.base, "base", holder
+        )  # newer releases go through __dict__
     container = _resolve(tx, holder)
     if isinstance(container, _CONTAINERS):
         return list(container._modules.values())
@@ -112,22 +123,31 @@ def _resolve(tx: InstructionTranslatorBase, source: Source) -> object:
 
 def _is_under_checkpoints_only(tx: InstructionTranslatorBase) -> bool:
     tracer = tx.output.current_tracer
-    while tracer.parent is not None and tracer.source_target is tag_activation_checkpoint:
+    while (
+        tracer.parent is not None and tracer.source_target is tag_activation_checkpoint
+    ):
         tracer = tracer.parent
     return tracer.parent is None
 
 
 def _call_as_region(
-    tx: Any, fn: Any, args: Sequence[VariableTracker], kwargs: dict[str, VariableTracker]
+    tx: Any,
+    fn: Any,
+    args: Sequence[VariableTracker],
+    kwargs: dict[str, VariableTracker],
 ) -> VariableTracker:
     from ..variables import UserFunctionVariable
     from ..variables.higher_order_ops import TorchHigherOrderOperatorVariable
 
-    forward = UserFunctionVariable(fn.get_function(), source=getattr(fn, "source_fn", fn.source))
+    forward = UserFunctionVariable(
+        fn.get_function(), source=getattr(fn, "source_fn", fn.source)
+    )
     region = frame_regions(tx).region_for(forward)
     region.is_discovered = True
     if not _is_under_checkpoints_only(tx):
         record_inlined(tx, region, CannotKeepRegion(Refusal.UNDER_OPERATOR))
         return forward.call_function(tx, list(args), kwargs)
-    operator = TorchHigherOrderOperatorVariable.make(torch.ops.higher_order.invoke_subgraph)
+    operator = TorchHigherOrderOperatorVariable.make(
+        torch.ops.higher_order.invoke_subgraph
+    )
     return operator.call_function(tx, [forward, *args], kwargs)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
+
 
 if TYPE_CHECKING:
     from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
@@ -43,7 +44,9 @@ class FrameRegions:
         marked = vars(variable).get("fn")
         options = getattr(marked, "__marked_compile_region_config__", None)
         function: Any = marked or vars(variable).get("value")
-        if function is None:  # made by the compiled code, so each attempt has another object
+        if (
+            function is None
+        ):  # made by the compiled code, so each attempt has another object
             made: Any = variable
             is_function = hasattr(made, "get_code")
             function = made.get_code() if is_function else made.python_type()
@@ -51,8 +54,12 @@ class FrameRegions:
         else:
             name = name_of(function)
             # The function that the user gave, without the one that holds the options.
-            function = getattr(function, "__wrapped__", function) if options else function
-            function = function if isinstance(function, types.FunctionType) else type(function)
+            function = (
+                getattr(function, "__wrapped__", function) if options else function
+            )
+            function = (
+                function if isinstance(function, types.FunctionType) else type(function)
+            )
         for region in self.regions:
             if (region.name, region.options) == (name, options) and _is_same(
                 region.function, function
@@ -65,7 +72,10 @@ class FrameRegions:
 def _is_same(a: Any, b: Any) -> bool:
     """Return whether two are one function, or copies of one, such as each instance may be given."""
     if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
-        parts = [[*map(id, (f.__code__, f.__globals__, *(f.__closure__ or ())))] for f in (a, b)]
+        parts = [
+            [*map(id, (f.__code__, f.__globals__, *(f.__closure__ or ())))]
+            for f in (a, b)
+        ]
         return parts[0] == parts[1]
     return a is b
 
@@ -80,4 +90,8 @@ def frame_regions(tx: InstructionTranslatorBase) -> FrameRegions:
 def name_of(function: Any) -> str:
     function = inspect.unwrap(function)
     name = getattr(function, "__qualname__", type(function).__qualname__)
-    return f"{name}:{function.__code__.co_firstlineno}" if name.endswith("<lambda>") else name
+    return (
+        f"{name}:{function.__code__.co_firstlineno}"
+        if name.endswith("<lambda>")
+        else name
+    )

@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.options import SAFEGUARDS, settings_of
-from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal, first_line
+from torch._higher_order_ops.regions.refusals import (
+    CannotKeepRegion,
+    first_line,
+    Refusal,
+)
 
 from .. import config, exc
-from .frame import Region, frame_regions, name_of
+from .frame import frame_regions, name_of, Region
+
 
 if TYPE_CHECKING:
     from ..symbolic_convert import InstructionTranslatorBase
@@ -37,14 +42,18 @@ def restart_inlined(
     raise exc.RestartAnalysis(restart_reason=str(cause)) from None
 
 
-def record_inlined(tx: InstructionTranslatorBase, region: Region, cause: CannotKeepRegion) -> None:
+def record_inlined(
+    tx: InstructionTranslatorBase, region: Region, cause: CannotKeepRegion
+) -> None:
     """Put the cause in the record of decisions, once for each frame."""
     from torch._inductor import decisions
 
     recorded = frame_regions(tx).recorded_causes
     if (region.identity, str(cause)) not in recorded:
         recorded.add((region.identity, str(cause)))
-        decisions.publish([{"kind": "inlined", "name": region.name, "cause": str(cause)}])
+        decisions.publish(
+            [{"kind": "inlined", "name": region.name, "cause": str(cause)}]
+        )
 
 
 def _report(name: str, cause: CannotKeepRegion, kept: dict[str, Any]) -> None:
@@ -78,7 +87,9 @@ def keeping_safeguards(region: Region) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if kept := _safeguards(region):
             traceback = torch.fx.traceback
-            enclosing = traceback.get_current_meta().get("custom", {}).get(SAFEGUARDS, {})
+            enclosing = (
+                traceback.get_current_meta().get("custom", {}).get(SAFEGUARDS, {})
+            )
             stack.enter_context(traceback.preserve_node_meta())
             stack.enter_context(traceback.annotate({SAFEGUARDS: {**enclosing, **kept}}))
         yield
@@ -93,4 +104,8 @@ def entered_from_export(function: object) -> Iterator[None]:
     except exc.TorchDynamoException as error:
         if config.strict_compile_regions or Refusal.INTERNAL_ERROR.fix in str(error):
             raise
-        _report(name_of(function), CannotKeepRegion(Refusal.UNTRACEABLE, first_line(error)), {})
+        _report(
+            name_of(function),
+            CannotKeepRegion(Refusal.UNTRACEABLE, first_line(error)),
+            {},
+        )

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -28,7 +28,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..backend_settings import backend_setting, is_inductor
-from .literals import ARITHMETIC, Literal, Role, literals_of
+from .literals import ARITHMETIC, Literal, literals_of, Role
+
 
 if TYPE_CHECKING:
     from ..output_graph import OutputGraph
@@ -42,22 +43,33 @@ def lift_differing_floats(gm: GraphModule, output: OutputGraph) -> None:
     families: list[list[GraphModule]] = []
     for body in calls:
         if literals[body] and region_info(body).identity is not None:
-            fitting = (f for f in families if _same_but_for_floats(f[0], body, literals, output))
+            fitting = (
+                f
+                for f in families
+                if _same_but_for_floats(f[0], body, literals, output)
+            )
             family = next(fitting, [])
             families += [] if family else [family]
             family.append(body)
     for family in families:
-        rows = {body: [literal.value.hex() for literal in literals[body]] for body in family}
+        rows = {
+            body: [literal.value.hex() for literal in literals[body]] for body in family
+        }
         if len(set(map(tuple, rows.values()))) >= _FEWEST_BODIES:
             _Lifter(output).lift(rows, literals[family[0]], calls)
 
 
 def _same_but_for_floats(
-    a: GraphModule, b: GraphModule, literals: dict[GraphModule, list[Literal]], output: OutputGraph
+    a: GraphModule,
+    b: GraphModule,
+    literals: dict[GraphModule, list[Literal]],
+    output: OutputGraph,
 ) -> bool:
     from ..variables.higher_order_ops import are_same_graph_modules
 
-    if region_info(a).identity != region_info(b).identity or len(literals[a]) != len(literals[b]):
+    if region_info(a).identity != region_info(b).identity or len(literals[a]) != len(
+        literals[b]
+    ):
         return False
     with contextlib.ExitStack() as stack:
         for ours, theirs in zip(literals[a], literals[b], strict=True):
@@ -72,7 +84,9 @@ class _Lifter:
         # Eager treats a float64 on the host just as it does a float. Fused kernels, and CUDA
         # graphs, want a tensor on the device, in the precision that they compute in.
         self._fuses = is_inductor(output)
-        self._draws_as_eager = not self._fuses or backend_setting(output, "fallback_random")
+        self._draws_as_eager = not self._fuses or backend_setting(
+            output, "fallback_random"
+        )
 
     def lift(
         self,
@@ -84,16 +98,24 @@ class _Lifter:
         body = next(iter(rows))
         identifier = identifier_of(calls[body][0])
         inputs: dict[object, Node] = {}
-        for literal, column in zip(literals, zip(*rows.values(), strict=True), strict=True):
+        for literal, column in zip(
+            literals, zip(*rows.values(), strict=True), strict=True
+        ):
             if len(set(column)) == 1:
                 continue
-            device = value_of(literal.tensor).device if self._fuses else torch.device("cpu")
+            device = (
+                value_of(literal.tensor).device if self._fuses else torch.device("cpu")
+            )
             if (column, device) not in inputs:
                 for member, text in zip(rows, column, strict=True):
                     for call in calls[member]:
                         number = self._pass(call, float.fromhex(text), device)
-                with body.graph.inserting_after(inputs_of(body)[-1] if inputs_of(body) else None):
-                    inputs[column, device] = body.graph.placeholder(f"number_{len(inputs)}")
+                with body.graph.inserting_after(
+                    inputs_of(body)[-1] if inputs_of(body) else None
+                ):
+                    inputs[column, device] = body.graph.placeholder(
+                        f"number_{len(inputs)}"
+                    )
                 inputs[column, device].meta["example_value"] = value_of(number)
             self._replace(literal, inputs[column, device])
         body.recompile()
@@ -104,7 +126,9 @@ class _Lifter:
             owner.recompile()
 
     def _pass(self, call: Node, value: float, device: torch.device) -> Node:
-        number = self._add(call, torch.full, (), value, dtype=torch.float64, device=device)
+        number = self._add(
+            call, torch.full, (), value, dtype=torch.float64, device=device
+        )
         call.args = *call.args, number
         return number
 
@@ -116,18 +140,26 @@ class _Lifter:
             if self._draws_as_eager:
                 kept = add(rates.kept_by_dropout, add("detach", x), number)
             else:
-                kept = add(operator.lt, add(torch.rand_like, x, dtype=torch.float32), keep_rate)
+                kept = add(
+                    operator.lt, add(torch.rand_like, x, dtype=torch.float32), keep_rate
+                )
             scale = add("reciprocal", keep_rate)
-            result = self._compute(node, operator.mul, add(operator.mul, x, kept), scale)
+            result = self._compute(
+                node, operator.mul, add(operator.mul, x, kept), scale
+            )
         elif literal.role is Role.BERNOULLI_RATE:
             if self._draws_as_eager:
                 drawn = add(rates.bernoulli, add("detach", x), number)
             else:
-                drawn = add(operator.lt, add(torch.rand_like, x, dtype=torch.float32), number)
+                drawn = add(
+                    operator.lt, add(torch.rand_like, x, dtype=torch.float32), number
+                )
             result = add("copy_", x, drawn, value=value_of(node))
         else:
             function, in_place = ARITHMETIC[node.target]
-            result = self._compute(node, function, x, number, reflected=literal.key == 0)
+            result = self._compute(
+                node, function, x, number, reflected=literal.key == 0
+            )
             if in_place:
                 result = add("copy_", x, result, value=value_of(node))
         result.meta["example_value"] = value_of(node)
@@ -135,21 +167,32 @@ class _Lifter:
         node.graph.erase_node(node)
 
     def _compute(
-        self, before: Node, function: Any, x: Node, number: Node, reflected: bool = False
+        self,
+        before: Node,
+        function: Any,
+        x: Node,
+        number: Node,
+        reflected: bool = False,
     ) -> Node:
         add, dtype = functools.partial(self._add, before), value_of(x).dtype
         if self._fuses:
             wide = torch.promote_types(dtype, torch.float32)
             x, number = add("to", x, wide), add("to", number, wide)
-        return add("to", add(function, *((number, x) if reflected else (x, number))), dtype)
+        return add(
+            "to", add(function, *((number, x) if reflected else (x, number))), dtype
+        )
 
-    def _add(self, before: Node, target: Any, *args: Any, value: Any = None, **kwargs: Any) -> Node:
+    def _add(
+        self, before: Node, target: Any, *args: Any, value: Any = None, **kwargs: Any
+    ) -> Node:
         """Add a call of a function or a method, which stands for the same source line."""
         op = "call_method" if isinstance(target, str) else "call_function"
         with before.graph.inserting_before(before):
             node = before.graph.create_node(op, target, args, kwargs)
         if value is None:
-            function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+            function = (
+                getattr(torch.Tensor, target) if isinstance(target, str) else target
+            )
             with self._fake_mode, enable_python_dispatcher(), torch.no_grad():
                 value = function(*map_arg(args, value_of), **kwargs)
         kept = "stack_trace", "nn_module_stack", "custom"

@@ -43,12 +43,19 @@ def lift_ops_out_of_regions(gm: GraphModule, ops: Collection[str]) -> None:
             lift_ops_out_of_regions(gm, ["mylib::attention"])
             return split_at_attention_and_compile(gm)
     """
-    if isinstance(ops, str) or not all(isinstance(op, str) and "::" in op for op in ops):
-        raise ValueError(f'Give a list of op names, such as ["mylib::attention"], not {ops!r}.')
+    if isinstance(ops, str) or not all(
+        isinstance(op, str) and "::" in op for op in ops
+    ):
+        raise ValueError(
+            f'Give a list of op names, such as ["mylib::attention"], not {ops!r}.'
+        )
 
     def is_named(node: Node) -> bool:
         if isinstance(op := node.target, OpOverloadPacket):
-            names = op._qualified_op_name, *(f"{op._qualified_op_name}.{x}" for x in op.overloads())
+            names = (
+                op._qualified_op_name,
+                *(f"{op._qualified_op_name}.{x}" for x in op.overloads()),
+            )
         elif isinstance(op, OpOverload):
             names = op._schema.name, f"{op._schema.name}.{op._overloadname}"
         else:
@@ -70,12 +77,18 @@ def _is_free(node: Node) -> bool:
     """Sizes, constants and the like hold no tensor. A node without any value has an effect."""
     leaves = pytree.tree_leaves(value_of(node))
     is_plain = all(x is not None and not torch.is_tensor(x) for x in leaves)
-    return node.op == "get_attr" or (node.op != "placeholder" and bool(leaves) and is_plain)
+    return node.op == "get_attr" or (
+        node.op != "placeholder" and bool(leaves) and is_plain
+    )
 
 
 def _switches_state(node: Node) -> bool:
-    is_call = node.op == "call_function" and not isinstance(node.target, torch._ops.OperatorBase)
-    is_write = isinstance(node.target, OpOverloadPacket) or node.target is operator.setitem
+    is_call = node.op == "call_function" and not isinstance(
+        node.target, torch._ops.OperatorBase
+    )
+    is_write = (
+        isinstance(node.target, OpOverloadPacket) or node.target is operator.setitem
+    )
     return is_call and not is_write and value_of(node) is None
 
 
@@ -116,7 +129,9 @@ def _evaluate(node: Node) -> None:
         return made.requires_grad_().clone() if x.requires_grad else made
 
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        node.meta["example_value"] = pytree.tree_map_only(torch.Tensor, new, value_of(node))
+        node.meta["example_value"] = pytree.tree_map_only(
+            torch.Tensor, new, value_of(node)
+        )
     elif value_of(node) is not None:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
         is_method = node.op == "call_method"

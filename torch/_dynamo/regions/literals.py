@@ -12,6 +12,7 @@ from torch._higher_order_ops.regions.graphs import value_of
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
+
 # Each spelling of arithmetic: its operator, and whether it writes to its first operand.
 ARITHMETIC: dict[object, tuple[Any, bool]] = {
     spelling: (function, in_place)
@@ -47,7 +48,9 @@ class Literal(NamedTuple):
 
     @property
     def value(self) -> float:
-        arguments: Any = self.node.args if isinstance(self.key, int) else self.node.kwargs
+        arguments: Any = (
+            self.node.args if isinstance(self.key, int) else self.node.kwargs
+        )
         return arguments[self.key]
 
     @property
@@ -66,17 +69,26 @@ def literals_of(body: GraphModule) -> list[Literal]:
 
 
 def literal_in(node: Node) -> Literal | None:
-    if node.op not in ("call_function", "call_method") or len(node.all_input_nodes) != 1:
+    if (
+        node.op not in ("call_function", "call_method")
+        or len(node.all_input_nodes) != 1
+    ):
         return None
     arguments: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
     floats = [key for key, value in arguments.items() if type(value) is float]
     tensor = value_of(node.all_input_nodes[0])
     # With a tensor of no dimensions, the number's own tensor would take part in type promotion.
-    is_plain = type(tensor) is FakeTensor and tensor.layout == torch.strided and tensor.ndim
+    is_plain = (
+        type(tensor) is FakeTensor and tensor.layout == torch.strided and tensor.ndim
+    )
     if len(floats) != 1 or not is_plain or tensor.dtype not in _DTYPES:
         return None
     role = _role(node, arguments, floats[0])
-    return Literal(node, floats[0], role) if role and role.admits(arguments[floats[0]]) else None
+    return (
+        Literal(node, floats[0], role)
+        if role and role.admits(arguments[floats[0]])
+        else None
+    )
 
 
 def _role(node: Node, arguments: dict[Any, Any], key: int | str) -> Role | None:
@@ -87,6 +99,10 @@ def _role(node: Node, arguments: dict[Any, Any], key: int | str) -> Role | None:
     if node.target == "bernoulli_" and len(arguments) == 2:
         return Role.BERNOULLI_RATE
     if len(node.args) == len(arguments) == 2 and node.target in list(ARITHMETIC):
-        is_reflected = key == 0 and node.target in (operator.add, operator.sub, operator.mul)
+        is_reflected = key == 0 and node.target in (
+            operator.add,
+            operator.sub,
+            operator.mul,
+        )
         return Role.OPERAND if key == 1 or is_reflected else None
     return None

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .traced_values import traced_input_metadata
 
+
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -42,8 +43,12 @@ def share_closures(body: GraphModule, known: list[types.FunctionType]) -> None:
 
     for node in body.graph.nodes:
         made = node.target
-        if isinstance(made, types.FunctionType) and made.__code__.co_name.endswith("_prim_types"):
-            node.target = next((f for f in known if contents(f) == contents(made)), made)
+        if isinstance(made, types.FunctionType) and made.__code__.co_name.endswith(
+            "_prim_types"
+        ):
+            node.target = next(
+                (f for f in known if contents(f) == contents(made)), made
+            )
             known += [made] if node.target is made else []
 
 
@@ -54,7 +59,8 @@ def same_details(a: GraphModule, b: GraphModule) -> bool:
         and not exposes_size_from_data(a)
         and len(a.graph.nodes) == len(b.graph.nodes)
         and all(
-            _details(x) == _details(y) for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True)
+            _details(x) == _details(y)
+            for x, y in zip(a.graph.nodes, b.graph.nodes, strict=True)
         )
     )
 
@@ -65,7 +71,9 @@ def exposes_size_from_data(body: GraphModule) -> bool:
         return False
     inputs = [*map(value_of, inputs_of(body))]
     # Under autograd, intermediates leave the region too, to be saved.
-    trains = state.grad_enabled and any(getattr(x, "requires_grad", False) for x in inputs)
+    trains = state.grad_enabled and any(
+        getattr(x, "requires_grad", False) for x in inputs
+    )
     leaving = body.graph.nodes if trains else body.graph.output_node().all_input_nodes
     return bool(unbacked_symbols([*map(value_of, leaving)]) - unbacked_symbols(inputs))
 
@@ -87,7 +95,9 @@ def _details(node: Node) -> object:
 class SharedBodies:
     """The distinct bodies of one graph. Normalizing can make equal what was traced otherwise."""
 
-    def __init__(self, fake_mode: FakeTensorMode, exporting: bool, strict_export: bool) -> None:
+    def __init__(
+        self, fake_mode: FakeTensorMode, exporting: bool, strict_export: bool
+    ) -> None:
         self._fake_mode, self._exporting = fake_mode, exporting
         # Non-strict export has each call compiled on its own, and all would be "subgraph_0".
         self._names_by_content = exporting and not strict_export
@@ -95,7 +105,9 @@ class SharedBodies:
 
     def add(self, body: GraphModule, calls: Sequence[Node]) -> None:
         """Keep the body, or have its calls run an equivalent one that was added before."""
-        equivalent = next((known for known in self._identifiers if self._same(known, body)), body)
+        equivalent = next(
+            (known for known in self._identifiers if self._same(known, body)), body
+        )
         identifier = self._identifiers.setdefault(equivalent, identifier_of(calls[0]))
         if self._names_by_content and len(calls) == 1:
             identifier = f"subgraph_{_digest(equivalent)}"
@@ -112,9 +124,13 @@ class SharedBodies:
         equations = []
         with contextlib.ExitStack() as stack:
             for x, y in zip(inputs_of(a), inputs_of(b), strict=False):
-                (x_metadata, x_sizes), (y_metadata, y_sizes) = map(self._split_sizes, (x, y))
+                (x_metadata, x_sizes), (y_metadata, y_sizes) = map(
+                    self._split_sizes, (x, y)
+                )
                 pairs = list(zip(x_sizes, y_sizes, strict=False))
-                if x_metadata == y_metadata and all(self._may_equate(*pair) for pair in pairs):
+                if x_metadata == y_metadata and all(
+                    self._may_equate(*pair) for pair in pairs
+                ):
                     equations += pairs
                     stack.callback(y.meta.update, example_value=value_of(y))
                     y.meta["example_value"] = value_of(x)
@@ -127,13 +143,25 @@ class SharedBodies:
         value = value_of(placeholder)
         if isinstance(value, torch.SymInt):
             return torch.SymInt, [value]
-        is_plain = isinstance(value, torch.Tensor) and not is_traceable_wrapper_subclass(value)
+        is_plain = isinstance(
+            value, torch.Tensor
+        ) and not is_traceable_wrapper_subclass(value)
         if not is_plain or value.layout != torch.strided:
             return id(value), []
         # An exported program does not say which gradients are wanted.
-        flags = value.requires_grad and not self._exporting, value.is_conj(), value.is_neg()
+        flags = (
+            value.requires_grad and not self._exporting,
+            value.is_conj(),
+            value.is_neg(),
+        )
         sizes = [*value.shape, *value.stride(), value.storage_offset()]
-        return (value.dtype, value.device, value.ndim, value.is_inference(), flags), sizes
+        return (
+            value.dtype,
+            value.device,
+            value.ndim,
+            value.is_inference(),
+            flags,
+        ), sizes
 
     def _may_equate(self, a: Any, b: Any) -> bool:
         if statically_known_true(a == b):

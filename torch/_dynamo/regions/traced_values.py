@@ -8,18 +8,24 @@ from __future__ import annotations
 
 import torch
 from torch._higher_order_ops.regions.graphs import inputs_of, value_of
-from torch._higher_order_ops.regions.info import TracedValues, region_info, update_info
+from torch._higher_order_ops.regions.info import region_info, TracedValues, update_info
 from torch.fx import GraphModule, Node
 
 
 def snapshot_values(body: GraphModule) -> TracedValues:
-    tensors = {node: value_of(node) for node in body.graph.nodes if torch.is_tensor(value_of(node))}
+    tensors = {
+        node: value_of(node)
+        for node in body.graph.nodes
+        if torch.is_tensor(value_of(node))
+    }
     inputs = {
         node.name: value.detach().requires_grad_(value.requires_grad)
         for node, value in tensors.items()
         if node.op == "placeholder"
     }
-    return TracedValues(inputs, {node.name: x.requires_grad for node, x in tensors.items()})
+    return TracedValues(
+        inputs, {node.name: x.requires_grad for node, x in tensors.items()}
+    )
 
 
 def traced_input_metadata(body: GraphModule) -> list[object]:
@@ -39,15 +45,25 @@ def restore_values(body: GraphModule) -> set[Node]:
         if before is not None and _metadata(before) != _metadata(value_of(node)):
             changed[id(value_of(node))] = before
     for node in body.graph.nodes:
-        if id(value_of(node)) in changed:  # an in-place op has the very value of its operand
+        if (
+            id(value_of(node)) in changed
+        ):  # an in-place op has the very value of its operand
             node.meta["example_value"] = changed[id(value_of(node))]
     return {
         node
         for node in body.graph.nodes
-        if traced.requires_grad.get(node.name, getattr(value_of(node), "requires_grad", False))
+        if traced.requires_grad.get(
+            node.name, getattr(value_of(node), "requires_grad", False)
+        )
     }
 
 
 def _metadata(value: torch.Tensor) -> object:
-    layout = (value.stride(), value.storage_offset()) if value.layout == torch.strided else None
-    return value.requires_grad, str((value.shape, layout))  # as text, which adds no guard
+    layout = (
+        (value.stride(), value.storage_offset())
+        if value.layout == torch.strided
+        else None
+    )
+    return value.requires_grad, str(
+        (value.shape, layout)
+    )  # as text, which adds no guard

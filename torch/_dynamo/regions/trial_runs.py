@@ -10,11 +10,16 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions.graphs import inputs_of, value_of
 from torch._higher_order_ops.regions.info import region_info
-from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal, first_line
+from torch._higher_order_ops.regions.refusals import (
+    CannotKeepRegion,
+    first_line,
+    Refusal,
+)
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx import GraphModule
 
 from ..utils import _disable_saved_tensors_hooks_during_tracing
+
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -49,7 +54,10 @@ def writes_and_effects(
     from torch._functorch._aot_autograd import functional_utils
 
     with _running(body, fake_mode):
-        examples = [x.detach() if torch.is_tensor(x) else x for x in map(value_of, inputs_of(body))]
+        examples = [
+            x.detach() if torch.is_tensor(x) else x
+            for x in map(value_of, inputs_of(body))
+        ]
         with (
             torch._C._ExcludeDispatchKeyGuard(
                 torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
@@ -60,15 +68,21 @@ def writes_and_effects(
             try:
                 body(*inputs)
             except Exception as error:
-                raise CannotKeepRegion(Refusal.CANNOT_RUN_ALONE, first_line(error)) from error
-            tensors = {i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+                raise CannotKeepRegion(
+                    Refusal.CANNOT_RUN_ALONE, first_line(error)
+                ) from error
+            tensors = {
+                i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)
+            }
             for position, tensor in tensors.items():
                 functional_utils.sync_functional_tensor(tensor)
                 if functional_utils.has_metadata_mutation(
                     tensor, examples[position], check_only_storage_mutation=False
                 ):
                     raise CannotKeepRegion(Refusal.RESHAPES_INPUT)
-            written = (i for i, x in tensors.items() if functional_utils.has_data_mutation(x))
+            written = (
+                i for i, x in tensors.items() if functional_utils.has_data_mutation(x)
+            )
             return tuple(written), bool(mode._tokens)
 
 
@@ -83,8 +97,12 @@ def inputs_without_gradient(body: GraphModule, fake_mode: FakeTensorMode) -> lis
     reached = {getattr(result, "grad_fn", None) for result in results}
     pending = list(reached)
     while pending:
-        earlier = {step for step, _ in getattr(pending.pop(), "next_functions", ())} - reached
+        earlier = {
+            step for step, _ in getattr(pending.pop(), "next_functions", ())
+        } - reached
         reached |= earlier
         pending.extend(earlier)
     leaves = {id(getattr(step, "variable", None)) for step in reached}
-    return [i for i, x in enumerate(inputs) if needs_gradient(x) and id(x) not in leaves]
+    return [
+        i for i, x in enumerate(inputs) if needs_gradient(x) and id(x) not in leaves
+    ]

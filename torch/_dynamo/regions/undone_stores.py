@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from .. import exc
 from .frame import frame_regions
+
 
 if TYPE_CHECKING:
     from ..output_graph import OutputGraph, SubgraphTracer
@@ -25,7 +26,9 @@ class _Checkpoint:
     def __init__(self, around: SubgraphTracer) -> None:
         self.around = around
         # For each object and attribute: its value before the checkpoint, and its latest.
-        self.values: dict[tuple[VariableTracker, str], tuple[VariableTracker, VariableTracker]] = {}
+        self.values: dict[
+            tuple[VariableTracker, str], tuple[VariableTracker, VariableTracker]
+        ] = {}
 
 
 def _checkpoints(output: OutputGraph) -> list[_Checkpoint]:
@@ -36,7 +39,9 @@ def checking_stores(trace_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate the method by which Dynamo traces a checkpoint."""
 
     @functools.wraps(trace_checkpoint)
-    def call(operator: Any, tx: InstructionTranslator, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        operator: Any, tx: InstructionTranslator, *args: Any, **kwargs: Any
+    ) -> Any:
         if not frame_regions(tx).enclosing or operator.allow_side_effects:
             return trace_checkpoint(operator, tx, *args, **kwargs)
         checkpoint = _Checkpoint(tx.output.current_tracer)
@@ -66,8 +71,12 @@ def deferring_checks(store_attr: Callable[..., None]) -> Callable[..., None]:
         effects: SideEffects, item: Any, name: str, value: Any, *more: Any, **named: Any
     ) -> None:
         output = effects.output_graph_weakref()
-        checkpoint = _checkpoints(output)[-1] if output and _checkpoints(output) else None
-        if not (output and checkpoint and output.current_tracer.parent is checkpoint.around):
+        checkpoint = (
+            _checkpoints(output)[-1] if output and _checkpoints(output) else None
+        )
+        if not (
+            output and checkpoint and output.current_tracer.parent is checkpoint.around
+        ):
             return store_attr(effects, item, name, value, *more, **named)
         if (item, name) in checkpoint.values:
             before: VariableTracker | None = checkpoint.values[item, name][0]

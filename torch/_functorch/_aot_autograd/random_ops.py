@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import config
@@ -17,6 +17,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph_module import _get_attr
 from torch.utils.checkpoint import CheckpointPolicy
+
 
 if TYPE_CHECKING:
     from ..partitioners import NodeInfo
@@ -70,11 +71,14 @@ def sparing_random_ops_and_regions(choose: ChooseSavedValues) -> ChooseSavedValu
     """
 
     @functools.wraps(choose)
-    def run(joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 1) -> list[Node]:
+    def run(
+        joint_graph: Graph, node_info: NodeInfo, memory_budget: float = 1
+    ) -> list[Node]:
         spared = [
             node
             for node in (joint_graph.nodes if memory_budget < 1 else ())
-            if node_info.is_required_fw(node) and node.meta.get("recompute") not in _RECOMPUTE
+            if node_info.is_required_fw(node)
+            and node.meta.get("recompute") not in _RECOMPUTE
             if _is_region_call(node) or is_random(node) or _is_saved_under_limit(node)
         ]
         if not spared:
@@ -85,12 +89,17 @@ def sparing_random_ops_and_regions(choose: ChooseSavedValues) -> ChooseSavedValu
             result
             for call in filter(_is_region_call, spared)
             for result in results_of(call)
-            if any(u.op != "output" and not node_info.is_required_fw(u) for u in result.users)
+            if any(
+                u.op != "output" and not node_info.is_required_fw(u)
+                for u in result.users
+            )
         ]
         node_info = dataclasses.replace(node_info, inputs=[*node_info.inputs, *settled])
         # Under a tight budget it picks a whole tuple, or nothing. Unread values are dropped.
         chosen = *choose(joint_graph, node_info, memory_budget), *spared
-        return list(dict.fromkeys(result for node in chosen for result in results_of(node)))
+        return list(
+            dict.fromkeys(result for node in chosen for result in results_of(node))
+        )
 
     return run
 

@@ -28,7 +28,9 @@ def allocation_of(node: Node) -> Node:
     Storages alone would not tell: the calls of one body share the fake values of what it saves.
     """
     while (source := _aliased_source(node)) is not None:
-        if node.target is operator.getitem and isinstance(value_of(source), (list, tuple)):
+        if node.target is operator.getitem and isinstance(
+            value_of(source), (list, tuple)
+        ):
             if _aliased_source(source) is None:
                 break  # one of several new tensors
         node = source
@@ -38,7 +40,9 @@ def allocation_of(node: Node) -> Node:
 def _same_tensor(node: Node) -> Node | None:
     """Return the input that an op returned as it is, maybe in a list. In-place ops do that."""
     source = _aliased_source(node)
-    is_item = node.target is operator.getitem and isinstance(value_of(source), (list, tuple))
+    is_item = node.target is operator.getitem and isinstance(
+        value_of(source), (list, tuple)
+    )
     inputs = (source if source and is_item else node).all_input_nodes
     return next((n for n in inputs if value_of(n) is value_of(node)), None)
 
@@ -46,7 +50,11 @@ def _same_tensor(node: Node) -> Node | None:
 def _is_size_arithmetic(node: Node) -> bool:
     is_size = isinstance(value_of(node), (torch.SymInt, torch.SymBool))
     reads = [value_of(source) for source in node.all_input_nodes]
-    return is_size and node.op != "placeholder" and all(isinstance(x, torch.SymInt) for x in reads)
+    return (
+        is_size
+        and node.op != "placeholder"
+        and all(isinstance(x, torch.SymInt) for x in reads)
+    )
 
 
 def move_aliases_out(
@@ -61,9 +69,13 @@ def move_aliases_out(
     With ``only_tensors`` they also make constants and sizes. Return the callers' new nodes.
     """
     old = outputs_of(body)
-    tensors = [n for n in old if isinstance(n, Node) and isinstance(value_of(n), torch.Tensor)]
+    tensors = [
+        n for n in old if isinstance(n, Node) and isinstance(value_of(n), torch.Tensor)
+    ]
     sharers = Counter(map(allocation_of, tensors))
-    moved: dict[Node, Node | None] = {}  # to the node that it is the same tensor as, if any
+    moved: dict[
+        Node, Node | None
+    ] = {}  # to the node that it is the same tensor as, if any
     kept: dict[Any, None] = {}
 
     def require(node: Node) -> None:
@@ -73,7 +85,9 @@ def move_aliases_out(
             return
         if node is not owner and (owner.op == "placeholder" or sharers[owner] > 1):
             moved[node] = same = _same_tensor(node)
-            if isinstance(node.target, HigherOrderOperator) or not (same or may_move(node)):
+            if isinstance(node.target, HigherOrderOperator) or not (
+                same or may_move(node)
+            ):
                 maker = getattr(node.target, "__name__", node.target)
                 raise CannotKeepRegion(Refusal.RETURNS_OPAQUE_ALIAS, maker)
             for needed in [same] if same else node.all_input_nodes:
@@ -89,7 +103,9 @@ def move_aliases_out(
         if isinstance(output, Node):
             require(output)
     constants = [output for output in old if not isinstance(output, Node)]
-    if [*kept] == [n for n in old if isinstance(n, Node)] and not (only_tensors and constants):
+    if [*kept] == [n for n in old if isinstance(n, Node)] and not (
+        only_tensors and constants
+    ):
         return []
     made = [node for call in calls for node in _rewire(call, body, old, [*kept], moved)]
     set_outputs(body, calls, [*kept])
@@ -101,7 +117,11 @@ def move_aliases_out(
 
 
 def _rewire(
-    call: Node, body: GraphModule, old: list[Any], kept: list[Node], moved: dict[Node, Node | None]
+    call: Node,
+    body: GraphModule,
+    old: list[Any],
+    kept: list[Node],
+    moved: dict[Node, Node | None],
 ) -> list[Node]:
     # The generators of a body that recomputes random ops get their operands only later.
     env: dict[Node, Any] = dict(zip(inputs_of(body), operands_of(call), strict=False))
@@ -117,13 +137,21 @@ def _rewire(
         return env[node]
 
     with call.graph.inserting_before(call.next):
-        env.update({node: take_result(call, index, node) for index, node in enumerate(kept)})
+        env.update(
+            {node: take_result(call, index, node) for index, node in enumerate(kept)}
+        )
         results = [map_arg(old[index_of(user)], get) for user in users]
     for user, result in zip(users, results, strict=True):
-        if isinstance(result, Node) and result in env.values() and old[index_of(user)] in kept:
+        if (
+            isinstance(result, Node)
+            and result in env.values()
+            and old[index_of(user)] in kept
+        ):
             # The caller's own value, which the views that it has made are views of.
             result.meta.update(user.meta)
         replace_node(user, result)
     for node in made:
-        node.meta.update({k: call.meta[k] for k in ("partitioner_tag",) if k in call.meta})
+        node.meta.update(
+            {k: call.meta[k] for k in ("partitioner_tag",) if k in call.meta}
+        )
     return made

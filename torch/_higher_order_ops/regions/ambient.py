@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+
 # For each device type: its name, whether autocast is on, and to which dtype.
 AutocastState = tuple[tuple[str, bool, torch.dtype], ...]
 
@@ -23,10 +24,14 @@ def autocast_state() -> AutocastState:
 @functools.cache
 def _settle_attention_order() -> None:
     """CUDA's first choice of an attention kernel reorders the backends. That is no user's doing."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention import sdpa_kernel, SDPBackend
     from torch.utils._python_dispatch import _disable_current_modes
 
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), sdpa_kernel(SDPBackend.MATH):
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        sdpa_kernel(SDPBackend.MATH),
+    ):
         nothing = torch.empty(0, 1, 1, 8, device="cuda")
         torch._fused_sdp_choice(nothing, nothing, nothing)
 
@@ -46,7 +51,10 @@ class AmbientState(NamedTuple):
             _settle_attention_order()
         return AmbientState(
             autocast_state(),
-            tuple(backend.name for backend in _cur_sdpa_kernel_backends(with_priority=True)),
+            tuple(
+                backend.name
+                for backend in _cur_sdpa_kernel_backends(with_priority=True)
+            ),
             torch.get_default_dtype(),
             torch.are_deterministic_algorithms_enabled(),
             torch.is_grad_enabled(),
@@ -55,7 +63,7 @@ class AmbientState(NamedTuple):
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         """Put this state in force, apart from the grad mode. If the block changes that, undo it."""
-        from torch.nn.attention import SDPBackend, sdpa_kernel
+        from torch.nn.attention import sdpa_kernel, SDPBackend
 
         before = autocast_state(), torch.get_default_dtype()
         _set_dtypes(self.autocast, self.default_dtype)

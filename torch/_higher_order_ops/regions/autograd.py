@@ -11,12 +11,16 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+from torch.utils._python_dispatch import (
+    is_traceable_wrapper_subclass,
+    transform_subclass,
+)
 
 from .ambient import AmbientState, autocast_state
 from .functional import run_with_writes_last, with_node_meta
 from .graphs import calls_by_body
 from .info import settings_in_force
+
 
 _variants: weakref.WeakKeyDictionary[Any, dict[str, dict[object, int]]] = (
     weakref.WeakKeyDictionary()
@@ -34,7 +38,9 @@ def snapshots(operands: Sequence[Any]) -> list[Any]:
             return transform_subclass(value, lambda _, inner: snapshot(inner))
         if isinstance(value, FunctionalTensor):
             torch._sync(value)
-            return FunctionalTensor.to_functional(torch._from_functional_tensor(value.elem))
+            return FunctionalTensor.to_functional(
+                torch._from_functional_tensor(value.elem)
+            )
         return value
 
     copies = [snapshot(operand) for operand in operands]
@@ -46,7 +52,9 @@ def snapshots(operands: Sequence[Any]) -> list[Any]:
 
 def unviewed(outputs: Sequence[Any]) -> tuple[Any, ...]:
     """Detach the outputs that are views, or autograd would refuse to update them in place."""
-    return tuple(x.detach() if torch.is_tensor(x) and x._is_view() else x for x in outputs)
+    return tuple(
+        x.detach() if torch.is_tensor(x) and x._is_view() else x for x in outputs
+    )
 
 
 def joint_of(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,14 +11,23 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 
-from .graphs import attribute_of, calls_by_body, identifier_of, inputs_of, owner_of, value_of
+from .graphs import (
+    attribute_of,
+    calls_by_body,
+    identifier_of,
+    inputs_of,
+    owner_of,
+    value_of,
+)
 from .surgery import adopt
 
 
 def lift_constants_out_of_regions(gm: GraphModule) -> None:
     for body, calls in calls_by_body(gm).items():
         attributes = body.graph.find_nodes(op="get_attr")
-        constants = [node for node in attributes if isinstance(attribute_of(node), torch.Tensor)]
+        constants = [
+            node for node in attributes if isinstance(attribute_of(node), torch.Tensor)
+        ]
         names = {cast(str, node.target) for node in constants}
         for node in constants:
             _make_input(node, calls)

@@ -17,13 +17,17 @@ from torch.fx import Graph, GraphModule, Node
 from .graphs import attribute_of, inputs_of, value_key, value_of
 from .info import inherit_info
 
+
 Test = Callable[[Node], bool]
 _SIZES = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 def _written_argument(node: Node) -> Node | None:
     """Return the argument that an in-place op returns."""
-    if isinstance(node.target, OpOverload) and len(returns := node.target._schema.returns) == 1:
+    if (
+        isinstance(node.target, OpOverload)
+        and len(returns := node.target._schema.returns) == 1
+    ):
         if returns[0].alias_info is not None and returns[0].alias_info.is_write:
             return node.kwargs.get("out", node.args[0])  # type: ignore[return-value]
     return None
@@ -32,7 +36,9 @@ def _written_argument(node: Node) -> Node | None:
 class _Copier:
     """Copies nodes into a graph, each with the free nodes that it needs."""
 
-    def __init__(self, graph: Graph, is_free: Test, from_outside: Callable[[Node], Node]) -> None:
+    def __init__(
+        self, graph: Graph, is_free: Test, from_outside: Callable[[Node], Node]
+    ) -> None:
         self.graph, self.is_free, self.from_outside = graph, is_free, from_outside
         self.env: dict[Node, Node] = {}
 
@@ -65,7 +71,9 @@ class _Piece:
             self.copier.copy(node)
 
     def _take(self, node: Node) -> Node:
-        first = next((n for n in self.graph.nodes if n.op != "placeholder"), self.graph._root)
+        first = next(
+            (n for n in self.graph.nodes if n.op != "placeholder"), self.graph._root
+        )
         with self.graph.inserting_before(first):
             placeholder = self.graph.placeholder(f"arg{len(self.operands)}")
         placeholder.meta[value_key(node)] = value_of(node)
@@ -79,14 +87,18 @@ class _Piece:
         return module
 
 
-def _runs(body: GraphModule, cuts: Test, is_free: Test) -> list[tuple[list[Node], bool]]:
+def _runs(
+    body: GraphModule, cuts: Test, is_free: Test
+) -> list[tuple[list[Node], bool]]:
     """Return the body's work in order: each run of nodes, and whether it is a cut."""
     runs: list[tuple[list[Node], bool]] = []
     run_of: dict[Node, list[Node]] = {}
     for node in body.graph.nodes:
         if node.op in ("placeholder", "output") or is_free(node):
             continue
-        if node.target is operator.getitem and isinstance(value_of(node.args[0]), (tuple, list)):
+        if node.target is operator.getitem and isinstance(
+            value_of(node.args[0]), (tuple, list)
+        ):
             if (run := run_of.get(node.all_input_nodes[0])) is not None:
                 run_of[node] = run
                 run.append(node)
@@ -99,7 +111,11 @@ def _runs(body: GraphModule, cuts: Test, is_free: Test) -> list[tuple[list[Node]
 
 
 def outline(
-    body: GraphModule, cuts: Test, is_free: Test, stem: str, is_lifted: Test = lambda node: True
+    body: GraphModule,
+    cuts: Test,
+    is_free: Test,
+    stem: str,
+    is_lifted: Test = lambda node: True,
 ) -> tuple[GraphModule, list[Node]]:
     """Return the outline, and its calls of the pieces, whose names start with ``stem``.
 
@@ -126,7 +142,9 @@ def outline(
         copier.copy(node)
     for nodes, is_cut in _runs(body, cuts, is_free):
         piece = _Piece(nodes, sizes, is_free)
-        takes_tensors = any(torch.is_tensor(value_of(operand)) for operand in piece.operands)
+        takes_tensors = any(
+            torch.is_tensor(value_of(operand)) for operand in piece.operands
+        )
         if (is_cut and is_lifted(nodes[0])) or not takes_tensors:
             for node in nodes:
                 copier.copy(node)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 
 from .options import finalized, settings_of
+
 
 if TYPE_CHECKING:
     from ..invoke_subgraph import NestedCompileRegionOptions
@@ -35,7 +36,9 @@ def keeping_state_bound(
         # The user's hash function does not expect the state among the arguments.
         wrapper = decorate(_clone(function))
         marked = wrapper.__marked_compile_region_fn__
-        marked.__marked_compile_region_reuse_hash_fn__ = lambda _, *a, **k: reuse_hash_fn(*a, **k)
+        marked.__marked_compile_region_reuse_hash_fn__ = lambda _, *a, **k: (
+            reuse_hash_fn(*a, **k)
+        )
         return types.MethodType(wrapper, state)
 
     return lambda decorate: functools.partial(bind, decorate)
@@ -47,7 +50,11 @@ def _function_and_state(fn: Function) -> tuple[types.FunctionType, object] | Non
     is_operator = isinstance(fn, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
     is_instance = isinstance(type(fn).__call__, types.FunctionType) and not is_operator
     cls: type = type(fn)
-    return (_caller_for(cls), fn) if is_instance or isinstance(fn, functools.partial) else None
+    return (
+        (_caller_for(cls), fn)
+        if is_instance or isinstance(fn, functools.partial)
+        else None
+    )
 
 
 @functools.cache
@@ -63,7 +70,9 @@ def _caller_for(cls: type) -> Any:
 
 
 def _clone(fn: types.FunctionType) -> Function:
-    clone = types.FunctionType(fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__)
+    clone = types.FunctionType(
+        fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__
+    )
     clone.__kwdefaults__, clone.__qualname__ = fn.__kwdefaults__, fn.__qualname__
     return clone
 
@@ -105,4 +114,6 @@ def _never_compile_frame(region: Function) -> None:
     from torch._dynamo.eval_frame import set_code_exec_strategy
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    set_code_exec_strategy(region.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    set_code_exec_strategy(
+        region.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    )

@@ -16,9 +16,13 @@ def calling_region(dispatch: Callable[..., Any]) -> Callable[..., Any]:
     """Decorate the operator's ``__call__``."""
 
     @functools.wraps(dispatch)
-    def call(hop: HigherOrderOperator, subgraph: Any, identifier: Any, *operands: Any) -> Any:
+    def call(
+        hop: HigherOrderOperator, subgraph: Any, identifier: Any, *operands: Any
+    ) -> Any:
         for operand in operands:
-            if isinstance(operand, Proxy):  # a graph that is unpickled is traced symbolically
+            if isinstance(
+                operand, Proxy
+            ):  # a graph that is unpickled is traced symbolically
                 arguments = subgraph, identifier, *operands
                 return operand.tracer.create_proxy("call_function", hop, arguments, {})
         # Decompositions and the tracer itself read Inductor's settings.

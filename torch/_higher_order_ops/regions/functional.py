@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch._subclasses.functional_tensor import (
+    dispatch_functionalize,
+    FunctionalTensorMode,
+)
 from torch.fx import GraphModule, Interpreter
 
 from ..utils import FunctionalizeCtxWrapper
 from .graphs import outputs_of, value_of
 from .info import region_info, update_info
+
 
 _schemas: weakref.WeakKeyDictionary[GraphModule, Any] = weakref.WeakKeyDictionary()
 
@@ -43,7 +47,9 @@ def run_with_writes_last(fn: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
 
     def pure(*inputs: Any) -> Any:
         outputs = tuple(fn(*inputs))
-        return outputs, {i: value for i, value in enumerate(inputs) if is_written(value)}
+        return outputs, {
+            i: value for i, value in enumerate(inputs) if is_written(value)
+        }
 
     # Unlike torch.func.functionalize, this handles custom ops and Triton kernels that mutate.
     outputs, updates = dispatch_functionalize(pure, FunctionalTensorMode())(*args)
@@ -59,16 +65,24 @@ def note_trace(traced: GraphModule, traced_from: object) -> None:
 
 def can_stand_for(traced: GraphModule, body: object) -> bool:
     """Return whether a cached trace will do. One for an enclosing backward has in-place ops."""
-    return region_info(traced).is_functional or not isinstance(body, FunctionalizeCtxWrapper)
+    return region_info(traced).is_functional or not isinstance(
+        body, FunctionalizeCtxWrapper
+    )
 
 
 def known_schema(
-    hop: HigherOrderOperator, body: object, identifier: str | None, operands: Sequence[Any]
+    hop: HigherOrderOperator,
+    body: object,
+    identifier: str | None,
+    operands: Sequence[Any],
 ) -> torch.FunctionSchema | None:
     """Return the call's schema without tracing the body again, if Dynamo found what it mutates."""
     from ..schema import HopSchemaGenerator
 
-    if not isinstance(body, GraphModule) or (mutated := region_info(body).mutated_inputs) is None:
+    if (
+        not isinstance(body, GraphModule)
+        or (mutated := region_info(body).mutated_inputs) is None
+    ):
         return None
     kinds = identifier, tuple(map(type, operands))
     if kinds not in _schemas.setdefault(body, {}):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph_module import _get_attr
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
 
 if TYPE_CHECKING:
     import sympy
@@ -25,7 +26,11 @@ def value_key(node: Node) -> str:
 
 def value_of(argument: object) -> Any:
     """Return a node's fake value. Any other argument is its own value."""
-    return argument.meta.get(value_key(argument)) if isinstance(argument, Node) else argument
+    return (
+        argument.meta.get(value_key(argument))
+        if isinstance(argument, Node)
+        else argument
+    )
 
 
 def inputs_of(gm: GraphModule) -> list[Node]:
@@ -66,7 +71,9 @@ def graphs_in(gm: torch.nn.Module) -> Iterator[GraphModule]:
 
 
 def direct_calls(gm: GraphModule) -> list[Node]:
-    return gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+    return gm.graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.invoke_subgraph
+    )
 
 
 def body_of(owner: GraphModule, node: Node) -> GraphModule | None:
@@ -113,7 +120,11 @@ def calls_by_body(gm: GraphModule) -> dict[GraphModule, list[Node]]:
 def source_line(node: Node) -> str | None:
     """Return the innermost line of the user's code that made the node."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [f"{file}:{line}" for file, line in frames if not file.startswith(torch.__path__[0])]
+    own = [
+        f"{file}:{line}"
+        for file, line in frames
+        if not file.startswith(torch.__path__[0])
+    ]
     return own[-1] if own else None
 
 
@@ -122,7 +133,9 @@ def storages(value: object) -> set[StorageWeakRef]:
     found = set()
     for leaf in pytree.tree_leaves(value):
         if is_traceable_wrapper_subclass(leaf):
-            found |= storages([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+            found |= storages(
+                [getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]]
+            )
         elif isinstance(leaf, torch.Tensor) and torch._C._has_storage(leaf):
             found.add(StorageWeakRef(leaf.untyped_storage()))
     return found
@@ -140,6 +153,11 @@ def unbacked_symbols(values: object) -> set[sympy.Symbol]:
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if not storages(a) & storages(b):
         return False
-    if any(is_traceable_wrapper_subclass(x) or x._has_symbolic_sizes_strides for x in (a, b)):
+    if any(
+        is_traceable_wrapper_subclass(x) or x._has_symbolic_sizes_strides
+        for x in (a, b)
+    ):
         return True
-    return bool(torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False))
+    return bool(
+        torch._C._dynamo.guards.compute_overlapping_tensors([a, b], symbolic=False)
+    )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from .options import OPTIONS, settings_of
+
 
 if TYPE_CHECKING:
     import torch
@@ -71,7 +72,9 @@ def update_info(body: GraphModule, **fields: Any) -> None:
     body.meta[_KEY] = dataclasses.replace(body.meta.get(_KEY, RegionInfo()), **fields)
 
 
-def inherit_info(body: GraphModule, traced_from: object, same_signature: bool = True) -> None:
+def inherit_info(
+    body: GraphModule, traced_from: object, same_signature: bool = True
+) -> None:
     """Tell a module that tracing has made which region it stands for."""
     info = region_info(unwrapped_body(traced_from))
     names = ["identity", "name", "options", "recomputed_by_caller"]

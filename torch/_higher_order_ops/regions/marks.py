@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TYPE_CHECKING, TypeVar
 
 from torch import nn
 
 from .options import finalized, pick_options
+
 
 if TYPE_CHECKING:
     from ..invoke_subgraph import NestedCompileRegionOptions
@@ -16,14 +17,18 @@ if TYPE_CHECKING:
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def mark_region(module: Module, backend_options: NestedCompileRegionOptions | None) -> Module:
+def mark_region(
+    module: Module, backend_options: NestedCompileRegionOptions | None
+) -> Module:
     if not isinstance(module, nn.Module):
         raise TypeError(
             f"mark_region takes a module instance, got {module!r}. "
             "For a function or a class's forward, use torch.compiler.nested_compile_region."
         )
     if getattr(module.forward, "__func__", None) is nn.Module.forward:
-        raise TypeError(f"{type(module).__name__} has no forward. Mark the modules in it instead.")
+        raise TypeError(
+            f"{type(module).__name__} has no forward. Mark the modules in it instead."
+        )
     module.forward = MarkedForward(module.forward, backend_options)
     return module
 

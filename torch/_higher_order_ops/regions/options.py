@@ -10,9 +10,10 @@ import dataclasses
 import difflib
 import enum
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
+
 
 if TYPE_CHECKING:
     from torch.fx import Node
@@ -62,14 +63,22 @@ class RegionOptionsBase:
         if args and isinstance(args[0], NestedCompileBackend):
             order = ["backend", "inductor_configs", "partitioner"]
         elif args and isinstance(args[0], str):
-            raise TypeError(f"Pass a NestedCompileBackend as the backend, not {args[0]!r}")
+            raise TypeError(
+                f"Pass a NestedCompileBackend as the backend, not {args[0]!r}"
+            )
         if len(args) > len(order):
-            raise TypeError(f"Region options take at most {len(order)} positional arguments")
+            raise TypeError(
+                f"Region options take at most {len(order)} positional arguments"
+            )
         for name in kwargs:
             if name in order[: len(args)]:
-                raise TypeError(f"Region options got multiple values for argument {name!r}")
+                raise TypeError(
+                    f"Region options got multiple values for argument {name!r}"
+                )
             if name not in values:
-                raise TypeError(f"Unknown region option {name!r}; they are {', '.join(values)}")
+                raise TypeError(
+                    f"Unknown region option {name!r}; they are {', '.join(values)}"
+                )
         values |= dict(zip(order, args, strict=False)) | kwargs
         values["backend"] = NestedCompileBackend(values["backend"])
         for name in ("inductor_configs", "backward_inductor_configs"):
@@ -86,14 +95,18 @@ def checked_configs(configs: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if configs is None:
         return None
     if not isinstance(configs, Mapping):
-        raise TypeError(f"Inductor settings must be a dict, got {type(configs).__name__}")
+        raise TypeError(
+            f"Inductor settings must be a dict, got {type(configs).__name__}"
+        )
     from torch._inductor import config
 
     known = config._config  # type: ignore[attr-defined]
     for key in configs:
         if key not in known:
             (nearest,) = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
-            raise ValueError(f"Invalid inductor config key {key!r}. Did you mean {nearest!r}?")
+            raise ValueError(
+                f"Invalid inductor config key {key!r}. Did you mean {nearest!r}?"
+            )
     return _copy_containers(dict(configs))
 
 
@@ -107,8 +120,12 @@ def _copy_containers(value: Any) -> Any:
 
 
 def _check_budget(budget: object) -> None:
-    if budget is not None and not (isinstance(budget, (int, float)) and 0 <= budget <= 1):
-        raise ValueError(f"activation_memory_budget must be a number from 0 to 1, got {budget!r}")
+    if budget is not None and not (
+        isinstance(budget, (int, float)) and 0 <= budget <= 1
+    ):
+        raise ValueError(
+            f"activation_memory_budget must be a number from 0 to 1, got {budget!r}"
+        )
 
 
 def _check_partitioner(partitioner: object) -> None:
@@ -119,11 +136,14 @@ def _check_partitioner(partitioner: object) -> None:
                 f"Pass a callable, or one of {', '.join(PARTITIONER_NAMES)}."
             )
     elif partitioner is not None and not callable(partitioner):
-        raise TypeError(f"partitioner must be a callable or a name, got {partitioner!r}")
+        raise TypeError(
+            f"partitioner must be a callable or a name, got {partitioner!r}"
+        )
 
 
 def pick_options(
-    options: NestedCompileRegionOptions | None, backend_options: NestedCompileRegionOptions | None
+    options: NestedCompileRegionOptions | None,
+    backend_options: NestedCompileRegionOptions | None,
 ) -> NestedCompileRegionOptions | None:
     """Return the one of the decorator's two arguments that was given."""
     if backend_options is None:
@@ -154,11 +174,15 @@ class _Overrides(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Operators cannot be pickled.
-        return _overrides_by_name, ({op.name(): function for op, function in self.items()},)
+        return _overrides_by_name, (
+            {op.name(): function for op, function in self.items()},
+        )
 
 
 def _overrides_by_name(table: dict[str, Callable[..., Any]]) -> _Overrides:
-    return _Overrides({torch._library.utils.lookup_op(name): fn for name, fn in table.items()})
+    return _Overrides(
+        {torch._library.utils.lookup_op(name): fn for name, fn in table.items()}
+    )
 
 
 def decomposition_table(options: NestedCompileRegionOptions) -> dict[Any, Any] | None:
@@ -170,7 +194,9 @@ def decomposition_table(options: NestedCompileRegionOptions) -> dict[Any, Any] |
     return {**(tracer.decomposition_table if tracer else {}), **options.decompositions}
 
 
-def derive(options: NestedCompileRegionOptions, **fields: object) -> NestedCompileRegionOptions:
+def derive(
+    options: NestedCompileRegionOptions, **fields: object
+) -> NestedCompileRegionOptions:
     """Return a copy with other fields. Unlike ``dataclasses.replace``, do not check them again."""
     derived = copy.copy(options)
     vars(derived).update(fields)
@@ -185,7 +211,9 @@ def finalized(options: NestedCompileRegionOptions) -> NestedCompileRegionOptions
     """Return a private copy, with the settings in the field that Inductor reads."""
     if configs := checked_configs(getattr(options, "inductor_configs", None)):
         patches = {**settings_of(options), **configs}
-        options = derive(options, inductor_configs=configs, inductor_config_patches=patches)
+        options = derive(
+            options, inductor_configs=configs, inductor_config_patches=patches
+        )
     backward = checked_configs(getattr(options, "backward_inductor_configs", None))
     return derive(options, backward_inductor_configs=backward)
 
@@ -193,12 +221,16 @@ def finalized(options: NestedCompileRegionOptions) -> NestedCompileRegionOptions
 def for_backward(options: NestedCompileRegionOptions) -> NestedCompileRegionOptions:
     """Return the options of the region's backward."""
     patches = settings_of(options)
-    if (replacement := getattr(options, "bw_inductor_config_patches", None)) is not None:
+    if (
+        replacement := getattr(options, "bw_inductor_config_patches", None)
+    ) is not None:
         patches = {**replacement, **(options.inductor_configs or {})}
     patches = {**patches, **(options.backward_inductor_configs or {})}
     if patches == settings_of(options):
         return options
-    return derive(options, inductor_config_patches=patches, bw_inductor_config_patches=None)
+    return derive(
+        options, inductor_config_patches=patches, bw_inductor_config_patches=None
+    )
 
 
 def annotate_call(node: Node, options: NestedCompileRegionOptions) -> None:

@@ -36,7 +36,9 @@ _SAFE_VALUES = {
 
 def safeguards(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that must hold even if their region is inlined."""
-    return {key: value for key, value in _SAFE_VALUES.items() if settings.get(key) == value}
+    return {
+        key: value for key, value in _SAFE_VALUES.items() if settings.get(key) == value
+    }
 
 
 def phase_of(key: str) -> Phase | None:
@@ -240,4 +242,6 @@ _TABLE = {
     """,
 }
 _BY_NAME = {name: phase for phase, names in _TABLE.items() for name in names.split()}
-_BY_PREFIX = {name[:-1]: phase for name, phase in _BY_NAME.items() if name.endswith("*")}
+_BY_PREFIX = {
+    name[:-1]: phase for name, phase in _BY_NAME.items() if name.endswith("*")
+}

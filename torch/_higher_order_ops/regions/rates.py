@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import torch
 
+
 _library = torch.library.Library("compile_regions", "FRAGMENT")
 
 
@@ -22,7 +23,10 @@ def _fake(like: torch.Tensor, rate: torch.Tensor) -> torch.Tensor:
     return like.new_empty(like.shape, dtype=torch.bool)
 
 
-for _name, _kernel in (("bernoulli", _bernoulli), ("kept_by_dropout", _kept_by_dropout)):
+for _name, _kernel in (
+    ("bernoulli", _bernoulli),
+    ("kept_by_dropout", _kept_by_dropout),
+):
     _tags = torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe
     _library.define(f"{_name}(Tensor like, Tensor rate) -> Tensor", tags=_tags)
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")

@@ -31,7 +31,10 @@ class Refusal(enum.Enum):
         "it puts a hook on a tensor that the compiled function made",
         "Register the hook in the caller.",
     )
-    TAKES_SYMBOLIC_SCALAR = "it takes a symbolic float or bool", "Pass a tensor instead."
+    TAKES_SYMBOLIC_SCALAR = (
+        "it takes a symbolic float or bool",
+        "Pass a tensor instead.",
+    )
     SWITCHES_GRADIENT = (
         "it calls detach_ or requires_grad_ on an input",
         "Use the out-of-place form.",

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from ..invoke_subgraph import NestedCompileRegionOptions
 from .graphs import body_of, calls_in, graphs_in, owner_of
 from .info import region_info, update_info
-from .options import OPTIONS, annotations_for, finalized
+from .options import annotations_for, finalized, OPTIONS
 
 
 def encode_annotations(node: Node) -> dict[str, Any]:
@@ -22,12 +22,17 @@ def encode_annotations(node: Node) -> dict[str, Any]:
     options = custom.get(OPTIONS) or region_info(body_of(owner_of(node), node)).options
     if not isinstance(options, NestedCompileRegionOptions):
         return custom
-    fields = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    fields = {
+        field.name: getattr(options, field.name)
+        for field in dataclasses.fields(options)
+    }
     fields["backend"] = options.backend.value
     if fields["inductor_configs"] and "inductor_config_patches" in fields:
         patches = fields["inductor_config_patches"].items()
         fields["inductor_config_patches"] = {
-            key: value for key, value in patches if key not in fields["inductor_configs"]
+            key: value
+            for key, value in patches
+            if key not in fields["inductor_configs"]
         }
     for name in fields:
         if "_config" in name and fields[name]:
@@ -36,7 +41,11 @@ def encode_annotations(node: Node) -> dict[str, Any]:
     rest = {key: value for key, value in custom.items() if key not in derived}
     return {
         **rest,
-        OPTIONS: {name: value for name, value in _storable(fields).items() if value is not None},
+        OPTIONS: {
+            name: value
+            for name, value in _storable(fields).items()
+            if value is not None
+        },
     }
 
 
@@ -60,7 +69,10 @@ def decode_annotations(custom: dict[str, Any]) -> dict[str, Any]:
     """Undo ``encode_annotations``."""
     if not isinstance(fields := custom.get(OPTIONS), dict):
         return custom
-    return {**custom, **annotations_for(finalized(NestedCompileRegionOptions(**fields)))}
+    return {
+        **custom,
+        **annotations_for(finalized(NestedCompileRegionOptions(**fields))),
+    }
 
 
 def restore_options(gm: GraphModule) -> None:

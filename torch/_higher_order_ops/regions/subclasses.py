@@ -12,19 +12,27 @@ from torch._C import DispatchKey
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
+from torch.utils._python_dispatch import (
+    is_traceable_wrapper_subclass,
+    transform_subclass,
+)
 
 from ..utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
 from .functional import run_with_writes_last, with_node_meta
 from .info import inherit_info
 from .tensor_metadata import subclass_metadata
 
+
 Rebuild = Callable[[Iterator[Any]], list[Any]]
 
 # For a graph on plain tensors, how to wrap its outputs again.
-_rebuilders: weakref.WeakKeyDictionary[GraphModule, Rebuild] = weakref.WeakKeyDictionary()
+_rebuilders: weakref.WeakKeyDictionary[GraphModule, Rebuild] = (
+    weakref.WeakKeyDictionary()
+)
 _plain_bodies: weakref.WeakKeyDictionary[Any, GraphModule] = weakref.WeakKeyDictionary()
-_metadata_seen: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+_metadata_seen: weakref.WeakKeyDictionary[Any, list[object]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def example(value: Any) -> Any:
@@ -56,7 +64,9 @@ def call_unwrapped(
         if body not in _plain_bodies:
             with torch.no_grad():
                 plain = _trace(
-                    lambda fn, args: materialize_as_graph(fn, tuple(args)), body, operands
+                    lambda fn, args: materialize_as_graph(fn, tuple(args)),
+                    body,
+                    operands,
                 )
             inherit_info(plain, body, same_signature=False)
             _plain_bodies[body] = plain
@@ -85,13 +95,18 @@ def tangents_key(subgraph: object, tangents: Sequence[torch.Tensor]) -> int:
 
     It is a number, because what a subclass says about itself need not be hashable.
     """
-    metadata, seen = [*map(subclass_metadata, tangents)], _metadata_seen.setdefault(subgraph, [])
+    metadata, seen = (
+        [*map(subclass_metadata, tangents)],
+        _metadata_seen.setdefault(subgraph, []),
+    )
     if metadata not in seen:
         seen.append(metadata)
     return seen.index(metadata)
 
 
-def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., GraphModule]:
+def make_fx_unwrapped(
+    fn: Callable[..., Any], **options: Any
+) -> Callable[..., GraphModule]:
     def trace(fn: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
         return _maybe_reenter_make_fx(fn, **options)(*args)
 
@@ -102,17 +117,23 @@ def make_fx_unwrapped(fn: Callable[..., Any], **options: Any) -> Callable[..., G
     return run
 
 
-def _trace(trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]) -> GraphModule:
+def _trace(
+    trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]
+) -> GraphModule:
     flat, rebuild_operands = _flatten(operands, track_grad=torch.is_grad_enabled())
     rebuilders = []
     functionalizes = getattr(fn, "func", None) is run_with_writes_last
-    if functionalizes:  # which must happen to the plain tensors, as it does outside a region
+    if (
+        functionalizes
+    ):  # which must happen to the plain tensors, as it does outside a region
         (fn,) = fn.args
 
     def on_plain_tensors(*inner: Any) -> tuple[Any, ...]:
         if not torch.is_grad_enabled():
             # A subclass made from one that needs a gradient would be detached in place.
-            inner = tuple(x.detach() if getattr(x, "requires_grad", False) else x for x in inner)
+            inner = tuple(
+                x.detach() if getattr(x, "requires_grad", False) else x for x in inner
+            )
         outputs, rebuild = _flatten(with_node_meta(fn)(*rebuild_operands(iter(inner))))
         rebuilders.append(rebuild)
         return tuple(outputs)
@@ -123,12 +144,16 @@ def _trace(trace: Callable[..., GraphModule], fn: Any, operands: Sequence[Any]) 
     return gm
 
 
-def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any], Rebuild]:
+def _flatten(
+    values: Sequence[Any], track_grad: bool = False
+) -> tuple[list[Any], Rebuild]:
     flat: list[Any] = []
     builders: list[Callable[[Iterator[Any]], Any]] = []
     for value in values:
         if is_traceable_wrapper_subclass(value):
-            inner, build = _unwrap(value, track_grad and cast(torch.Tensor, value).requires_grad)
+            inner, build = _unwrap(
+                value, track_grad and cast(torch.Tensor, value).requires_grad
+            )
             flat.extend(inner)
             builders.append(build)
         else:
@@ -137,7 +162,9 @@ def _flatten(values: Sequence[Any], track_grad: bool = False) -> tuple[list[Any]
     return flat, lambda items: [build(items) for build in builders]
 
 
-def _unwrap(value: Any, needs_grad: bool) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
+def _unwrap(
+    value: Any, needs_grad: bool
+) -> tuple[list[Any], Callable[[Iterator[Any]], Any]]:
     """Return a subclass's plain tensors, and a function that wraps others like them.
 
     AOTAutograd's ``subclass_utils`` would also pass on sizes and, from 2.16 on, opaque
@@ -152,6 +179,8 @@ def _unwrap(value: Any, needs_grad: bool) -> tuple[list[Any], Callable[[Iterator
 
     def wrap(items: Iterator[Any]) -> torch.Tensor:
         inner = dict(zip(tensor_names, rebuild(items), strict=True), **others)
-        return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(needs_grad)
+        return cls.__tensor_unflatten__(inner, context, size, stride).requires_grad_(
+            needs_grad
+        )
 
     return flat, wrap

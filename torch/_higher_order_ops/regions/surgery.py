@@ -11,19 +11,35 @@ from typing import Any, cast
 from torch.fx import CodeGen, GraphModule, Node
 from torch.fx.node import map_arg
 
-from .graphs import attribute_of, index_of, inputs_of, operands_of, owner_of, value_key, value_of
+from .graphs import (
+    attribute_of,
+    index_of,
+    inputs_of,
+    operands_of,
+    owner_of,
+    value_key,
+    value_of,
+)
 
 
 def take_result(call: Node, index: int, like: Node) -> Node:
     """Add a node for one result of the call, at the graph's insertion point."""
     result = call.graph.call_function(operator.getitem, (call, index))
-    kept = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "nn_module_stack")
+    kept = (
+        "stack_trace",
+        "partitioner_tag",
+        "recompute",
+        "ac_graph_id",
+        "nn_module_stack",
+    )
     result.meta = {key: call.meta[key] for key in kept if key in call.meta}
     result.meta[value_key(call)] = value_of(like)
     return result
 
 
-def set_outputs(body: GraphModule, calls: Sequence[Node], outputs: Sequence[Any]) -> None:
+def set_outputs(
+    body: GraphModule, calls: Sequence[Node], outputs: Sequence[Any]
+) -> None:
     body.graph.output_node().args = (tuple(outputs),)
     body.recompile()
     for call in calls:
@@ -39,7 +55,9 @@ def replace_node(node: Node, value: Any) -> None:
     node.graph.erase_node(node)
 
 
-def copy_body(body: GraphModule, module_type: type[GraphModule] = GraphModule) -> GraphModule:
+def copy_body(
+    body: GraphModule, module_type: type[GraphModule] = GraphModule
+) -> GraphModule:
     """Return a module with a graph of its own. It shares the body's subgraphs and constants."""
     graph = copy.copy(body.graph)
     graph._codegen = CodeGen()  # a deep copy of a pytree spec warns
@@ -77,7 +95,9 @@ def retarget(call: Node, body: GraphModule, identifier: str) -> None:
 
 def adopt(gm: GraphModule, stem: str, value: object) -> str:
     """Make the value an attribute of the module, under a name like ``stem``, and return that."""
-    names = (f"{stem}{f'_{n}' if n else ''}".replace(".", "_") for n in itertools.count())
+    names = (
+        f"{stem}{f'_{n}' if n else ''}".replace(".", "_") for n in itertools.count()
+    )
     name = next(name for name in names if getattr(gm, name, value) is value)
     setattr(gm, name, value)
     return name
@@ -87,5 +107,8 @@ def drop_if_unused(attribute: Node) -> None:
     gm = owner_of(attribute)
     if not attribute.users:
         gm.graph.erase_node(attribute)
-        if all(node.target != attribute.target for node in gm.graph.find_nodes(op="get_attr")):
+        if all(
+            node.target != attribute.target
+            for node in gm.graph.find_nodes(op="get_attr")
+        ):
             gm.delete_submodule(cast(str, attribute.target))

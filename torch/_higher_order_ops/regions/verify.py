@@ -21,6 +21,7 @@ from .graphs import (
 )
 from .info import region_info
 
+
 # Yields what is wrong with a body and its calls.
 Check = Callable[[GraphModule, list[Node]], Iterator[str]]
 
@@ -30,7 +31,13 @@ class InvalidRegionError(AssertionError):
 
 
 def verify_boundaries(gm: GraphModule) -> None:
-    _verify(gm, "normalizing boundaries", _calls_fit, _results_own_memory, _mutations_are_known)
+    _verify(
+        gm,
+        "normalizing boundaries",
+        _calls_fit,
+        _results_own_memory,
+        _mutations_are_known,
+    )
 
 
 def verify_partitioned(joint: GraphModule) -> None:
@@ -70,7 +77,9 @@ def _calls_fit(body: GraphModule, calls: list[Node]) -> Iterator[str]:
             if are_tensors and (given.dtype, given.ndim) != (taken.dtype, taken.ndim):
                 yield f"gets another dtype or rank from {call.name} at position {position}"
         for user in call.users:
-            if user.target is operator.getitem and index_of(user) >= len(outputs_of(body)):
+            if user.target is operator.getitem and index_of(user) >= len(
+                outputs_of(body)
+            ):
                 yield f"lacks the result that {user.name} takes"
 
 
@@ -94,7 +103,9 @@ def _mutations_are_known(body: GraphModule, calls: list[Node]) -> Iterator[str]:
         return
     if info.mutated_inputs is None or info.traced_values is not None:
         yield "was left out"
-    needs_gradient = any(getattr(value_of(n), "requires_grad", False) for n in inputs_of(body))
+    needs_gradient = any(
+        getattr(value_of(n), "requires_grad", False) for n in inputs_of(body)
+    )
     if info.mutated_inputs and info.state.grad_enabled and needs_gradient:
         yield "writes to an input under autograd"
 

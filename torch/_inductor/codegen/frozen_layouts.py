@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from .. import ir
 from ..virtualized import V
 
+
 if TYPE_CHECKING:
     from .subgraph import SubgraphChoiceCaller
 
@@ -47,7 +48,9 @@ def check_arguments(choice: SubgraphChoiceCaller, arguments: Sequence[object]) -
 
 def _hints(values: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
     return tuple(
-        value if isinstance(value, int) else V.graph.sizevars.optimization_hint(value.node.expr)
+        value
+        if isinstance(value, int)
+        else V.graph.sizevars.optimization_hint(value.node.expr)
         for value in values
     )
 

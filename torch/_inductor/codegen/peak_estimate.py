@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ..virtualized import V
 
+
 _T = TypeVar("_T")
 
 

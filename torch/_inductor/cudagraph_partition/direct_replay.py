@@ -16,9 +16,10 @@ import collections
 import dataclasses
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import sympy
+
 import torch
 from torch._higher_order_ops.regions.graphs import storages
 
@@ -28,6 +29,7 @@ from ..utils import align_inputs_from_check_idxs
 from ..virtualized import V
 from .recording import Boxed, Program, Recording, Use
 from .replay_pool import ReplayPool
+
 
 if TYPE_CHECKING:
     from ..ir import GraphPartitionSignature
@@ -43,17 +45,25 @@ _LONGEST_PATIENCE = 64  # calls
 def note_sizes(signatures: Sequence[GraphPartitionSignature]) -> None:
     """Add to each partition's map the graph's inputs that its sizes come from."""
     inputs = enumerate(V.graph.graph_inputs.values())
-    sizes = {index: value.free_symbols for index, value in inputs if isinstance(value, sympy.Expr)}
+    sizes = {
+        index: value.free_symbols
+        for index, value in inputs
+        if isinstance(value, sympy.Expr)
+    }
     captured = (signature for signature in signatures if not signature.skip_cudagraph)
     maps: list[Any] = V.graph.partition_maps or []
     for index, signature in enumerate(captured):
-        used = tuple(i for i in sizes if not sizes[i].isdisjoint(signature.symbol_inputs))
+        used = tuple(
+            i for i in sizes if not sizes[i].isdisjoint(signature.symbol_inputs)
+        )
         maps[index] = dataclasses.replace(maps[index], size_inputs=used)
 
 
 def install(compiled: CompiledFxGraph) -> bool:
     """False leaves the graph to CUDA graph trees. A ``cudagraph_policy`` is served earlier."""
-    if not (config.triton.cudagraph_direct_replay and compiled.fx_kwargs["is_inference"]):
+    if not (
+        config.triton.cudagraph_direct_replay and compiled.fx_kwargs["is_inference"]
+    ):
         return False
     compiled.current_callable = align_inputs_from_check_idxs(
         DirectReplay(compiled), compiled.inputs_to_check, compiled.mutated_input_idxs
@@ -88,9 +98,13 @@ class DirectReplay:
             config.triton.cudagraph_capture_sizes,
         )
         self.size_limit = compat.recorded_sizes_limit()
-        self.sizes = sorted({position for entry in maps for position in entry.size_inputs})
+        self.sizes = sorted(
+            {position for entry in maps for position in entry.size_inputs}
+        )
         self.weights: list[int] = []
-        self.pool = ReplayPool.of(torch.device("cuda", next(iter(compiled.device_idxs))))
+        self.pool = ReplayPool.of(
+            torch.device("cuda", next(iter(compiled.device_idxs)))
+        )
         self.pool.users.add(self)
         # Both have the least recently used first, and the lists have it last.
         self.histories = collections.OrderedDict[tuple[int, ...], _History]()
@@ -116,7 +130,9 @@ class DirectReplay:
     def _find(self, key: tuple[int, ...], inputs: list[Any]) -> Recording | None:
         same_addresses = torch._C._tensors_data_ptrs_at_indices_equal
         for index, recording in enumerate(recordings := self.recordings.get(key, [])):
-            if not recording.is_stale and same_addresses(inputs, recording.addresses, self.weights):
+            if not recording.is_stale and same_addresses(
+                inputs, recording.addresses, self.weights
+            ):
                 self.recordings.move_to_end(key)
                 if index:
                     recordings.insert(0, recordings.pop(index))
@@ -125,7 +141,9 @@ class DirectReplay:
 
     def _run_or_record(self, key: tuple[int, ...], inputs: list[Any]) -> Sequence[Any]:
         if (history := self.histories.get(key)) is None:
-            self.weights = [i for i in sorted(self.program.static) if torch.is_tensor(inputs[i])]
+            self.weights = [
+                i for i in sorted(self.program.static) if torch.is_tensor(inputs[i])
+            ]
             addresses = self._addresses(inputs)
             results, self.histories[key] = self._warm_up(inputs)
             self.histories[key].sightings[addresses] = 1
@@ -159,13 +177,19 @@ class DirectReplay:
             return run
 
         results = self.program.with_partitions(watched)(inputs)
-        is_kept = not all(memory.expired() for memory in made - given - storages(results))
+        is_kept = not all(
+            memory.expired() for memory in made - given - storages(results)
+        )
         if is_kept:
-            self._log("an op outside the graphs that keeps an argument. Have it keep a clone")
+            self._log(
+                "an op outside the graphs that keeps an argument. Have it keep a clone"
+            )
         return results, _History(self._allocated_so_far() - before, not is_kept)
 
     def _allocated_so_far(self) -> int:
-        return torch.cuda.memory_stats(self.pool.device)["allocated_bytes.all.allocated"]
+        return torch.cuda.memory_stats(self.pool.device)[
+            "allocated_bytes.all.allocated"
+        ]
 
     def _has_settled(self, history: _History, inputs: list[Any]) -> bool:
         """Return whether these weights have stayed for long enough to be worth a recording."""
@@ -177,10 +201,14 @@ class DirectReplay:
             history.patience, history.misses, history.last_use = 1, 0, Use()
         history.misses += 1
         if history.misses > 8 * MOST_WEIGHT_SETS:
-            self._log("static inputs that move, or sizes from data that change, every few calls")
+            self._log(
+                "static inputs that move, or sizes from data that change, every few calls"
+            )
         return count > history.patience
 
-    def _record(self, key: tuple[int, ...], history: _History, inputs: list[Any]) -> Sequence[Any]:
+    def _record(
+        self, key: tuple[int, ...], history: _History, inputs: list[Any]
+    ) -> Sequence[Any]:
         self.pool.make_room(history.call_bytes)
         self._drop_outdated()
         weights = {position: inputs[position] for position in self.weights}
@@ -201,7 +229,9 @@ class DirectReplay:
 
     def _drop_outdated(self) -> None:
         for recordings in self.recordings.values():
-            recordings[:] = [r for r in recordings if not (r.is_stale or r.has_lost_a_weight())]
+            recordings[:] = [
+                r for r in recordings if not (r.is_stale or r.has_lost_a_weight())
+            ]
 
     def _log(self, cause: str) -> None:
         if cause not in self.logged or config.triton.cudagraph_or_error:

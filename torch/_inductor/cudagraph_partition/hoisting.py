@@ -23,6 +23,7 @@ from .. import config
 from ..utils import is_cudagraph_unsafe_fx_node
 from .splits import captures_graphs, may_split, opaque_reason, region_wants_graphs
 
+
 invoke_subgraph = torch.ops.higher_order.invoke_subgraph
 _CONTROL_FLOW = {"cond", "switch", "while_loop", "while_loop_stack_output"}
 
@@ -95,8 +96,13 @@ def _outline(body: GraphModule) -> GraphModule:
     replacement, calls = outline(body, cuts.__contains__, _is_free, "piece", is_op)
     for call in calls:
         # Every call must pass the strides that the piece is compiled for.
-        call.meta["eager_input_vals"] = (None, None, *map(value_of, operands_of(call))), {}
+        call.meta["eager_input_vals"] = (
+            (None, None, *map(value_of, operands_of(call))),
+            {},
+        )
         piece = attribute_of(call.all_input_nodes[0])
-        piece.graph.output_node().meta["user_visible_output_idxs"] = [*range(len(value_of(call)))]
+        piece.graph.output_node().meta["user_visible_output_idxs"] = [
+            *range(len(value_of(call)))
+        ]
         record_original_output_strides(piece)
     return replacement

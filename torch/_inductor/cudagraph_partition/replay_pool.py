@@ -13,10 +13,13 @@ import torch
 
 from .. import compat
 
+
 _LONGEST_WAIT = 1.0  # seconds; the holder may itself be waiting for this thread
 _WORTH_A_NEW_POOL = 64 << 20  # bytes allocated in the course of a call
 
-_pools: weakref.WeakValueDictionary[torch.device, ReplayPool] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[torch.device, ReplayPool] = (
+    weakref.WeakValueDictionary()
+)
 _pools_lock = threading.Lock()
 _captures: set[object] = set()
 _retired: list[list[torch.cuda.CUDAGraph]] = []
@@ -42,7 +45,9 @@ class ReplayPool:
         self._lock, self._holder = threading.Lock(), 0
         self._largest_call = 0
         self._handle = torch.cuda.graph_pool_handle()
-        self._keeper: list[torch.cuda.CUDAGraph] = []  # the pool lasts as long as one of its graphs
+        self._keeper: list[
+            torch.cuda.CUDAGraph
+        ] = []  # the pool lasts as long as one of its graphs
         weakref.finalize(self, release, self._keeper).atexit = False
 
     @staticmethod
@@ -56,7 +61,10 @@ class ReplayPool:
         if self._holder == thread or not self._lock.acquire(timeout=_LONGEST_WAIT):
             return False
         self._holder = thread
-        if torch._C._cuda_getCurrentRawStream(self.device.index) != self._last_stream.cuda_stream:
+        if (
+            torch._C._cuda_getCurrentRawStream(self.device.index)
+            != self._last_stream.cuda_stream
+        ):
             stream = torch.cuda.current_stream(self.device)
             stream.wait_stream(self._last_stream)
             self._last_stream = stream

@@ -17,12 +17,16 @@ from torch._library.utils import lookup_op
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    GuardOnDataDependentSymNode,
+)
 
 from .. import premises
 from ..frozen_arguments import FrozenArguments
 from ..op_arguments import bind
 from ..virtualized import V
+
 
 log = logging.getLogger(__name__)
 
@@ -101,13 +105,17 @@ def has_rule(op: object) -> bool:
     return isinstance(op, OpOverload) and op in _custom_should_partition_fns
 
 
-def ask_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+def ask_rule(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> str | None:
     """Why the op's rule splits at this call, or None if it does not."""
     arguments = bind(op, args, kwargs)
     # Forward has asked about backward's sizes, and guarded on its answers.
     is_backward = getattr(V.graph, "is_backward", False) is True
     reason = _ask(op, arguments, is_backward)
-    premises.note_question(_splits, (op.name(), is_backward), arguments, reason is not None)
+    premises.note_question(
+        _splits, (op.name(), is_backward), arguments, reason is not None
+    )
     return reason
 
 
@@ -135,7 +143,9 @@ def _depends_on_sizes(op: OpOverload, arguments: dict[str, Any]) -> bool:
     except TypeError:
         leaves = pytree.tree_leaves(arguments)
         return bool(
-            free_symbols([x for x in leaves if isinstance(x, (torch.Tensor, torch.SymInt))])
+            free_symbols(
+                [x for x in leaves if isinstance(x, (torch.Tensor, torch.SymInt))]
+            )
         )
     with torch._guards.tracing(None), unset_fake_temporarily():
         fake_mode, fresh = frozen.thaw()
@@ -186,5 +196,11 @@ def is_from_uncaptured_region(node: Node) -> bool:
 
 def uncaptured_nodes(gm: GraphModule | None) -> list[str]:
     """Return the nodes of inlined regions that stay out of CUDA graphs. Keys omit node meta."""
-    nodes = (node for graph in (graphs_in(gm) if gm else ()) for node in graph.graph.nodes)
-    return [f"{i}:{node.name}" for i, node in enumerate(nodes) if is_from_uncaptured_region(node)]
+    nodes = (
+        node for graph in (graphs_in(gm) if gm else ()) for node in graph.graph.nodes
+    )
+    return [
+        f"{i}:{node.name}"
+        for i, node in enumerate(nodes)
+        if is_from_uncaptured_region(node)
+    ]

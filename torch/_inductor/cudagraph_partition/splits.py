@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import sympy
+
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import source_line, value_of
@@ -15,7 +16,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
-from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.symbol import symbol_is_type, SymT
 
 from .. import compat, config, decisions, ir
 from ..cudagraph_utils import log_cudagraph_skip_and_bump_counter
@@ -29,6 +30,7 @@ from ..utils import (
 from ..virtualized import V
 from .rules import ask_rule, has_rule, is_from_uncaptured_region
 
+
 if TYPE_CHECKING:
     from ..graph import GraphLowering
     from ..output_code import CompiledFxGraph
@@ -38,7 +40,10 @@ _REQUESTED = "requested_split"
 
 
 def captures_graphs() -> bool:
-    return config.triton.cudagraphs or _unstable_customized_partition_wrapper.wrapper is not None
+    return (
+        config.triton.cudagraphs
+        or _unstable_customized_partition_wrapper.wrapper is not None
+    )
 
 
 def is_captured(node: Node) -> bool:
@@ -57,10 +62,15 @@ def with_cudagraphs_for_regions(
 ) -> dict[str, Any] | None:
     """The settings of a compile, amended if only some of its regions ask for CUDA graphs."""
     if (patches or {}).get("triton.cudagraphs", config.triton.cudagraphs) or not any(
-        isinstance(body, GraphModule) and region_wants_graphs(body) for body in gm.modules()
+        isinstance(body, GraphModule) and region_wants_graphs(body)
+        for body in gm.modules()
     ):
         return patches
-    return {**(patches or {}), "triton.cudagraphs": True, "triton.cudagraph_regions_only": True}
+    return {
+        **(patches or {}),
+        "triton.cudagraphs": True,
+        "triton.cudagraph_regions_only": True,
+    }
 
 
 def listed_reason(op: object) -> str | None:
@@ -79,15 +89,21 @@ def may_split(op: object) -> bool:
 
 def _splits_at_opaque_arguments() -> bool:
     """A replay would not see the object change. An engine's own wrapper decides for itself."""
-    is_stock = compat.CAPTURES_OPAQUE_ARGUMENTS and not config.triton.cudagraph_direct_replay
+    is_stock = (
+        compat.CAPTURES_OPAQUE_ARGUMENTS and not config.triton.cudagraph_direct_replay
+    )
     return not is_stock and _unstable_customized_partition_wrapper.wrapper is None
 
 
 def opaque_reason(node: Node) -> str | None:
-    takes_one = any(isinstance(value_of(x), FakeScriptObject) for x in node.all_input_nodes)
+    takes_one = any(
+        isinstance(value_of(x), FakeScriptObject) for x in node.all_input_nodes
+    )
     is_op = isinstance(node.target, OpOverload)
     return (
-        "takes an opaque object" if takes_one and is_op and _splits_at_opaque_arguments() else None
+        "takes an opaque object"
+        if takes_one and is_op and _splits_at_opaque_arguments()
+        else None
     )
 
 
@@ -100,13 +116,22 @@ def stays_out(graph_input: object, graph: GraphLowering) -> bool:
 def depends_on_dynamic_sizes(operation: Any) -> bool:
     """Return whether a partition with this operation would be recorded anew for each size."""
     producer = _producer(operation)
-    buffers = [V.graph.try_get_buffer(read.name) for read in producer.get_read_writes().reads]
+    buffers = [
+        V.graph.try_get_buffer(read.name) for read in producer.get_read_writes().reads
+    ]
     buffers += [*producer.get_outputs(), *operation.get_outputs()]
     symbols = {*producer.get_free_symbol_uses(), *operation.get_free_symbol_uses()}
-    for layout in (buffer.maybe_get_layout() for buffer in buffers if buffer is not None):
+    for layout in (
+        buffer.maybe_get_layout() for buffer in buffers if buffer is not None
+    ):
         if layout is not None:
             symbols |= free_symbols([*layout.size, *layout.stride, layout.offset])
-    kinds = SymT.SIZE, SymT.FLOAT, SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT  # and not loop indices
+    kinds = (
+        SymT.SIZE,
+        SymT.FLOAT,
+        SymT.UNBACKED_INT,
+        SymT.UNBACKED_FLOAT,
+    )  # and not loop indices
     return any(symbol_is_type(symbol, kinds) for symbol in symbols)
 
 
@@ -114,14 +139,21 @@ def report_nothing_captured(compiled: CompiledFxGraph, reasons: Sequence[str]) -
     """A graph that only has ops for outside is no news, unless the user wants an error."""
     if not any(map(is_gpu, compiled.device_types)):
         return
-    records = [record for record in compiled.decisions if record["kind"] == "partitions"]  # type: ignore[attr-defined]
+    records = [
+        record for record in compiled.decisions if record["kind"] == "partitions"
+    ]  # type: ignore[attr-defined]
     splits = [
-        split for record in records for row in record["partitions"] for split in row["splits"]
+        split
+        for record in records
+        for row in record["partitions"]
+        for split in row["splits"]
     ]
     if not reasons and config.triton.cudagraph_or_error:
         reasons = [f"{split['op']}: {split['reason']}" for split in splits[:3]]
     if reasons:
-        log_cudagraph_skip_and_bump_counter(f"skipping cudagraphs due to {list(reasons)}")
+        log_cudagraph_skip_and_bump_counter(
+            f"skipping cudagraphs due to {list(reasons)}"
+        )
 
 
 def reason_for_call(op: OpOverload, args: Any, kwargs: Any) -> str | None:
@@ -144,12 +176,16 @@ def split_reason(operation: Any, enabled: bool | None = None) -> str | None:
         return None if enabled else "outside the regions that set triton.cudagraphs"
     key = f"split_inside_{enabled}"
     if key not in operation.annotations:
-        reasons = (_reason_inside(body, operation.get_device(), enabled) for body in bodies)
+        reasons = (
+            _reason_inside(body, operation.get_device(), enabled) for body in bodies
+        )
         operation.annotations[key] = next(filter(None, reasons), None)
     return operation.annotations[key]
 
 
-def sizes_from_split_ops(nodes: Sequence[BaseSchedulerNode]) -> OrderedSet[sympy.Symbol]:
+def sizes_from_split_ops(
+    nodes: Sequence[BaseSchedulerNode],
+) -> OrderedSet[sympy.Symbol]:
     """A graph that used one of these would be recorded again for each value."""
     return OrderedSet(
         symbol
@@ -164,7 +200,11 @@ def sizes_from_split_ops(nodes: Sequence[BaseSchedulerNode]) -> OrderedSet[sympy
 def refuse_whole_graph_capture(graph: GraphLowering) -> None:
     """Without partitions, the only way to keep an op out of the CUDA graph is to have none."""
     partitioned = graph.partition_maps is not None
-    if config.triton.cudagraphs and not partitioned and not graph.disable_cudagraphs_reason:
+    if (
+        config.triton.cudagraphs
+        and not partitioned
+        and not graph.disable_cudagraphs_reason
+    ):
         for operation in graph.operations:
             if reason := split_reason(operation):
                 graph.disable_cudagraphs_reason = (
@@ -175,14 +215,20 @@ def refuse_whole_graph_capture(graph: GraphLowering) -> None:
 
 
 def record_partitions(
-    scheduler: Scheduler, partitions: Sequence[Sequence[BaseSchedulerNode]], skipped: list[bool]
+    scheduler: Scheduler,
+    partitions: Sequence[Sequence[BaseSchedulerNode]],
+    skipped: list[bool],
 ) -> None:
     def splits(nodes: Sequence[BaseSchedulerNode]) -> Iterator[dict[str, str]]:
         for node in nodes:
             for part in node.get_nodes():
                 reason = split_reason(part.node) or scheduler.should_partition(part)
                 if reason and not isinstance(part.node, ir.MultiOutput):
-                    yield {"op": _label(part.node), "source": _source(part.node), "reason": reason}
+                    yield {
+                        "op": _label(part.node),
+                        "source": _source(part.node),
+                        "reason": reason,
+                    }
 
     if captures_graphs():
         rows = [
@@ -205,11 +251,15 @@ def _producer(operation: Any) -> Any:
 
 def _bodies(operation: Any) -> list[GraphLowering]:
     if isinstance(operation, ir.InvokeSubgraph):
-        return [body.graph for body in getattr(operation, "branches", [operation.subgraph])]
+        return [
+            body.graph for body in getattr(operation, "branches", [operation.subgraph])
+        ]
     return [operation.subgraph] if isinstance(operation, ir.SubgraphBuffer) else []
 
 
-def _reason_inside(body: GraphLowering, device: torch.device, enabled: bool) -> str | None:
+def _reason_inside(
+    body: GraphLowering, device: torch.device, enabled: bool
+) -> str | None:
     wanted = region_wants_graphs(cast(GraphModule, body.module))
     if wanted is False:
         return "its region sets triton.cudagraphs to False"
@@ -232,9 +282,13 @@ def _requested(operation: Any) -> str | None:
     if _REQUESTED not in annotations:
         reasons = (reason_for_call(*call) for call in _calls(operation))
         own = getattr(operation, "fx_node", None)
-        annotations[_REQUESTED] = next(filter(None, reasons), None) or (own and opaque_reason(own))
+        annotations[_REQUESTED] = next(filter(None, reasons), None) or (
+            own and opaque_reason(own)
+        )
         if any(map(is_from_uncaptured_region, _own_nodes(operation))):
-            annotations[_REQUESTED] = "its inlined region sets triton.cudagraphs to False"
+            annotations[_REQUESTED] = (
+                "its inlined region sets triton.cudagraphs to False"
+            )
     return annotations[_REQUESTED]
 
 
@@ -249,10 +303,14 @@ def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
     """The operator calls that an operation makes, with fake arguments if a rule wants them."""
     from .. import lowering
 
-    if isinstance(operation, ir.FallbackKernel) and isinstance(operation.op_overload, OpOverload):
+    if isinstance(operation, ir.FallbackKernel) and isinstance(
+        operation.op_overload, OpOverload
+    ):
         op, args, kwargs = operation.op_overload, (), {}
         if has_rule(op):
-            arguments = operation.unflatten_args(operation.inputs, operation.constant_args)
+            arguments = operation.unflatten_args(
+                operation.inputs, operation.constant_args
+            )
             args, kwargs = pytree.tree_map(as_fake, arguments)
         yield op, args, kwargs
     elif isinstance(operation, ir.ExternKernel):
@@ -267,12 +325,20 @@ def _calls(operation: Any) -> Iterator[tuple[OpOverload, Any, Any]]:
 
 
 def _fake_arguments(node: Node, inputs: Sequence[Any]) -> Any:
-    arguments = torch.fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
-    tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
-    if [tensor.ndim for tensor in tensors] != [len(source.get_size()) for source in inputs]:
+    arguments = torch.fx.node.map_arg(
+        (node.args, node.kwargs), lambda source: source.meta["val"]
+    )
+    tensors = [
+        leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, torch.Tensor)
+    ]
+    if [tensor.ndim for tensor in tensors] != [
+        len(source.get_size()) for source in inputs
+    ]:
         return arguments  # the kernel does not take the op's tensors one for one
     remaining = iter(inputs)
-    return pytree.tree_map_only(torch.Tensor, lambda _: as_fake(next(remaining)), arguments)
+    return pytree.tree_map_only(
+        torch.Tensor, lambda _: as_fake(next(remaining)), arguments
+    )
 
 
 def as_fake(value: Any) -> Any:
@@ -302,7 +368,9 @@ def _fx_nodes(operation: Any) -> list[Node]:
 def _label(operation: Any) -> str:
     if isinstance(operation, ir.InvokeSubgraph) and operation.subgraph is not None:
         return f"region {region_info(operation.subgraph.graph_module).name}"
-    targets = [str(node.target) for node in _fx_nodes(operation) if node.op == "call_function"]
+    targets = [
+        str(node.target) for node in _fx_nodes(operation) if node.op == "call_function"
+    ]
     return str(getattr(operation, "op_overload", None) or next(iter(targets), "a copy"))
 
 

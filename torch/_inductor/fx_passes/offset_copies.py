@@ -8,14 +8,21 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+
 # These find the memory to update with as_strided, at the offsets that they were traced with.
-_WRITES = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional")
+_WRITES = (
+    "auto_functionalized",
+    "auto_functionalized_v2",
+    "triton_kernel_wrapper_functional",
+)
 
 
 def moves_a_written_tensor(copy: Node, source: Node) -> bool:
     new: Any = copy.meta.get("val")
     old: Any = source.meta.get("val")
-    if not all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (new, old)):
+    if not all(
+        isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (new, old)
+    ):
         return False
     if statically_known_true(new.storage_offset() == old.storage_offset()):
         return False

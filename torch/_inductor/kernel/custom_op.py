@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._inductor import compat
 from torch._inductor.op_tuning import registry
 from torch._inductor.op_tuning.checking import Accuracy, Checker
 from torch._inductor.op_tuning.options import (
-    DEFAULT_RANGE_UPPER_BOUND,  # noqa: F401
+    checked_candidates,
     CustomOpConfig,
+    DEFAULT_RANGE_UPPER_BOUND,  # noqa: F401
     Dispatch,
     InputGenerator,
     Registration,
     Unsupported,
-    checked_candidates,
 )
 from torch._inductor.select_algorithm import ExternKernelChoice
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload
+
 
 if TYPE_CHECKING:
     from torch._inductor.op_tuning.patterns.registry import PatternHandle
@@ -39,7 +40,8 @@ __all__ = [
 def register_custom_op_autotuning(
     custom_op: CustomOpDef | OpOverload,
     configs: Sequence[CustomOpConfig] | None = None,
-    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]] | None = None,
+    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]]
+    | None = None,
     name: str | None = None,
     input_gen_fns: Mapping[str, InputGenerator] | None = None,
     dispatch_on: dict[str, Any] | None = None,
@@ -109,7 +111,8 @@ def register_pattern_autotuning(
     pattern: Callable[..., Any] | Pattern,
     example_inputs: Sequence[Any] | None = None,
     configs: Sequence[CustomOpConfig] | None = None,
-    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]] | None = None,
+    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]]
+    | None = None,
     name: str | None = None,
     input_gen_fns: Mapping[str, InputGenerator] | None = None,
     dispatch_on: dict[str, Any] | None = None,
@@ -159,7 +162,9 @@ def register_pattern_autotuning(
             "A pattern's configs each need a function. The matched code competes anyway."
         )
     if not include_fallback:
-        raise ValueError("The code that a pattern matches always competes. Drop include_fallback.")
+        raise ValueError(
+            "The code that a pattern matches always competes. Drop include_fallback."
+        )
     if not isinstance(pattern, Pattern):
         if not callable(pattern):
             raise TypeError(f"pattern must be a function, got {type(pattern)}")
@@ -211,7 +216,9 @@ def autotune_custom_op(
     Returns:
         The result's IR, or with ``return_choice`` a pair of that and the winning choice.
     """
-    if isinstance(config_patches_list, bool):  # the position that return_choice has in 2.11
+    if isinstance(
+        config_patches_list, bool
+    ):  # the position that return_choice has in 2.11
         return_choice, config_patches_list = config_patches_list, None
     if not isinstance(decompositions, (list, tuple)):
         raise TypeError(
@@ -226,7 +233,9 @@ def autotune_custom_op(
             f"config_patches_list; got {len(decompositions)} and {len(non_tensor_args)}"
         )
     if not decompositions:
-        raise RuntimeError(f"No valid choices generated for {name}: there are no decompositions")
+        raise RuntimeError(
+            f"No valid choices generated for {name}: there are no decompositions"
+        )
     registration = Registration(
         _overload(op_overload),
         name,
@@ -237,7 +246,9 @@ def autotune_custom_op(
     )
     from torch._inductor.op_tuning.ir_api import tune_ir_call
 
-    choice = tune_ir_call(registration, decompositions, inputs, non_tensor_args, patches)
+    choice = tune_ir_call(
+        registration, decompositions, inputs, non_tensor_args, patches
+    )
     return (choice.result, choice) if return_choice else choice.result
 
 
@@ -261,22 +272,34 @@ def _overload(op: object) -> OpOverload:
     return op
 
 
-def _checked_configs(configs: object, config_generator: object) -> tuple[CustomOpConfig, ...]:
+def _checked_configs(
+    configs: object, config_generator: object
+) -> tuple[CustomOpConfig, ...]:
     if configs is not None and config_generator is not None:
-        raise ValueError("Cannot specify both 'configs' and 'config_generator'. Pass one of them.")
+        raise ValueError(
+            "Cannot specify both 'configs' and 'config_generator'. Pass one of them."
+        )
     if configs is None and config_generator is None:
         raise ValueError("Must specify either 'configs' or 'config_generator'")
     if config_generator is not None and not callable(config_generator):
-        raise TypeError(f"config_generator must be callable, got {type(config_generator)}")
+        raise TypeError(
+            f"config_generator must be callable, got {type(config_generator)}"
+        )
     candidates = () if configs is None else checked_candidates(configs, "configs")
     if configs is not None and not candidates:
         raise ValueError("At least one config must be provided")
     return candidates
 
 
-def _checked_generators(generators: Mapping[str, InputGenerator] | None) -> dict[str, Any]:
+def _checked_generators(
+    generators: Mapping[str, InputGenerator] | None,
+) -> dict[str, Any]:
     if generators is None:
         return {}
-    if not isinstance(generators, Mapping) or not all(map(callable, generators.values())):
-        raise TypeError(f"input_gen_fns must map argument names to functions, got {generators!r}")
+    if not isinstance(generators, Mapping) or not all(
+        map(callable, generators.values())
+    ):
+        raise TypeError(
+            f"input_gen_fns must map argument names to functions, got {generators!r}"
+        )
     return dict(generators)

@@ -12,15 +12,19 @@ import torch
 from .. import decisions
 from . import results
 from .errors import InvalidResults
-from .store import Store, device_name, versions
+from .store import device_name, Store, versions
 
 
 def _devices() -> dict[str, str]:
     """Return the type of each device on this machine, by its name."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if accelerator else 0
-    others = [torch.device(accelerator.type, i) for i in range(count)] if accelerator else []
-    return {device_name(device): device.type for device in [torch.device("cpu"), *others]}
+    others = (
+        [torch.device(accelerator.type, i) for i in range(count)] if accelerator else []
+    )
+    return {
+        device_name(device): device.type for device in [torch.device("cpu"), *others]
+    }
 
 
 def show(store: Store, options: argparse.Namespace) -> None:
@@ -29,7 +33,9 @@ def show(store: Store, options: argparse.Namespace) -> None:
         key = result.key
         title = f"{key.op}({key.arguments})"
         where = f"{key.timing} on {key.device}; {key.versions}"
-        rows = decisions.candidate_rows([vars(row) for row in result.candidates], result.winner)
+        rows = decisions.candidate_rows(
+            [vars(row) for row in result.candidates], result.winner
+        )
         print("\n  ".join([title, where, *rows]))
     print(f"{len(stored)} results in {store.directory}")
 
@@ -76,7 +82,9 @@ def import_(store: Store, options: argparse.Namespace) -> None:
             f"{' and '.join(devices)}. Tune on this kind of device. Nothing was imported."
         )
     changed = store.merge(imported)
-    print(f"Imported {len(imported)} results, {changed} of them new, into {store.directory}")
+    print(
+        f"Imported {len(imported)} results, {changed} of them new, into {store.directory}"
+    )
     unused = {
         result.key.versions
         for result in imported
@@ -84,9 +92,15 @@ def import_(store: Store, options: argparse.Namespace) -> None:
         and result.key.versions != versions(devices[result.key.device])
     }
     for other in sorted(unused):
-        print(f"Those from {other} are kept, but only used with those versions.", file=sys.stderr)
+        print(
+            f"Those from {other} are kept, but only used with those versions.",
+            file=sys.stderr,
+        )
     for other in foreign:
-        print(f"Those from {other} are kept, but only used on that device.", file=sys.stderr)
+        print(
+            f"Those from {other} are kept, but only used on that device.",
+            file=sys.stderr,
+        )
 
 
 def clear(store: Store, options: argparse.Namespace) -> None:
@@ -95,7 +109,9 @@ def clear(store: Store, options: argparse.Namespace) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tuning", description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="show | export | import | clear")
+    commands = parser.add_subparsers(
+        required=True, metavar="show | export | import | clear"
+    )
     for command in (show, export, import_, clear):
         subparser = commands.add_parser(command.__name__.rstrip("_"))
         subparser.set_defaults(command=command)

@@ -33,18 +33,25 @@ def body_digest(call: Call) -> str | None:
 
 
 def code_digest(call: Call) -> str:
-    return fingerprint((op_fingerprint(call.op), op_body(call.op, call.device)), state=False)
+    return fingerprint(
+        (op_fingerprint(call.op), op_body(call.op, call.device)), state=False
+    )
 
 
-def of_candidates(registration: Registration, call: Call, trace_body: bool) -> Sequence[object]:
+def of_candidates(
+    registration: Registration, call: Call, trace_body: bool
+) -> Sequence[object]:
     configs = candidates.configs_for(registration, call)
     return [
         (
             entrant.name,
-            entrant.unsupported or (entrant.run and behaviour_digest(call, entrant.run)),
+            entrant.unsupported
+            or (entrant.run and behaviour_digest(call, entrant.run)),
             fingerprint((dict(entrant.config_patches), entrant.op_arguments)),
         )
-        for entrant in candidates.from_configs(registration.name, call, configs, trace_body)
+        for entrant in candidates.from_configs(
+            registration.name, call, configs, trace_body
+        )
     ]
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import sympy
+
 import torch
 import torch.utils._pytree as pytree
 from torch._library.fake_class_registry import FakeScriptObject
@@ -18,6 +19,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
+
 
 _Parameter = inspect.Parameter
 INPUT_TYPES = torch.Tensor, torch.SymInt, FakeScriptObject
@@ -38,7 +40,11 @@ class Call:
 
     @cached_property
     def _leaves(self) -> list[tuple[str, Any]]:
-        return [(k, leaf) for k, v in self.arguments.items() for leaf in pytree.tree_leaves(v)]
+        return [
+            (k, leaf)
+            for k, v in self.arguments.items()
+            for leaf in pytree.tree_leaves(v)
+        ]
 
     @cached_property
     def inputs(self) -> list[Any]:
@@ -51,7 +57,9 @@ class Call:
     @cached_property
     def mutated(self) -> list[int]:
         """Return the positions in ``inputs`` that the op writes to."""
-        written = {a.name for a in self.op._schema.arguments if a.alias_info and a.is_write}
+        written = {
+            a.name for a in self.op._schema.arguments if a.alias_info and a.is_write
+        }
         return [i for i, name in enumerate(self.input_names) if name in written]
 
     @cached_property
@@ -61,20 +69,30 @@ class Call:
     @cached_property
     def device(self) -> torch.device:
         devices = [tensor.device for tensor in tensors_in([self.outputs, self.inputs])]
-        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+        return next(
+            (device for device in devices if device.type != "cpu"), torch.device("cpu")
+        )
 
     def select_inputs(self, arguments: Mapping[str, Any]) -> list[Any]:
         """Return the counterparts of ``inputs`` among other argument values."""
         others = pytree.tree_leaves([arguments[name] for name in self.arguments])
-        return [x for (_, leaf), x in zip(self._leaves, others, strict=True) if _varies(leaf)]
+        return [
+            x
+            for (_, leaf), x in zip(self._leaves, others, strict=True)
+            if _varies(leaf)
+        ]
 
     def with_inputs(self, inputs: Sequence[Any]) -> dict[str, Any]:
         remaining = iter(inputs)
-        return pytree.tree_map(lambda x: next(remaining) if _varies(x) else x, self.arguments)
+        return pytree.tree_map(
+            lambda x: next(remaining) if _varies(x) else x, self.arguments
+        )
 
     def with_outputs(self, outputs: Sequence[Any]) -> Any:
         remaining = iter(outputs)
-        return pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self.result)
+        return pytree.tree_map_only(
+            torch.Tensor, lambda _: next(remaining), self.result
+        )
 
     def with_layouts_of(self, examples: Sequence[Any]) -> Call:
         """Return this call with the layouts of the examples.
@@ -117,7 +135,8 @@ class Call:
         named = {
             name: value
             for name, value in arguments.items()
-            if name not in positional and (self.was_passed(name) or value != self.arguments[name])
+            if name not in positional
+            and (self.was_passed(name) or value != self.arguments[name])
         }
         return [arguments[name] for name in positional], named
 
@@ -127,7 +146,9 @@ class Call:
         placeholders = [graph.placeholder(f"arg{i}") for i in range(len(self.inputs))]
         for placeholder, value in zip(placeholders, self.inputs, strict=True):
             placeholder.meta["val"] = value
-        args, kwargs = self.spread({**self.with_inputs(placeholders), **(overrides or {})})
+        args, kwargs = self.spread(
+            {**self.with_inputs(placeholders), **(overrides or {})}
+        )
         node = graph.call_function(self.op, tuple(args), kwargs)
         node.meta["val"] = self.result
         node.meta["eager_input_vals"] = torch.fx.node.map_arg(
@@ -143,7 +164,9 @@ class Call:
         while isinstance(fn, functools.partial) and not fn.args:
             params, fn = {**fn.keywords, **params}, fn.func
         values = self.with_inputs(inputs)
-        knobs = {name: value for name, value in params.items() if not self.was_passed(name)}
+        knobs = {
+            name: value for name, value in params.items() if not self.was_passed(name)
+        }
         values.update((name, knobs.pop(name)) for name in values.keys() & knobs.keys())
         try:
             signature = inspect.signature(fn)
@@ -156,12 +179,17 @@ class Call:
             return fn(*args, **kwargs, **knobs)
         optional = {n for n in values if not self.was_passed(n) and n not in params}
         named = _match(list(signature.parameters.values()), values, knobs, optional)
-        leading = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
+        leading = [
+            p for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY
+        ]
         return fn(*[named.pop(p.name, p.default) for p in leading], **named)
 
 
 def _match(
-    parameters: list[_Parameter], values: dict[str, Any], knobs: dict[str, Any], optional: set[str]
+    parameters: list[_Parameter],
+    values: dict[str, Any],
+    knobs: dict[str, Any],
+    optional: set[str],
 ) -> dict[str, Any]:
     """Bind the values to a candidate's parameters.
 
@@ -172,7 +200,8 @@ def _match(
     free = [
         p
         for p in parameters
-        if p.name not in matched and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        if p.name not in matched
+        and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
     for name, value in values.items():
         if name in names:
@@ -181,17 +210,24 @@ def _match(
         wanted = free and (
             name not in optional
             or free[0].default is _Parameter.empty
-            or (type(value) is type(free[0].default) and isinstance(value, (float, type(None))))
+            or (
+                type(value) is type(free[0].default)
+                and isinstance(value, (float, type(None)))
+            )
         )
         if wanted:
             matched[free.pop(0).name] = value
         elif name not in optional:
-            matched[name] = value  # goes to **kwargs, or makes Python name it in an error
+            matched[name] = (
+                value  # goes to **kwargs, or makes Python name it in an error
+            )
     return matched
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [
+        leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)
+    ]
 
 
 def symbols_in(inputs: Sequence[Any]) -> OrderedSet[sympy.Symbol]:

@@ -15,9 +15,16 @@ from .. import compat
 from ..virtualized import V
 from .call import Call
 from .errors import Rejected, warn
-from .options import CustomOpConfig, Registration, Unsupported, checked_candidates, label
+from .options import (
+    checked_candidates,
+    CustomOpConfig,
+    label,
+    Registration,
+    Unsupported,
+)
 from .tracing import Implementation, op_body, trace
 from .triton_launches import with_traceable_launches
+
 
 THE_OP = "the op itself"
 LEFT_OUT = "left out"
@@ -37,7 +44,9 @@ class Candidate:
             return Rejected(LEFT_OUT, self.unsupported)
         if self.run is not None:
             try:
-                return Implementation(self.name, call, trace(call, self.run), self.config_patches)
+                return Implementation(
+                    self.name, call, trace(call, self.run), self.config_patches
+                )
             except Exception as error:
                 if self.op_arguments is None:
                     return Rejected.because("cannot be traced", error)
@@ -49,12 +58,16 @@ def configs_for(registration: Registration, call: Call) -> tuple[CustomOpConfig,
     configs = _given_configs(registration, call)
     # Untuned, a Triton op is inlined. That is the version to beat.
     if registration.include_fallback and call.op.name() in triton_ops_to_kernels:
-        if not any(config.decomposition is None and not config.params for config in configs):
+        if not any(
+            config.decomposition is None and not config.params for config in configs
+        ):
             return *configs, CustomOpConfig()
     return configs
 
 
-def _given_configs(registration: Registration, call: Call) -> tuple[CustomOpConfig, ...]:
+def _given_configs(
+    registration: Registration, call: Call
+) -> tuple[CustomOpConfig, ...]:
     if registration.config_generator is None:
         return registration.configs
     tensors = {
@@ -64,7 +77,9 @@ def _given_configs(registration: Registration, call: Call) -> tuple[CustomOpConf
     }
     with V.fake_mode:
         generated = registration.config_generator(tensors)
-    configs = checked_candidates(generated, f"The result of {registration.name}'s config_generator")
+    configs = checked_candidates(
+        generated, f"The result of {registration.name}'s config_generator"
+    )
     if not configs and not compat.ALLOWS_NO_CONFIGS:
         raise ValueError(
             f"config_generator returned empty list for {registration.name} ({call.op}). "
@@ -82,17 +97,25 @@ def from_configs(
                 f"{name}: the caller passed {argument}, so the configs' values for it are ignored. "
                 "Leave it out of the call to have it tuned."
             )
-    names = unique_names([label(config.decomposition, config.params) for config in configs])
+    names = unique_names(
+        [label(config.decomposition, config.params) for config in configs]
+    )
     candidates = []
     for candidate_name, config in zip(names, configs, strict=True):
         fn, op_arguments = config.decomposition, None
         if fn is None:
             fn = op_body(call.op, call.device) if trace_body else None
             if fn is None or config.params.keys() <= call.arguments.keys():
-                op_arguments = {k: v for k, v in config.params.items() if not call.was_passed(k)}
-        run = fn and functools.partial(call.invoke, with_traceable_launches(fn), config.params)
+                op_arguments = {
+                    k: v for k, v in config.params.items() if not call.was_passed(k)
+                }
+        run = fn and functools.partial(
+            call.invoke, with_traceable_launches(fn), config.params
+        )
         patches, unsupported = config.config_patches, _unsupported(config, call)
-        candidates.append(Candidate(candidate_name, run, patches, op_arguments, unsupported))
+        candidates.append(
+            Candidate(candidate_name, run, patches, op_arguments, unsupported)
+        )
     return candidates
 
 

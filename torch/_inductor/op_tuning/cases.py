@@ -17,8 +17,9 @@ from .call import Call, tensors_in
 from .inputs import Floats
 from .integer_ranges import is_integer
 from .real_inputs import real_inputs
-from .sizes import Point, other_points
+from .sizes import other_points, Point
 from .watching import watch
+
 
 aten = torch.ops.aten
 _MOST_SCALED_INPUTS = 3
@@ -61,7 +62,9 @@ class FurtherCases:
     def _made_up(self) -> dict[int, torch.Tensor]:
         inputs = enumerate(zip(self.call.input_names, self.call.inputs, strict=True))
         return {
-            i: x for i, (name, x) in inputs if torch.is_tensor(x) and name not in self.generated
+            i: x
+            for i, (name, x) in inputs
+            if torch.is_tensor(x) and name not in self.generated
         }
 
     def _scaled(self, make: MakeInputs) -> Iterator[Case]:
@@ -70,11 +73,19 @@ class FurtherCases:
         If all were scaled at once, a small weight would hide what a small activation
         shows.
         """
-        nodes = (node for gm in (*self.graphs, self.body) if gm for node in gm.graph.nodes)
-        orders = any(getattr(node.target, "overloadpacket", None) in _ORDERING for node in nodes)
-        if orders or any(is_integer(x) and x.dtype.itemsize > 1 for x in self.call.outputs):
+        nodes = (
+            node for gm in (*self.graphs, self.body) if gm for node in gm.graph.nodes
+        )
+        orders = any(
+            getattr(node.target, "overloadpacket", None) in _ORDERING for node in nodes
+        )
+        if orders or any(
+            is_integer(x) and x.dtype.itemsize > 1 for x in self.call.outputs
+        ):
             return  # extreme values saturate, and right candidates may break the ties otherwise
-        floats = [position for position, x in self._made_up.items() if x.is_floating_point()]
+        floats = [
+            position for position, x in self._made_up.items() if x.is_floating_point()
+        ]
         for position in floats[:_MOST_SCALED_INPUTS]:
             for kind in (Floats.SMALL, Floats.LARGE):
                 label = f"{kind.value} of {self.call.input_names[position]}"
@@ -87,26 +98,39 @@ class FurtherCases:
             )
             found = real_inputs(self.node, arguments, point)
             if reals := {i: real for i, real in found.items() if i in self._made_up}:
-                yield Case("on the values of the first call", lambda: _with_reals(make(), reals))
+                yield Case(
+                    "on the values of the first call",
+                    lambda: _with_reals(make(), reals),
+                )
 
     def _padded(self, make: MakeInputs) -> Iterator[Case]:
         integers = {position for position, x in self._made_up.items() if is_integer(x)}
         if integers and self.run_body:
             if padded := integers & watch(self.call, [self.run_body]).padded:
-                yield Case("with some indices at -1", lambda: _with_padding(make(), padded))
+                yield Case(
+                    "with some indices at -1", lambda: _with_padding(make(), padded)
+                )
 
     def _resized(self, point: Point) -> Iterator[Case]:
         # A kernel that no trace shows may need sizes to be related, and crash the device if not.
-        if self.call.device.type == "cpu" or self.body is not None or is_builtin(self.call.op):
+        if (
+            self.call.device.type == "cpu"
+            or self.body is not None
+            or is_builtin(self.call.op)
+        ):
             for other in other_points(self.call, point):
-                sizes = (str([*map(other, x.shape)]) for x in tensors_in(self.call.inputs))
+                sizes = (
+                    str([*map(other, x.shape)]) for x in tensors_in(self.call.inputs)
+                )
                 yield Case(f"at the sizes {', '.join(sizes)}", self.maker_at(other))
 
 
 def _with_padding(inputs: list[Any], positions: Collection[int]) -> list[Any]:
     for position in positions:
         indices = inputs[position] = inputs[position].clone()
-        is_padding = torch.arange(indices.numel(), device=indices.device).flip(0) % 4 == 0
+        is_padding = (
+            torch.arange(indices.numel(), device=indices.device).flip(0) % 4 == 0
+        )
         indices.masked_fill_(is_padding.view(indices.shape), -1)
     return inputs
 
@@ -116,7 +140,9 @@ def _with_reals(inputs: list[Any], reals: Mapping[int, torch.Tensor]) -> list[An
         made = inputs[position]
         if made.stride() == real.stride():
             # A trial copies what the op says it writes to. Small tensors are not worth a risk.
-            inputs[position] = real if real.nbytes > 1 << 20 else clone_preserve_strides(real)
+            inputs[position] = (
+                real if real.nbytes > 1 << 20 else clone_preserve_strides(real)
+            )
         elif 0 not in made.stride():
             made.copy_(real)
     return inputs

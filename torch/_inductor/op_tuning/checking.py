@@ -11,17 +11,25 @@ import torch
 
 from .errors import Rejected
 
+
 Checker = Callable[[torch.Tensor, torch.Tensor], "bool | None"]
 
 # A few roundings' worth. Sums in another order stay well inside; a forgotten term does not.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
+_TOLERANCES = {
+    torch.float64: 1e-9,
+    torch.float32: 1e-4,
+    torch.float16: 6e-3,
+    torch.bfloat16: 4e-2,
+}
 _EIGHT_BIT_TOLERANCE = 0.25
 _PIECE = 1 << 20  # elements that are widened at a time
 _LOWEST_EXPONENT, _EXPONENTS = -1080, 2112
 _GAP_OCTAVES = 10
 
 
-def default_tolerance(tensors: Iterable[torch.Tensor], convolves: bool = False) -> float:
+def default_tolerance(
+    tensors: Iterable[torch.Tensor], convolves: bool = False
+) -> float:
     """Return the tolerance for the coarsest type that the op computes in.
 
     Eight-bit inputs do not count, since they are only decoded.
@@ -53,14 +61,24 @@ class Accuracy:
 
     def __post_init__(self) -> None:
         if not isinstance(self.check, bool) and not callable(self.check):
-            raise TypeError(f"check must be True, False or a function, got {self.check!r}")
+            raise TypeError(
+                f"check must be True, False or a function, got {self.check!r}"
+            )
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
-            if value is not None and not (isinstance(value, (int, float)) and value >= 0):
-                raise ValueError(f"{name} must be a number that is not negative, got {value!r}")
+            if value is not None and not (
+                isinstance(value, (int, float)) and value >= 0
+            ):
+                raise ValueError(
+                    f"{name} must be a number that is not negative, got {value!r}"
+                )
             if value is not None and self.check is not True:
-                raise ValueError(f"{name} applies to the built-in check only. Leave out check=.")
+                raise ValueError(
+                    f"{name} applies to the built-in check only. Leave out check=."
+                )
 
-    def compare(self, name: str, got: torch.Tensor, want: torch.Tensor, allow: Allowance) -> float:
+    def compare(
+        self, name: str, got: torch.Tensor, want: torch.Tensor, allow: Allowance
+    ) -> float:
         """Return the largest relative error. Raises ``Rejected`` if that is not close enough."""
         if want.numel() == 0:
             return 0.0
@@ -84,7 +102,12 @@ class Accuracy:
             passed = verdict is None or bool(verdict)
         elif self.rtol is not None or self.atol is not None:
             passed = is_close
-        elif want.dtype.itemsize == 1 and want.dtype != torch.bool and allow.tolerance and error:
+        elif (
+            want.dtype.itemsize == 1
+            and want.dtype != torch.bool
+            and allow.tolerance
+            and error
+        ):
             passed = _is_other_rounding(got, want, allow)
         elif is_float:
             # The second test catches a small bias, which rounding does not produce.
@@ -105,7 +128,13 @@ class Accuracy:
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """Yield the elements in a type that can compute, without widening a large tensor at once."""
     is_narrow = tensor.is_floating_point() and tensor.dtype != torch.float64
-    wide = torch.float32 if is_narrow else tensor.dtype if tensor.is_complex() else torch.float64
+    wide = (
+        torch.float32
+        if is_narrow
+        else tensor.dtype
+        if tensor.is_complex()
+        else torch.float64
+    )
     return (piece.to(wide) for piece in tensor.reshape(-1).split(_PIECE))
 
 
@@ -117,9 +146,15 @@ def typical_sizes(tensor: torch.Tensor) -> torch.Tensor:
     """
     counts = torch.zeros(_EXPONENTS, dtype=torch.int64, device=tensor.device)
     for piece in pieces(tensor):
-        counts += torch.bincount(_octave(piece.abs().nan_to_num(0, 0)), minlength=_EXPONENTS)
+        counts += torch.bincount(
+            _octave(piece.abs().nan_to_num(0, 0)), minlength=_EXPONENTS
+        )
     found = {octave: n for octave, n in enumerate(counts.tolist()) if n and octave}
-    scales, group, start = torch.zeros(_EXPONENTS, dtype=torch.float64, device="cpu"), [], 0
+    scales, group, start = (
+        torch.zeros(_EXPONENTS, dtype=torch.float64, device="cpu"),
+        [],
+        0,
+    )
     for octave, following in itertools.zip_longest(found, list(found)[1:], fillvalue=0):
         group.append(octave)
         total = sum(map(found.__getitem__, group))
@@ -146,7 +181,9 @@ def _gap_and_size(
     if not allow.matches_undefined:
         same |= ~want.isfinite()
     gap = ((got - want).abs() - allow.slack).clamp_min(0)
-    return gap.nan_to_num(math.inf, math.inf).masked_fill(same, 0), want.abs().nan_to_num(0, 0)
+    return gap.nan_to_num(math.inf, math.inf).masked_fill(
+        same, 0
+    ), want.abs().nan_to_num(0, 0)
 
 
 def _is_other_rounding(got: torch.Tensor, want: torch.Tensor, allow: Allowance) -> bool:
@@ -156,7 +193,9 @@ def _is_other_rounding(got: torch.Tensor, want: torch.Tensor, allow: Allowance) 
         if not any(_gap_and_size(*pair, allow)[0].any() for pair in pairs):
             return True
     lean, count = torch.zeros(2, device=want.device), 0
-    for ours, theirs in zip(*(x.reshape(-1).split(_PIECE) for x in (got, want)), strict=True):
+    for ours, theirs in zip(
+        *(x.reshape(-1).split(_PIECE) for x in (got, want)), strict=True
+    ):
         ours, theirs = _steps(ours), _steps(theirs)
         gap = ours - theirs
         # Few distinct values are flags or labels, where one step is no rounding.

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from .errors import Rejected
 from .ranks import ALONE, Ranks
-from .timing import Sampler, race
+from .timing import race, Sampler
+
 
 _T = TypeVar("_T")
 
@@ -50,7 +51,9 @@ class Contest:
     def remaining(self) -> list[str]:
         return [name for name in self.names if name not in self.rejected]
 
-    def stage(self, doing: str, verdict: str, step: Callable[[str], _T]) -> dict[str, _T]:
+    def stage(
+        self, doing: str, verdict: str, step: Callable[[str], _T]
+    ) -> dict[str, _T]:
         """Run a step on each remaining candidate, and return the results by name.
 
         One that fails on any rank is dropped on all.
@@ -94,7 +97,9 @@ class Contest:
             self._launch_seconds = {name: self.seconds[name] for name in leaders}
             on_device = race({name: sampler_of(name) for name in leaders})
             # A candidate that waits for the device is no slower there than it was with its launch.
-            self.seconds |= {name: min(on_device[name], self.seconds[name]) for name in leaders}
+            self.seconds |= {
+                name: min(on_device[name], self.seconds[name]) for name in leaders
+            }
 
     def outcomes(self) -> list[Outcome]:
         def outcome(name: str) -> Outcome:
@@ -109,14 +114,24 @@ class Contest:
         remaining = self.remaining
         if baseline in remaining and not self.seconds:
             return baseline
-        best = min(remaining, key=lambda name: self.seconds.get(name, 0.0), default=None)
+        best = min(
+            remaining, key=lambda name: self.seconds.get(name, 0.0), default=None
+        )
         tied: dict[str, float] = {}
         if best in self._launch_seconds:
             limit = self.seconds[best] * _CLOSE_DEVICE_TIMES
-            tied = {n: t for n, t in self._launch_seconds.items() if self.seconds[n] <= limit}
+            tied = {
+                n: t
+                for n, t in self._launch_seconds.items()
+                if self.seconds[n] <= limit
+            }
             best = min(tied, key=tied.__getitem__)
         if baseline in self.seconds and best is not None:
-            times = self._launch_seconds if {baseline, best} <= tied.keys() else self.seconds
+            times = (
+                self._launch_seconds
+                if {baseline, best} <= tied.keys()
+                else self.seconds
+            )
             gains_enough = times[baseline] >= times[best] * min_speedup
             return best if gains_enough else baseline
         return best
@@ -125,6 +140,10 @@ class Contest:
         return next(filter(None, self.ranks.gather(failure)), None)
 
     def _show(self, text: str) -> None:
-        if time.monotonic() - self.started > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
+        if (
+            time.monotonic() - self.started > _QUIET_SECONDS
+            and sys.stderr
+            and sys.stderr.isatty()
+        ):
             printable = "".join(filter(str.isprintable, text))
             print(f"\r\033[K{printable[:79]}", end="", file=sys.stderr, flush=True)

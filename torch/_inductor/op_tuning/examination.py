@@ -33,10 +33,19 @@ class Examination:
         contest: Contest,
         body: GraphModule | None,
     ) -> None:
-        self.call, self.graphs, self.accuracy, self.contest = call, graphs, accuracy, contest
-        nodes = (node for gm in (*graphs.values(), body) if gm for node in gm.graph.nodes)
+        self.call, self.graphs, self.accuracy, self.contest = (
+            call,
+            graphs,
+            accuracy,
+            contest,
+        )
+        nodes = (
+            node for gm in (*graphs.values(), body) if gm for node in gm.graph.nodes
+        )
         convolves = any("convolution" in str(node.target) for node in nodes)
-        self._tolerance = default_tolerance(tensors_in([call.inputs, call.outputs]), convolves)
+        self._tolerance = default_tolerance(
+            tensors_in([call.inputs, call.outputs]), convolves
+        )
         self._typical: dict[str, float] = {}  # of each result, in the main case
         self._telling: set[str] = set()
 
@@ -47,7 +56,9 @@ class Examination:
         """
         main, trial = self._main_trial(mains)
         if self.accuracy.check is not False:
-            self._typical = {k: float(typical_sizes(x)[0]) for k, x in trial.expected.items()}
+            self._typical = {
+                k: float(typical_sizes(x)[0]) for k, x in trial.expected.items()
+            }
         self.contest.errors = self._check(trial, None)
         del trial
         for case in others:
@@ -94,7 +105,9 @@ class Examination:
                 )
             return trial
 
-        return alone.stage("running", "raises", run).get(THE_OP) or alone.rejected[THE_OP]
+        return (
+            alone.stage("running", "raises", run).get(THE_OP) or alone.rejected[THE_OP]
+        )
 
     def _check(self, trial: Trial, label: str | None) -> dict[str, float | None]:
         def error_of(name: str) -> float | None:
@@ -103,18 +116,24 @@ class Examination:
             results = trial.evaluate(self.graphs[name], self.contest.wait_for_peers)
             if self.accuracy.check is False:
                 return None
-            errors = [self._compare(trial, key, got, label) for key, got in results.items()]
+            errors = [
+                self._compare(trial, key, got, label) for key, got in results.items()
+            ]
             return max(errors, default=0.0)
 
         if self._telling != self._typical.keys():
             self._telling |= trial.telling_results()
         return self.contest.stage("checking", "raises", error_of)
 
-    def _compare(self, trial: Trial, name: str, got: torch.Tensor, label: str | None) -> float:
+    def _compare(
+        self, trial: Trial, name: str, got: torch.Tensor, label: str | None
+    ) -> float:
         want, allow = trial.expected[name], Allowance(self._tolerance)
         if label is None:
             return self.accuracy.compare(name, got, want, allow)
-        is_rounded = want.is_complex() or (want.is_floating_point() and want.dtype.itemsize > 1)
+        is_rounded = want.is_complex() or (
+            want.is_floating_point() and want.dtype.itemsize > 1
+        )
         floor = self._tolerance * self._typical[name] if is_rounded else 0.0
         allow = Allowance(self._tolerance, floor, matches_undefined=False)
         try:

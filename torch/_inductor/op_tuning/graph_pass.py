@@ -41,20 +41,30 @@ def tune_custom_ops(graph: Graph, size: int | None = None) -> None:
     tuned = [(node, registration_for(node.target)) for node in graph.nodes]
     host, choices = host_graph(is_inference=True), {}  # type: ignore[var-annotated]
     # The candidates' compiles must not enter the pass that is calling this.
-    no_passes = config.patch(post_grad_custom_pre_pass=None, post_grad_custom_post_pass=None)
+    no_passes = config.patch(
+        post_grad_custom_pre_pass=None, post_grad_custom_post_pass=None
+    )
     with V.set_graph_handler(host), no_passes:
         for node, registration in tuned:
-            if registration and not (registration.dispatch or splits.may_split(node.target)):
+            if registration and not (
+                registration.dispatch or splits.may_split(node.target)
+            ):
                 _tune(node, registration, choices)
     decisions.publish_for(host)
 
 
 def _tune(
-    node: Node, registration: Registration, choices: dict[object, tuple[Choice, decisions.Record]]
+    node: Node,
+    registration: Registration,
+    choices: dict[object, tuple[Choice, decisions.Record]],
 ) -> None:
     op = registration.op
-    found = Call(op, bind(op, *map_arg((node.args, node.kwargs), value_of)), value_of(node))
-    is_flat = torch.is_tensor(found.result) or all(map(torch.is_tensor, found.result or ()))
+    found = Call(
+        op, bind(op, *map_arg((node.args, node.kwargs), value_of)), value_of(node)
+    )
+    is_flat = torch.is_tensor(found.result) or all(
+        map(torch.is_tensor, found.result or ())
+    )
     if found.mutated or not is_flat or obstacle(node.all_input_nodes, [node], found):
         return
     with V.fake_mode:
@@ -63,15 +73,22 @@ def _tune(
     if (key := (op, sizes.Point().describe(call), shapes)) not in choices:
         if not (configs := candidates.configs_for(registration, call)):
             return
-        premises.note_question(behaviour.of_registered_op, (op.name(), True), call.arguments)
-        entrants = candidates.from_configs(registration.name, call, configs, trace_body=True)
+        premises.note_question(
+            behaviour.of_registered_op, (op.name(), True), call.arguments
+        )
+        entrants = candidates.from_configs(
+            registration.name, call, configs, trace_body=True
+        )
         entrants = [_with_declared_layouts(entrant, call) for entrant in entrants]
         first, replayed = configs[0].decomposition, splits.is_captured(node)
         tuner = Tuner(registration, call, entrants, node, first, replayed)
         choice = tuner.choose(sizes.Point())
         choices[key] = choice, record_choice(tuner, sizes.Point(), choice)
     choice, record = choices[key]
-    winner, inputs = choice.implementation, call.select_inputs(bind(op, node.args, node.kwargs))
+    winner, inputs = (
+        choice.implementation,
+        call.select_inputs(bind(op, node.args, node.kwargs)),
+    )
     if winner.name == candidates.THE_OP:
         node.meta[CHOSEN] = None
     elif winner.is_opaque or misreads_storage(winner.simplified, inputs):
@@ -95,6 +112,8 @@ def _with_declared_layouts(entrant: Candidate, call: Call) -> Candidate:
     def adapted(inputs: Sequence[Any]) -> list[torch.Tensor]:
         if len(outputs := tensors_in(run(inputs))) != len(call.outputs):
             return outputs  # which tracing reports
-        return [as_matched(x, y, inputs) for x, y in zip(outputs, call.outputs, strict=True)]
+        return [
+            as_matched(x, y, inputs) for x, y in zip(outputs, call.outputs, strict=True)
+        ]
 
     return dataclasses.replace(entrant, run=adapted)

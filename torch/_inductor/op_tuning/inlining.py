@@ -16,8 +16,9 @@ from ..lowering import clone
 from ..op_arguments import bind
 from ..utils import is_pointwise_use
 from ..virtualized import V
-from .marks import SETTINGS, not_tuning
+from .marks import not_tuning, SETTINGS
 from .tracing import Implementation
+
 
 aten = torch.ops.aten
 _READS_STORAGE = {aten.as_strided, aten.as_strided_, aten.as_strided_scatter}
@@ -38,7 +39,9 @@ def inline(implementation: Implementation, operands: Sequence[Any]) -> list[Any]
         placeholders = gm.graph.find_nodes(op="placeholder")
         for position, placeholder in enumerate(placeholders):
             if _storage_is_read(placeholder):
-                inputs[position] = _whole_buffer(inputs[position], call.inputs[position])
+                inputs[position] = _whole_buffer(
+                    inputs[position], call.inputs[position]
+                )
             if position in call.mutated:
                 inputs[position] = _as_view(inputs[position])
         _show_pointwise_readers(gm)
@@ -81,7 +84,9 @@ def _private_copy(gm: GraphModule) -> GraphModule:
     taken = V.graph.seen_subgraphs
     names = (name for n in itertools.count() if (name := f"tuned_{n}") not in taken)
     for node in graph.nodes:
-        node.meta.setdefault("stack_trace", V.graph.current_node.meta.get("stack_trace"))
+        node.meta.setdefault(
+            "stack_trace", V.graph.current_node.meta.get("stack_trace")
+        )
         if node.op == "get_attr":
             name = next(names)
             attributes[name], node.target = _get_attr(gm, node.target), name
@@ -128,7 +133,9 @@ def _as_view(value: ir.TensorBox) -> ir.TensorBox:
     if not isinstance(value.data, ir.StorageBox):
         return value
     storage, layout = ir.as_storage_and_layout(value, freeze=True)
-    view = ir.FixedLayout(layout.device, layout.dtype, layout.size, layout.stride, layout.offset)
+    view = ir.FixedLayout(
+        layout.device, layout.dtype, layout.size, layout.stride, layout.offset
+    )
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=view))
 
 
@@ -161,7 +168,9 @@ def _storage(value: Any) -> Any:
 def _boxed(value: ir.IRNode) -> Any:
     if isinstance(value, ir.TensorBox):
         return value
-    return ir.TensorBox(value if isinstance(value, ir.BaseView) else _in_storage_box(value))
+    return ir.TensorBox(
+        value if isinstance(value, ir.BaseView) else _in_storage_box(value)
+    )
 
 
 def _in_storage_box(value: ir.IRNode) -> ir.StorageBox:

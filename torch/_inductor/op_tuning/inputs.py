@@ -15,6 +15,7 @@ from .call import Call
 from .opaque import real_copy
 from .options import InputGenerator
 
+
 # Gives a possibly symbolic size its value for one tuning run.
 Resolve = Callable[[Any], int]
 _ZERO = range(1)
@@ -42,7 +43,8 @@ class Floats(enum.Enum):
 def private_random_state(device: torch.device, seed: int = 0) -> Iterator[None]:
     on_cpu = device.type == "cpu"
     with torch.random.fork_rng(
-        devices=[] if on_cpu else [device], device_type="cuda" if on_cpu else device.type
+        devices=[] if on_cpu else [device],
+        device_type="cuda" if on_cpu else device.type,
     ):
         torch.default_generator.manual_seed(seed)
         if not on_cpu:
@@ -70,10 +72,14 @@ def make_inputs(
     With ``only``, the inputs at all other positions get normal floats.
     """
     inputs = []
-    for position, (name, fake) in enumerate(zip(call.input_names, call.inputs, strict=True)):
+    for position, (name, fake) in enumerate(
+        zip(call.input_names, call.inputs, strict=True)
+    ):
         own = floats if only in (None, position) else Floats.NORMAL
         value = make_value(fake, resolve, ranges.get(position, _ZERO), own)
-        inputs.append(_generated(name, value, generators[name]) if name in generators else value)
+        inputs.append(
+            _generated(name, value, generators[name]) if name in generators else value
+        )
     return inputs
 
 
@@ -95,19 +101,30 @@ def make_value(
         storage = torch.randint(span.start, span.stop, (length,), device=fake.device)
     else:
         # Distinct where they can be: a scatter to repeated indices has no one right answer.
-        storage = torch.randperm(max(length, span.stop), device=fake.device)[:length] % span.stop
+        storage = (
+            torch.randperm(max(length, span.stop), device=fake.device)[:length]
+            % span.stop
+        )
     return storage.to(fake.dtype).as_strided(shape, strides)
 
 
-def _generated(name: str, template: torch.Tensor, generate: InputGenerator) -> torch.Tensor:
+def _generated(
+    name: str, template: torch.Tensor, generate: InputGenerator
+) -> torch.Tensor:
     """Return the generator's values in the layout that the call has."""
     values = generate(template)
     if not isinstance(values, torch.Tensor) or values.shape != template.shape:
-        got = f"shape {tuple(values.shape)}" if isinstance(values, torch.Tensor) else repr(values)
+        got = (
+            f"shape {tuple(values.shape)}"
+            if isinstance(values, torch.Tensor)
+            else repr(values)
+        )
         raise ValueError(
             f"input_gen_fns[{name!r}] returned {got}. "
             f"Return a tensor shaped like its argument, here {tuple(template.shape)}."
         )
-    once = tuple(slice(1) if stride == 0 else slice(None) for stride in template.stride())
+    once = tuple(
+        slice(1) if stride == 0 else slice(None) for stride in template.stride()
+    )
     template[once] = values[once].to(template.device, template.dtype, copy=True)
     return template

@@ -18,13 +18,23 @@ from ..op_arguments import bind
 from .call import Call, tensors_in
 from .inputs import Resolve
 
+
 aten, prims = torch.ops.aten, torch.ops.prims
 _COPIES = {aten.clone, aten._to_copy, aten._unsafe_view, prims.convert_element_type}
 _BITWISE = {
     *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.__and__),
     *(aten.bitwise_right_shift, aten.__rshift__),
 }
-_ARITHMETIC = {aten.cat, aten.sum, aten.amax, aten.amin, aten.mm, aten.bmm, aten._int_mm, prims.rev}
+_ARITHMETIC = {
+    aten.cat,
+    aten.sum,
+    aten.amax,
+    aten.amin,
+    aten.mm,
+    aten.bmm,
+    aten._int_mm,
+    prims.rev,
+}
 
 
 def is_integer(value: object) -> bool:
@@ -39,7 +49,9 @@ def is_integer(value: object) -> bool:
 class _Use:
     """What one graph does with one input."""
 
-    indexed: list[Any] = field(default_factory=list)  # sizes of the dimensions that it indexes
+    indexed: list[Any] = field(
+        default_factory=list
+    )  # sizes of the dimensions that it indexes
     is_unpacked: bool = False
     is_opaque: bool = False  # it reaches a kernel that the trace does not show
     is_unclear: bool = False  # an index may be computed from it
@@ -63,8 +75,13 @@ def integer_ranges(
         others = [x for x in tensors_in(call.inputs) if x is not fake] or [fake]
         sizes = [max(resolve(n), 1) for x in others for n in x.shape] or [1]
         limits = torch.iinfo(fake.dtype)
-        own, theirs = _uses([body] if body else [], position), _uses(candidates, position)
-        uses = _clear(own) or _clear(theirs)  # a candidate may be wrong, so the body comes first
+        own, theirs = (
+            _uses([body] if body else [], position),
+            _uses(candidates, position),
+        )
+        uses = _clear(own) or _clear(
+            theirs
+        )  # a candidate may be wrong, so the body comes first
         if not uses:
             values = range(min(sizes))  # indexes any dimension of any other tensor
             if len(values) == 1 and max(sizes) > 1:
@@ -90,14 +107,21 @@ def _clear(uses: Sequence[_Use]) -> list[_Use]:
     An input counts as mere data only if no graph casts doubt on that.
     """
     clear = [use for use in uses if not (use.is_opaque or use.is_unclear)]
-    return [use for use in clear if use.indexed or not any(other.is_unclear for other in uses)]
+    return [
+        use
+        for use in clear
+        if use.indexed or not any(other.is_unclear for other in uses)
+    ]
 
 
 def _follow(placeholder: Node) -> _Use:
     use = _Use()
     reached = {placeholder: True}  # with whether it holds the input's own values
     for node in placeholder.graph.nodes:
-        op, sources = node.target, [source for source in node.all_input_nodes if source in reached]
+        op, sources = (
+            node.target,
+            [source for source in node.all_input_nodes if source in reached],
+        )
         if not sources or node.op == "output" or op is aten.sym_size.int:
             continue
         integers = [source for source in sources if is_integer(source.meta.get("val"))]
@@ -116,7 +140,9 @@ def _follow(placeholder: Node) -> _Use:
         elif torch.Tag.pointwise in op.tags or op.overloadpacket in _ARITHMETIC:
             reached[node] = False
             use.is_unpacked |= bool(integers) and op.overloadpacket in _BITWISE
-            use.is_unclear |= bool(integers) and op.overloadpacket is aten.eq  # as one_hot is
+            use.is_unclear |= (
+                bool(integers) and op.overloadpacket is aten.eq
+            )  # as one_hot is
         else:
             use.is_unclear |= bool(integers)
     return use
@@ -139,4 +165,8 @@ def _indices(node: Node) -> dict[Node, Any]:
     has_mask = any(index.meta["val"].dtype.itemsize == 1 for index in used)
     if has_mask or len(set(used)) < len(used):
         return {}
-    return {index: size for index, size in zip(indices, shape, strict=False) if index is not None}
+    return {
+        index: size
+        for index, size in zip(indices, shape, strict=False)
+        if index is not None
+    }

@@ -16,10 +16,10 @@ from ..op_arguments import bind
 from ..virtualized import V
 from . import launch_configs
 from .call import Call
-from .candidates import THE_OP, Candidate, unique_names
+from .candidates import Candidate, THE_OP, unique_names
 from .inlining import inline
 from .lowering import record_choice
-from .options import Registration, label
+from .options import label, Registration
 from .sizes import Point
 from .triton_launches import with_traceable_launches
 from .tuner import Tuner
@@ -51,14 +51,19 @@ def tune_ir_call(
     keywords: Sequence[Mapping[str, Any]],
     patches: Sequence[Mapping[str, Any]],
 ) -> WinningChoice:
-    op, names = registration.op, unique_names(list(map(label, decompositions, keywords)))
+    op, names = (
+        registration.op,
+        unique_names(list(map(label, decompositions, keywords))),
+    )
     arguments = _bind_to_op(op, inputs, keywords[0] if keywords else {})
     with V.fake_mode:
         call = Call(op, torch.utils._pytree.tree_map(splits.as_fake, arguments), None)
         args, kwargs = call.spread(call.arguments)
         call = Call(op, call.arguments, op(*args, **kwargs), is_from_its_lowering=True)
 
-    def run(fn: Callable[..., Any], named: Mapping[str, Any], traced: Sequence[Any]) -> Any:
+    def run(
+        fn: Callable[..., Any], named: Mapping[str, Any], traced: Sequence[Any]
+    ) -> Any:
         values = call.with_inputs(traced)
         # A symbolic keyword is an input of the trace, under the op's name for it.
         symbolic = {name: values[name] for name in named if name in call.input_names}
@@ -67,11 +72,17 @@ def tune_ir_call(
 
     candidates = [
         Candidate(name, functools.partial(run, fn, named), settings)
-        for name, fn, named, settings in zip(names, decompositions, keywords, patches, strict=True)
+        for name, fn, named, settings in zip(
+            names, decompositions, keywords, patches, strict=True
+        )
     ]
-    kept_out = splits.reason_for_call(op, args, kwargs) if splits.captures_graphs() else None
+    kept_out = (
+        splits.reason_for_call(op, args, kwargs) if splits.captures_graphs() else None
+    )
     replayed = splits.is_captured(V.graph.current_node) and not kept_out
-    tuner = Tuner(registration, call, candidates, None, next(iter(decompositions), None), replayed)
+    tuner = Tuner(
+        registration, call, candidates, None, next(iter(decompositions), None), replayed
+    )
     choice = tuner.choose(Point())
     record_choice(tuner, Point(), choice, calls=1)
     launch_configs.mark([V.graph.current_node])
@@ -83,14 +94,25 @@ def tune_ir_call(
         return WinningChoice(THE_OP, None, None, {}, {}, result)
     index = names.index(winner.name)
     return WinningChoice(
-        winner.name, winner.gm, decompositions[index], keywords[index], patches[index], result
+        winner.name,
+        winner.gm,
+        decompositions[index],
+        keywords[index],
+        patches[index],
+        result,
     )
 
 
-def _bind_to_op(op: OpOverload, inputs: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+def _bind_to_op(
+    op: OpOverload, inputs: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
     """Bind the tensors in order, and those keywords that the op's schema has."""
     schema = op._schema.arguments
-    given = {argument.name: named[argument.name] for argument in schema if argument.name in named}
+    given = {
+        argument.name: named[argument.name]
+        for argument in schema
+        if argument.name in named
+    }
     free = [a.name for a in schema if "Tensor" in str(a.type) and a.name not in given]
     if len(inputs) > len(free):
         raise ValueError(f"{op._schema} cannot take {len(inputs)} tensor inputs")

@@ -13,6 +13,7 @@ from torch.fx import Node
 from ..virtualized import V
 from .timing import queued_sampler
 
+
 # In a node's meta, and in the inductor_meta of the kernels that it ends up in.
 BACK_TO_BACK = "benchmark_back_to_back"
 
@@ -38,12 +39,23 @@ def kernel_meta() -> dict[str, bool]:
     current = getattr(getattr(V.graph, "scheduler", None), "current_node", None)
     if current is None or getattr(current.get_device(), "type", None) != "cuda":
         return {}
-    origins = (origin for part in current.get_nodes() if part.node for origin in part.node.origins)
+    origins = (
+        origin
+        for part in current.get_nodes()
+        if part.node
+        for origin in part.node.origins
+    )
     if not any(BACK_TO_BACK in node.meta for node in origins):
         return {}
     outputs = current.get_outputs()
-    if _bytes(name for x in outputs for name in x.get_mutations()) > _LARGEST_COPY_BYTES:
-        return {BACK_TO_BACK: True, **_ONE_CONFIG}  # as for a KV cache, which may fill the card
+    if (
+        _bytes(name for x in outputs for name in x.get_mutations())
+        > _LARGEST_COPY_BYTES
+    ):
+        return {
+            BACK_TO_BACK: True,
+            **_ONE_CONFIG,
+        }  # as for a KV cache, which may fill the card
     if _bytes(x.get_name() for x in outputs) > _LARGEST_COPY_BYTES:
         return {BACK_TO_BACK: True}
     # To save memory Inductor would keep the copy on the host, which takes longer than most kernels.

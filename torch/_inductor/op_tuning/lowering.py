@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
+
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import may_overlap
@@ -24,7 +25,7 @@ from ..cudagraph_partition import splits
 from ..op_arguments import bind
 from ..virtualized import V
 from . import behaviour, candidates, launch_configs, sizes
-from .call import INPUT_TYPES, Call, tensors_in
+from .call import Call, INPUT_TYPES, tensors_in
 from .errors import warn
 from .marks import CHOSEN
 from .opaque import can_be_copied
@@ -34,6 +35,7 @@ from .size_dispatch import lower_by_size, picks_at_run_time
 from .sizes import Point
 from .tracing import Implementation
 from .tuner import Choice, Tuner
+
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,9 @@ class _Plan:
     records: list[decisions.Record]
 
 
-_plans: weakref.WeakKeyDictionary[Any, dict[object, _Plan | None]] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[Any, dict[object, _Plan | None]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
@@ -56,12 +60,16 @@ def lower_call(registration: Registration, args: Any, kwargs: Any) -> Any:
     arguments = bind(op, args, kwargs)
     values = map_arg((node.args, node.kwargs), lambda source: source.meta.get("val"))
     # A mutating node may keep the value of the functional one that it was made from.
-    call = Call(op, bind(op, *values), node.meta.get("val") if op._schema.returns else None)
+    call = Call(
+        op, bind(op, *values), node.meta.get("val") if op._schema.returns else None
+    )
     plan = kept_out = None
     if cause := obstacle(node.all_input_nodes, [node], call):
         log.info("Not tuning %s, because %s", op, cause)
         if cause != _EMPTY:
-            warn(f"{registration.name} is not tuned, because {cause}. The op itself is used.")
+            warn(
+                f"{registration.name} is not tuned, because {cause}. The op itself is used."
+            )
     else:
         # Graph passes may have changed strides; the op is promised the ones it has in eager.
         eager = call.select_inputs(bind(op, *node.meta.get("eager_input_vals", values)))
@@ -89,18 +97,32 @@ def obstacle(inputs: Sequence[Node], nodes: Sequence[Node], call: Call) -> str |
     sources = [source.meta.get("val") for source in inputs]
     written = [call.inputs[position] for position in call.mutated]
     if not all(isinstance(value, INPUT_TYPES) for value in sources):
-        return "an argument is neither a tensor, a size, an opaque object nor a constant"
-    if not all(can_be_copied(value) for value in sources if isinstance(value, FakeScriptObject)):
-        return "an opaque argument cannot be deep-copied, and a trial run might change it"
+        return (
+            "an argument is neither a tensor, a size, an opaque object nor a constant"
+        )
+    if not all(
+        can_be_copied(value) for value in sources if isinstance(value, FakeScriptObject)
+    ):
+        return (
+            "an opaque argument cannot be deep-copied, and a trial run might change it"
+        )
     if any(node.meta.get("unbacked_bindings") for node in nodes):
         return "the size of its result depends on data"
-    if len(call.outputs) != sum(leaf is not None for leaf in pytree.tree_leaves(call.result)):
+    if len(call.outputs) != sum(
+        leaf is not None for leaf in pytree.tree_leaves(call.result)
+    ):
         return "it returns something other than tensors"
     if any(result.alias_info for result in call.op._schema.returns):
         return "it returns one of its arguments, or a view"
-    if any(tensor.layout != torch.strided for tensor in tensors_in([call.inputs, call.outputs])):
+    if any(
+        tensor.layout != torch.strided
+        for tensor in tensors_in([call.inputs, call.outputs])
+    ):
         return "it works on sparse tensors"
-    if all(statically_known_true(tensor.numel() == 0) for tensor in [*call.outputs, *written]):
+    if all(
+        statically_known_true(tensor.numel() == 0)
+        for tensor in [*call.outputs, *written]
+    ):
         return _EMPTY
     for position in call.mutated:
         others = tensors_in(call.inputs[:position] + call.inputs[position + 1 :])
@@ -109,7 +131,9 @@ def obstacle(inputs: Sequence[Node], nodes: Sequence[Node], call: Call) -> str |
     return None
 
 
-def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool) -> _Plan | None:
+def _plan_for(
+    registration: Registration, call: Call, node: Node, kept_out: bool
+) -> _Plan | None:
     layouts = pytree.tree_map_only(
         torch.Tensor, lambda x: (x.dtype, x.device, x.shape, x.stride()), call.arguments
     )
@@ -123,10 +147,19 @@ def _plan_for(registration: Registration, call: Call, node: Node, kept_out: bool
         subject = call.op.name(), not opaque
         premises.note_question(behaviour.of_registered_op, subject, call.arguments)
         if configs := candidates.configs_for(registration, call):
-            entrants = candidates.from_configs(registration.name, call, configs, not opaque)
+            entrants = candidates.from_configs(
+                registration.name, call, configs, not opaque
+            )
             first = configs[0].decomposition
             plans[key] = _plan(
-                Tuner(registration, call, entrants, None if kept_out else node, first, replayed)
+                Tuner(
+                    registration,
+                    call,
+                    entrants,
+                    None if kept_out else node,
+                    first,
+                    replayed,
+                )
             )
     return plans[key]
 
@@ -147,7 +180,9 @@ def _plan(tuner: Tuner) -> _Plan:
     return plan
 
 
-def record_choice(tuner: Tuner, point: Point, choice: Choice, calls: int = 0) -> decisions.Record:
+def record_choice(
+    tuner: Tuner, point: Point, choice: Choice, calls: int = 0
+) -> decisions.Record:
     outcomes: Sequence[Any] = choice.outcomes
     return decisions.record(
         "tuning",

@@ -47,4 +47,8 @@ def stable_repr(value: object) -> str:
         return type(value.real_obj).__qualname__
     if fx_repr := getattr(type(value), "__fx_repr__", None):
         return fx_repr(value)[0]
-    return type(value).__qualname__ if type(value).__repr__ is object.__repr__ else repr(value)
+    return (
+        type(value).__qualname__
+        if type(value).__repr__ is object.__repr__
+        else repr(value)
+    )

@@ -18,6 +18,7 @@ from torch._ops import OpOverload
 from ..fingerprint import fingerprint
 from .checking import Accuracy
 
+
 InputGenerator = Callable[[torch.Tensor], torch.Tensor]
 
 DEFAULT_RANGE_UPPER_BOUND = 65536
@@ -27,7 +28,9 @@ def label(fn: Callable[..., Any] | None, params: Mapping[str, object]) -> str:
     while isinstance(fn, functools.partial):
         params, fn = {**fn.keywords, **params}, fn.func
     name = "default" if fn is None else getattr(fn, "__name__", type(fn).__name__)
-    shown = (f"{key}={getattr(value, '__name__', value)}" for key, value in params.items())
+    shown = (
+        f"{key}={getattr(value, '__name__', value)}" for key, value in params.items()
+    )
     return re.sub(r" at 0x[0-9a-f]+", "", ", ".join([name, *shown]))  # names are stored
 
 
@@ -74,10 +77,14 @@ class CustomOpConfig:
         **params: Any,
     ) -> None:
         if decomposition is not None and not callable(decomposition):
-            raise TypeError(f"decomposition must be callable, got {type(decomposition)}")
+            raise TypeError(
+                f"decomposition must be callable, got {type(decomposition)}"
+            )
         self.decomposition = decomposition
         self.config_patches = checked_configs(config_patches) or {}
-        if callable(params.get("supports")) and not _has_parameter(decomposition, "supports"):
+        if callable(params.get("supports")) and not _has_parameter(
+            decomposition, "supports"
+        ):
             self.supports = params.pop("supports")
         self.params = params
 
@@ -86,7 +93,9 @@ class CustomOpConfig:
     ) -> Callable[..., Any]:
         fn = default_impl if self.decomposition is None else self.decomposition
         if not callable(fn):
-            raise TypeError(f"{self} has no decomposition. Give it one, or pass default_impl.")
+            raise TypeError(
+                f"{self} has no decomposition. Give it one, or pass default_impl."
+            )
         return fn
 
     def __repr__(self) -> str:
@@ -95,7 +104,9 @@ class CustomOpConfig:
 
 def checked_candidates(configs: object, what: str) -> tuple[CustomOpConfig, ...]:
     if not isinstance(configs, (list, tuple)):
-        raise TypeError(f"{what} must be a list or tuple of CustomOpConfig, got {type(configs)}")
+        raise TypeError(
+            f"{what} must be a list or tuple of CustomOpConfig, got {type(configs)}"
+        )
     for config in configs:
         if not isinstance(config, CustomOpConfig):
             raise TypeError(
@@ -126,8 +137,13 @@ class Dispatch:
         if dispatch_on is None and split_points is None:
             return None
         if dispatch_on is None or split_points is None:
-            raise ValueError("Both dispatch_on and split_points must be given to tune by size")
-        if not isinstance(dispatch_on, dict) or not {"tensor_name", "dim"} <= dispatch_on.keys():
+            raise ValueError(
+                "Both dispatch_on and split_points must be given to tune by size"
+            )
+        if (
+            not isinstance(dispatch_on, dict)
+            or not {"tensor_name", "dim"} <= dispatch_on.keys()
+        ):
             raise ValueError(
                 "dispatch_on must be a dict like {'tensor_name': 'x', 'dim': 0}, "
                 f"got {dispatch_on}"
@@ -139,10 +155,16 @@ class Dispatch:
                 f"dispatch_on needs a string 'tensor_name' and an integer 'dim', got {dispatch_on}"
             )
         if not isinstance(bound, int) or bound <= 0:
-            raise ValueError(f"range_upper_bound must be a positive integer, got {bound!r}")
+            raise ValueError(
+                f"range_upper_bound must be a positive integer, got {bound!r}"
+            )
         points = split_points if isinstance(split_points, (list, tuple)) else ()
-        if not points or not all(isinstance(point, int) and point > 0 for point in points):
-            raise ValueError("split_points must be a non-empty list of positive integers")
+        if not points or not all(
+            isinstance(point, int) and point > 0 for point in points
+        ):
+            raise ValueError(
+                "split_points must be a non-empty list of positive integers"
+            )
         if sorted(points) != list(points):
             raise ValueError("split_points must be sorted in ascending order")
         points, tune_at = tuple(dict.fromkeys(points)), dispatch_on.get("tune_at", ())
@@ -150,7 +172,10 @@ class Dispatch:
         if tune_at != () and not (
             isinstance(tune_at, (list, tuple))
             and len(tune_at) == len(spans)
-            and all(type(x) is int and a < x <= b for x, (a, b) in zip(tune_at, spans, strict=True))
+            and all(
+                type(x) is int and a < x <= b
+                for x, (a, b) in zip(tune_at, spans, strict=True)
+            )
         ):
             raise ValueError(
                 f"tune_at needs one size in each of the {len(spans)} ranges that split_points "
@@ -164,7 +189,9 @@ class Registration:
     op: OpOverload
     name: str
     configs: tuple[CustomOpConfig, ...] = ()
-    config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]] | None = None
+    config_generator: (
+        Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]] | None
+    ) = None
     input_gen_fns: Mapping[str, InputGenerator] = field(default_factory=dict)
     dispatch: Dispatch | None = None
     min_speedup_threshold: float = 1.0
@@ -174,20 +201,29 @@ class Registration:
 
     def options_digest(self) -> str:
         """Return a hash of all but the candidates."""
-        plain = self.name, self.dispatch, self.min_speedup_threshold, self.include_fallback
+        plain = (
+            self.name,
+            self.dispatch,
+            self.min_speedup_threshold,
+            self.include_fallback,
+        )
         functions = *vars(self.accuracy).values(), *self.input_gen_fns.items()
         text = repr((self.op, plain, self.benchmark_with_cudagraphs))
         return fingerprint((text, functions), state=False)
 
 
-def tensor_argument_names(op: OpOverload, first: Callable[..., Any] | None) -> dict[str, str]:
+def tensor_argument_names(
+    op: OpOverload, first: Callable[..., Any] | None
+) -> dict[str, str]:
     """Map each name of a tensor argument to the one in the schema.
 
     A tensor may also go by its name in the first candidate.
     """
     arguments = op._schema.arguments
     names = {
-        argument.name: argument.name for argument in arguments if "Tensor" in str(argument.type)
+        argument.name: argument.name
+        for argument in arguments
+        if "Tensor" in str(argument.type)
     }
     try:
         parameters = list(inspect.signature(first).parameters) if first else []

@@ -25,13 +25,21 @@ from ..virtualized import V
 from . import launch_configs
 from .call import Call, symbols_in, tensors_in
 from .candidates import THE_OP
-from .inputs import Resolve, make_value
+from .inputs import make_value, Resolve
 from .marks import CHOSEN
 from .timing import Run
 from .tracing import Implementation
 
+
 aten = torch.ops.aten
-_RESHAPES = {aten.view, aten.reshape, aten.permute, aten.expand, aten.squeeze, aten.unsqueeze}
+_RESHAPES = {
+    aten.view,
+    aten.reshape,
+    aten.permute,
+    aten.expand,
+    aten.squeeze,
+    aten.unsqueeze,
+}
 _MAX_NEIGHBOURS = 16  # on each side
 # Smaller tensors are activations, which the kernel before has just written.
 _SMALLEST_COLD_BYTES = 128 << 10
@@ -47,7 +55,11 @@ _STANDALONE = {
 }
 # These take seconds for each matmul, so only the winner gets them, when it is inlined. The op
 # itself keeps them, so that a candidate has to beat what the program would run without tuning.
-_NO_SEARCH = {"max_autotune": False, "max_autotune_gemm": False, "benchmark_fusion": False}
+_NO_SEARCH = {
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "benchmark_fusion": False,
+}
 
 
 def _fuses(node: Node) -> bool:
@@ -56,7 +68,10 @@ def _fuses(node: Node) -> bool:
     if not (
         node.target.overloadpacket in _RESHAPES
         or node.target is torch.ops.prims.convert_element_type.default
-        or (torch.Tag.pointwise in node.target.tags and not node.target._schema.is_mutable)
+        or (
+            torch.Tag.pointwise in node.target.tags
+            and not node.target._schema.is_mutable
+        )
     ):
         return False
     # Its other inputs get random values, which integers, as divisors or indices, cannot take.
@@ -71,7 +86,9 @@ def _takes_any_value(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.dtype == torch.bool
 
 
-def _grow(seeds: Sequence[Node], step: Callable[[Node], Any], admit: Callable[[Node], bool]) -> Any:
+def _grow(
+    seeds: Sequence[Node], step: Callable[[Node], Any], admit: Callable[[Node], bool]
+) -> Any:
     found: OrderedSet[Node] = OrderedSet()
     queue = list(seeds)
     while queue and len(found) < _MAX_NEIGHBOURS:
@@ -104,19 +121,31 @@ class Neighbourhood:
         arguments = call.select_inputs(bind(call.op, node.args, node.kwargs))
         mutated = [arguments[position] for position in call.mutated]
         given = [
-            x for x, name in zip(arguments, call.input_names, strict=True) if name in generated
+            x
+            for x, name in zip(arguments, call.input_names, strict=True)
+            if name in generated
         ]
         producers = _grow(
             arguments,
             lambda n: n.all_input_nodes,
-            lambda n: _fuses(n) and n not in mutated + given and _takes_any_value(n.meta["val"]),
+            lambda n: (
+                _fuses(n)
+                and n not in mutated + given
+                and _takes_any_value(n.meta["val"])
+            ),
         )
         results = _unpacked(node)
-        readers = [user for value in results + mutated for user in value.users if user > node]
+        readers = [
+            user for value in results + mutated for user in value.users if user > node
+        ]
         consumers = _grow(readers, lambda n: n.users, _fuses)
         members = sorted({*producers, *results, *consumers})
-        read = OrderedSet(source for member in members for source in member.all_input_nodes)
-        return Neighbourhood(call, node, members, list(read - OrderedSet(members)), arguments)
+        read = OrderedSet(
+            source for member in members for source in member.all_input_nodes
+        )
+        return Neighbourhood(
+            call, node, members, list(read - OrderedSet(members)), arguments
+        )
 
     @property
     def examples(self) -> list[Any]:
@@ -156,7 +185,10 @@ class Neighbourhood:
         symbols = examples[: len(examples) - len(self.sources)]
         return [
             *map(resolve, symbols),
-            *(own[n] if n in own else make_value(n.meta["val"], resolve) for n in self.sources),
+            *(
+                own[n] if n in own else make_value(n.meta["val"], resolve)
+                for n in self.sources
+            ),
         ]
 
 
@@ -181,9 +213,15 @@ class Probe:
         # Cached for the real graph too, so made while guards still count.
         _ = implementation.lowerable
         shape_env, examples = V.graph.sizevars.shape_env, neighbourhood.examples
-        settings = _STANDALONE if implementation.name == THE_OP else _STANDALONE | _NO_SEARCH
+        settings = (
+            _STANDALONE if implementation.name == THE_OP else _STANDALONE | _NO_SEARCH
+        )
         # The probe runs at one size, so what Inductor assumes for it must not bind the real graph.
-        with shape_env.suppress_guards(), config.patch(settings), V.set_extern_kernel_nodes([]):
+        with (
+            shape_env.suppress_guards(),
+            config.patch(settings),
+            V.set_extern_kernel_nodes([]),
+        ):
             graph = GraphLowering(
                 neighbourhood.graph(implementation),
                 example_inputs=examples,
@@ -218,13 +256,21 @@ def start_loading(
     with ThreadPoolExecutor(threads) as pool:
         for probe in probes.values():
             if probe.code not in distinct:
-                distinct[probe.code] = pool.submit(contextvars.copy_context().run, probe.load)
+                distinct[probe.code] = pool.submit(
+                    contextvars.copy_context().run, probe.load
+                )
     return {name: distinct[probe.code].result for name, probe in probes.items()}
 
 
-def cold_turns(values: list[Any], stored: list[Any], device: torch.device) -> list[list[Any]]:
+def cold_turns(
+    values: list[Any], stored: list[Any], device: torch.device
+) -> list[list[Any]]:
     """Return sets of inputs to take turns among, so that the large ones of ``stored`` are cold."""
-    large = [x for x in tensors_in(stored) if x.untyped_storage().nbytes() >= _SMALLEST_COLD_BYTES]
+    large = [
+        x
+        for x in tensors_in(stored)
+        if x.untyped_storage().nbytes() >= _SMALLEST_COLD_BYTES
+    ]
     if device.type != "cuda" or not large:
         return [values]
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
@@ -236,7 +282,9 @@ def cold_turns(values: list[Any], stored: list[Any], device: torch.device) -> li
     ]
 
 
-def bound(compiled: Callable[[list[Any]], Any], turns: list[list[Any]], written: list[Any]) -> Run:
+def bound(
+    compiled: Callable[[list[Any]], Any], turns: list[list[Any]], written: list[Any]
+) -> Run:
     """Return a call that can be repeated.
 
     Integers that it updates are reset, or they would leave their range.

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from ..op_arguments import bind
 
+
 _T = TypeVar("_T")
 
 

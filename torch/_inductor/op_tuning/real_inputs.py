@@ -15,14 +15,18 @@ from ..virtualized import V
 from .inputs import Resolve
 
 
-def real_inputs(call: Node, arguments: Sequence[Node], resolve: Resolve) -> dict[int, torch.Tensor]:
+def real_inputs(
+    call: Node, arguments: Sequence[Node], resolve: Resolve
+) -> dict[int, torch.Tensor]:
     """Return views of the caller's tensors, by position. They must not be written to."""
     converter = V.fake_mode.fake_tensor_converter
     reals: dict[object, torch.Tensor] = {}
     for real in list(converter.meta_converter.describer.lookup_tensor):
         is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_meta
         if is_plain and isinstance(fake := converter._get_memo(real), FakeTensor):
-            if tuple(map(resolve, fake.shape)) == real.shape:  # unless a hint was overridden
+            if (
+                tuple(map(resolve, fake.shape)) == real.shape
+            ):  # unless a hint was overridden
                 reals |= dict.fromkeys(storages(fake), real)
     for node in call.graph.nodes:
         if node is call:
@@ -33,9 +37,17 @@ def real_inputs(call: Node, arguments: Sequence[Node], resolve: Resolve) -> dict
                 reals.pop(memory, None)
     found = {}
     for position, fake in enumerate(map(value_of, arguments)):
-        real = next((reals[memory] for memory in storages(fake) if memory in reals), None)
-        if real is not None and real.dtype == fake.dtype and not (real.is_conj() or real.is_neg()):
-            shape, strides = (list(map(resolve, x)) for x in (fake.shape, fake.stride()))
+        real = next(
+            (reals[memory] for memory in storages(fake) if memory in reals), None
+        )
+        if (
+            real is not None
+            and real.dtype == fake.dtype
+            and not (real.is_conj() or real.is_neg())
+        ):
+            shape, strides = (
+                list(map(resolve, x)) for x in (fake.shape, fake.stride())
+            )
             with _disable_current_modes():
                 found[position] = real.detach().as_strided(
                     shape, strides, resolve(fake.storage_offset())

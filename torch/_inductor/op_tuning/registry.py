@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from ..virtualized import V
-from .marks import CHOSEN, SETTINGS, being_inlined, registration_for
+from .marks import being_inlined, CHOSEN, registration_for, SETTINGS
+
 
 if TYPE_CHECKING:
     from .options import Registration
@@ -44,7 +45,9 @@ def lower_if_tuned(target: Any, args: Any, kwargs: Any) -> Any:
             from ..lowering import fallback_handler
 
             opaque = fallback_handler(target, add_to_fallback_set=False)
-            return opaque(*args, **kwargs) if call.is_from_its_lowering else NotImplemented
+            return (
+                opaque(*args, **kwargs) if call.is_from_its_lowering else NotImplemented
+            )
     node, entry = V.graph.current_node, _user_lowerings().get(target)
     if getattr(node, "target", None) is not target:
         return NotImplemented  # another lowering calls it

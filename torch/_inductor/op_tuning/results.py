@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .contest import PASSED, Outcome
+from .contest import Outcome, PASSED
 from .errors import InvalidResults
+
 
 FORMAT = "torch-custom-op-tuning"
 VERSION = 1
@@ -33,7 +34,9 @@ class TuningKey:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(dataclasses.astuple(self)).encode()).hexdigest()[:32]
+        return hashlib.sha256(
+            json.dumps(dataclasses.astuple(self)).encode()
+        ).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ def _loads(data: bytes) -> list[Result]:
     except ValueError as error:
         raise InvalidResults(f"it is not valid JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InvalidResults(f'it does not say "format": "{FORMAT}", so it holds no tuning results')
+        raise InvalidResults(
+            f'it does not say "format": "{FORMAT}", so it holds no tuning results'
+        )
     if (version := _field(document, "version", int)) != VERSION:
         raise InvalidResults(
             f"it has format version {version}, and this release reads version {VERSION}. "
@@ -96,7 +101,9 @@ def _check_nesting(text: str) -> None:
     for token in re.finditer(r'"[^"]*"?|[][{}]', unescaped):
         depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(unescaped[token.start()], 0)
         if depth > MAX_NESTING:
-            raise InvalidResults(f"it is nested deeper than the limit of {MAX_NESTING} levels")
+            raise InvalidResults(
+                f"it is nested deeper than the limit of {MAX_NESTING} levels"
+            )
 
 
 def _field(entry: object, name: str, *kinds: type) -> Any:
@@ -107,7 +114,9 @@ def _field(entry: object, name: str, *kinds: type) -> Any:
 
 
 def _result(entry: object) -> Result:
-    key = TuningKey(*(_field(entry, f.name, str) for f in dataclasses.fields(TuningKey)))
+    key = TuningKey(
+        *(_field(entry, f.name, str) for f in dataclasses.fields(TuningKey))
+    )
     candidates = tuple(
         Outcome(
             _field(row, "name", str),
@@ -122,5 +131,7 @@ def _result(entry: object) -> Result:
     if _field(entry, "key", str) != key.digest:
         raise InvalidResults(f"the result for {key.op} does not match its key")
     if not any(row.name == winner and row.verdict == PASSED for row in candidates):
-        raise InvalidResults(f"the winner for {key.op}, {winner!r}, is no candidate that passed")
+        raise InvalidResults(
+            f"the winner for {key.op}, {winner!r}, is no candidate that passed"
+        )
     return Result(key, winner, candidates)

@@ -15,6 +15,7 @@ from .inputs import Resolve
 from .integer_ranges import is_integer
 from .options import InputGenerator
 
+
 _POOL_BYTES = 64 << 20
 # The made-up inputs, the op's result, a candidate's, and their temporaries.
 _COPIES_HELD = 6
@@ -27,7 +28,9 @@ def smaller_call(call: Call, resolve: Resolve) -> tuple[Call, int] | None:
     """
 
     def bytes_of(x: torch.Tensor) -> int:
-        lengths = (resolve(n) * resolve(s) for n, s in zip(x.shape, x.stride(), strict=True))
+        lengths = (
+            resolve(n) * resolve(s) for n, s in zip(x.shape, x.stride(), strict=True)
+        )
         return max(lengths, default=1) * x.dtype.itemsize
 
     tensors = tensors_in(call.inputs)
@@ -35,7 +38,9 @@ def smaller_call(call: Call, resolve: Resolve) -> tuple[Call, int] | None:
         return None
     is_written = any(call.inputs[position] is pool for position in call.mutated)
     needed = _COPIES_HELD * sum(map(bytes_of, tensors))
-    if not (is_written and any(map(is_integer, tensors))) and needed <= _free_bytes(call.device):
+    if not (is_written and any(map(is_integer, tensors))) and needed <= _free_bytes(
+        call.device
+    ):
         return None
     old = max(map(resolve, pool.shape))
     new = max(old * _POOL_BYTES // bytes_of(pool), 2)
@@ -54,7 +59,9 @@ def smaller_call(call: Call, resolve: Resolve) -> tuple[Call, int] | None:
     return (smaller, new) if smaller.input_names == call.input_names else None
 
 
-def with_indices_below(size: int, generators: Mapping[str, InputGenerator]) -> dict[str, Any]:
+def with_indices_below(
+    size: int, generators: Mapping[str, InputGenerator]
+) -> dict[str, Any]:
     """Return the user's generators, with the indices that they make for the whole pool wrapped."""
 
     def wrapped(generate: InputGenerator) -> InputGenerator:
@@ -82,5 +89,8 @@ def _cut_tensor(x: torch.Tensor, resolve: Resolve, old: int, new: int) -> torch.
     for dim in range(x.ndim):
         if resolve(shape[dim]) == old:
             span, shape[dim] = old * resolve(strides[dim]), new
-            strides = [resolve(s) * new // old if 0 < span <= resolve(s) else s for s in strides]
+            strides = [
+                resolve(s) * new // old if 0 < span <= resolve(s) else s
+                for s in strides
+            ]
     return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import sympy
+
 import torch
 from torch._higher_order_ops.regions.info import update_info
 
@@ -15,6 +16,7 @@ from ..virtualized import V
 from .inlining import inline
 from .probes import Neighbourhood
 from .tracing import Implementation
+
 
 if TYPE_CHECKING:
     from ..codegen.wrapper import PythonWrapperCodegen
@@ -45,12 +47,16 @@ class SizeDispatch(ir.InvokeSubgraph):
         *bounded, last = [lowered(branch).name for branch in self.branches]
         size = wrapper.codegen_sizevar(self.size_expr)
         tests = [
-            f"{f} if {size} <= {end} else " for f, end in zip(bounded, self.ends, strict=False)
+            f"{f} if {size} <= {end} else "
+            for f, end in zip(bounded, self.ends, strict=False)
         ]
         arguments = ", ".join(
-            operand.codegen_reference() for operand in cast("list[ir.IRNode]", self.inputs)
+            operand.codegen_reference()
+            for operand in cast("list[ir.IRNode]", self.inputs)
         )
-        wrapper.writeline(f"{self.get_name()} = ({''.join(tests)}{last})([{arguments}])")
+        wrapper.writeline(
+            f"{self.get_name()} = ({''.join(tests)}{last})([{arguments}])"
+        )
 
     def _codegen_in_cpp(self, wrapper: Any) -> None:
         from ..codegen.wrapper import EnterSubgraphLine, ExitSubgraphLine
@@ -75,8 +81,12 @@ def picks_at_run_time() -> bool:
     return V.graph.aot_mode or not V.graph.cpp_wrapper
 
 
-def lower_by_size(size: sympy.Expr, branches: Branches, operands: Sequence[Any]) -> list[Any]:
-    if len(branches) == 1 or not picks_at_run_time():  # each range then gets a graph of its own
+def lower_by_size(
+    size: sympy.Expr, branches: Branches, operands: Sequence[Any]
+) -> list[Any]:
+    if (
+        len(branches) == 1 or not picks_at_run_time()
+    ):  # each range then gets a graph of its own
         holds = V.graph.sizevars.guard_or_false
         fitting = (found for end, found in branches[:-1] if holds(sympy.Le(size, end)))
         return inline(next(fitting, branches[-1][1]), operands)
@@ -85,13 +95,22 @@ def lower_by_size(size: sympy.Expr, branches: Branches, operands: Sequence[Any])
     alone = Neighbourhood.alone(call)
     examples = alone.examples
     given = dict(zip(alone.arguments, operands, strict=True))
-    symbols = [symbol.node.expr for symbol in examples[: len(examples) - len(alone.sources)]]
+    symbols = [
+        symbol.node.expr for symbol in examples[: len(examples) - len(alone.sources)]
+    ]
     values = [*symbols, *(given[source] for source in alone.sources)]
-    passed = [_operand(value, example) for value, example in zip(values, examples, strict=True)]
+    passed = [
+        _operand(value, example)
+        for value, example in zip(values, examples, strict=True)
+    ]
     subgraphs = [_lower_branch(alone, implementation) for _, implementation in branches]
-    node = SizeDispatch(size, [end for end, _ in branches], subgraphs, passed, call.device)
+    node = SizeDispatch(
+        size, [end for end, _ in branches], subgraphs, passed, call.device
+    )
     node.outputs = [
-        ir.MultiOutput(ir.FallbackKernel.tensor_to_layout(output), node, [(list, index)])
+        ir.MultiOutput(
+            ir.FallbackKernel.tensor_to_layout(output), node, [(list, index)]
+        )
         for index, output in enumerate(call.outputs)
     ]
     write_back(node, values)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
+
 import torch
 
 from ..virtualized import V
@@ -18,6 +19,7 @@ from .call import Call, symbols_in, tensors_in
 from .errors import warn
 from .opaque import stable_repr
 from .options import Dispatch, Registration, tensor_argument_names
+
 
 # Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
 _MAX_ELEMENTS = 2**30
@@ -43,13 +45,17 @@ class Point:
 
     def __call__(self, size: Any) -> int:
         expr = sympy.sympify(size.node.expr if isinstance(size, torch.SymInt) else size)
-        return int(expr.xreplace({s: sympy.Integer(self.value(s)) for s in expr.free_symbols}))
+        return int(
+            expr.xreplace({s: sympy.Integer(self.value(s)) for s in expr.free_symbols})
+        )
 
     def value(self, symbol: sympy.Symbol) -> int:
         if symbol in self.overrides:
             return self.overrides[symbol]
         low, high = _bounds(symbol)
-        wanted = _timed_at.get(V.fake_mode) or V.graph.sizevars.optimization_hint(symbol)
+        wanted = _timed_at.get(V.fake_mode) or V.graph.sizevars.optimization_hint(
+            symbol
+        )
         return int(min(max(wanted, low), high))
 
     def describe(self, call: Call) -> str:
@@ -66,21 +72,31 @@ class Point:
             if isinstance(value, (list, tuple)):
                 return f"[{', '.join(map(show, value))}]"
             if not isinstance(value, torch.Tensor):
-                return value.type if isinstance(value, torch.device) else stable_repr(value)
+                return (
+                    value.type
+                    if isinstance(value, torch.device)
+                    else stable_repr(value)
+                )
             text = f"{str(value.dtype).removeprefix('torch.')}{show(value.shape)}"
             dense = torch._prims_common.is_contiguous_or_false(value)
             place = "" if value.device == call.device else f" on {value.device.type}"
             return text + ("" if dense else f" strides {show(value.stride())}") + place
 
         parts = [f"{name}={show(value)}" for name, value in call.arguments.items()]
-        parts += [f"{names[s]}~{1 << max(self.value(s) - 1, 0).bit_length()}" for s in symbols]
+        parts += [
+            f"{names[s]}~{1 << max(self.value(s) - 1, 0).bit_length()}" for s in symbols
+        ]
         return ", ".join(parts)
 
 
 def other_points(call: Call, point: Point) -> list[Point]:
     """Return a smaller and a larger point for each dynamic size, that the graph accepts."""
     symbols = symbols_in(call.inputs)
-    guards = [g.expr for g in V.graph.sizevars.shape_env.guards if g.expr.free_symbols & symbols]
+    guards = [
+        g.expr
+        for g in V.graph.sizevars.shape_env.guards
+        if g.expr.free_symbols & symbols
+    ]
     tensors = tensors_in([call.inputs, call.outputs])
     budget = max(_CHECKED_ELEMENTS, *(point(x.numel()) for x in tensors))
 
@@ -91,7 +107,9 @@ def other_points(call: Call, point: Point) -> list[Point]:
             and start < other(size) <= end
             and all(other(x.numel()) <= budget for x in tensors)
             and all(
-                guard.xreplace({s: sympy.Integer(other.value(s)) for s in guard.free_symbols})
+                guard.xreplace(
+                    {s: sympy.Integer(other.value(s)) for s in guard.free_symbols}
+                )
                 for guard in guards
             )
         )
@@ -115,7 +133,9 @@ def other_points(call: Call, point: Point) -> list[Point]:
 def _bounds(symbol: sympy.Expr) -> tuple[float, float]:
     bounds = V.graph.sizevars.shape_env.bound_sympy(symbol)
     low, high = bounds.lower, bounds.upper
-    return int(low) if low.is_Integer else -math.inf, int(high) if high.is_Integer else math.inf
+    return int(low) if low.is_Integer else -math.inf, int(
+        high
+    ) if high.is_Integer else math.inf
 
 
 def upper_bound(size: int | torch.SymInt) -> float:
@@ -129,7 +149,9 @@ def dispatch_of(registration: Registration, picks_at_run_time: bool) -> Dispatch
     winner.
     """
     if registration.dispatch and V.aot_compilation is True and not picks_at_run_time:
-        warn(f"{registration.name} gets one winner for all sizes in this exported graph.")
+        warn(
+            f"{registration.name} gets one winner for all sizes in this exported graph."
+        )
         return None
     return registration.dispatch
 
@@ -137,7 +159,10 @@ def dispatch_of(registration: Registration, picks_at_run_time: bool) -> Dispatch
 def dispatched_size(call: Call, dispatch: Dispatch, first: Any) -> sympy.Expr:
     names = tensor_argument_names(call.op, first)
     tensor = call.arguments.get(names.get(dispatch.tensor_name, ""))
-    if not isinstance(tensor, torch.Tensor) or not -tensor.ndim <= dispatch.dim < tensor.ndim:
+    if (
+        not isinstance(tensor, torch.Tensor)
+        or not -tensor.ndim <= dispatch.dim < tensor.ndim
+    ):
         raise ValueError(
             f"dispatch_on asks for dimension {dispatch.dim} of {dispatch.tensor_name!r}, but "
             f"{call.op} is called with {Point().describe(call)}. Name one of those tensors."
@@ -146,7 +171,9 @@ def dispatched_size(call: Call, dispatch: Dispatch, first: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float, Point]]:
+def ranges(
+    call: Call, size: sympy.Expr, dispatch: Dispatch
+) -> list[tuple[float, Point]]:
     """Return the end of each range that the size can fall in, and where to tune it."""
     if not size.free_symbols:
         return [(math.inf, Point())]
@@ -155,11 +182,16 @@ def ranges(call: Call, size: sympy.Expr, dispatch: Dispatch) -> list[tuple[float
     last = min(max(dispatch.upper_bound, max(ends, default=0) + 1), high)
     targets = [*ends, last]
     if dispatch.tune_at:
-        chosen = (dispatch.tune_at[bisect.bisect_left(dispatch.split_points, x)] for x in targets)
+        chosen = (
+            dispatch.tune_at[bisect.bisect_left(dispatch.split_points, x)]
+            for x in targets
+        )
         targets = [min(max(x, low), high) for x in chosen]
     points = [
         replace(_point_where(call, size, int(target)), span=(size, start, end))
-        for target, start, end in zip(targets, [0, *ends], [*ends, math.inf], strict=True)
+        for target, start, end in zip(
+            targets, [0, *ends], [*ends, math.inf], strict=True
+        )
     ]
     return list(zip([*ends, math.inf], points, strict=True))
 
@@ -186,4 +218,6 @@ def _point_where(call: Call, size: sympy.Expr, target: int) -> Point:
 
     low, high = _bounds(symbol)
     values = range(int(max(low, 1)), int(min(high, _MAX_ELEMENTS)) + 1)
-    return Point({symbol: values[max(bisect.bisect_left(values, True, key=too_large) - 1, 0)]})
+    return Point(
+        {symbol: values[max(bisect.bisect_left(values, True, key=too_large) - 1, 0)]}
+    )

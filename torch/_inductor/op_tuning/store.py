@@ -23,6 +23,7 @@ from . import results
 from .errors import InvalidResults, warn
 from .results import Result, TuningKey
 
+
 _TIMED_AT = re.compile(r"~(\d+)(?=, n\d+~|$)")
 
 
@@ -40,7 +41,9 @@ def device_name(device: torch.device) -> str:
 @functools.cache
 def versions(device_type: str) -> str:
     # Python's, because the op's code is identified by its bytecode.
-    text = f"torch {torch.__version__}, python {sys.version_info[0]}.{sys.version_info[1]}"
+    text = (
+        f"torch {torch.__version__}, python {sys.version_info[0]}.{sys.version_info[1]}"
+    )
     if device_type != "cpu" and has_triton_package():
         import triton
 
@@ -75,7 +78,9 @@ class Store:
         found = filter(None, map(self._read, self.directory.glob("*.json")))
         return sorted(found, key=lambda result: tuple(vars(result.key).values()))
 
-    def add(self, result: Result, replace: bool = False, quietly: bool = False) -> Result:
+    def add(
+        self, result: Result, replace: bool = False, quietly: bool = False
+    ) -> Result:
         """Store a result, and return the one that stands.
 
         The first writer wins, so that all processes use one winner.
@@ -125,13 +130,17 @@ class Store:
         try:
             found = results.load(path)
             if [result.key.digest for result in found] != [path.stem]:
-                raise InvalidResults(f"{path}: it does not hold the result that it is named for")
+                raise InvalidResults(
+                    f"{path}: it does not hold the result that it is named for"
+                )
             return found[0]
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (InvalidResults, OSError) as error:
             if report:
-                warn(f"Ignoring a damaged tuning result, whose call must be tuned again. {error}")
+                warn(
+                    f"Ignoring a damaged tuning result, whose call must be tuned again. {error}"
+                )
             return None
 
 

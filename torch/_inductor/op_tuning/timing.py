@@ -13,6 +13,7 @@ import torch
 from .errors import Rejected
 from .ranks import ALONE, Ranks
 
+
 Run = Callable[[], object]
 # Takes one measurement, in seconds a call.
 Sampler = Callable[[], float]
@@ -131,7 +132,9 @@ def race(samplers: Mapping[str, Sampler], ranks: Ranks = ALONE) -> dict[str, flo
         for name, seconds in zip(running, latest, strict=True):
             samples[name].append(seconds)
         if rounds >= 2:
-            limit = min(_typical(samples[name]) for name in running) * (1.02 + 2.5 / rounds**2)
+            limit = min(_typical(samples[name]) for name in running) * (
+                1.02 + 2.5 / rounds**2
+            )
             running = [name for name in running if min(samples[name]) <= limit]
             if len(running) == 1 or spent > _MAX_SECONDS:
                 break

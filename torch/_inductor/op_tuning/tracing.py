@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, cast
 
 import sympy
+
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
@@ -30,7 +31,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from .. import config
 from ..decomposition import select_decomp_table
-from ..fingerprint import NotFingerprintable, fingerprint, tensor_digest
+from ..fingerprint import fingerprint, NotFingerprintable, tensor_digest
 from ..virtualized import V
 from .call import Call, tensors_in
 from .errors import Rejected
@@ -50,7 +51,10 @@ class Implementation:
     @cached_property
     def digest(self) -> str:
         """Return a hash of what it computes, which is the same in every process."""
-        content = [*_describe(self.gm), fingerprint(dict(self.config_patches), state=True)]
+        content = [
+            *_describe(self.gm),
+            fingerprint(dict(self.config_patches), state=True),
+        ]
         return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
 
     @cached_property
@@ -67,7 +71,9 @@ class Implementation:
             return self.gm
         with config.patch(dict(self.config_patches)):
             gm = simplify(self.gm, self.call.device)
-            compile_fx._recursive_post_grad_passes(gm, is_inference=V.graph.is_inference)
+            compile_fx._recursive_post_grad_passes(
+                gm, is_inference=V.graph.is_inference
+            )
         return gm
 
 
@@ -117,7 +123,9 @@ def trace(call: Call, run: Callable[[Sequence[Any]], Any]) -> GraphModule:
     gm.recompile()
     values = [node.meta.get("val") for node in gm.graph.nodes]
     if unbacked_symbols(values) - unbacked_symbols(call.inputs):
-        raise Rejected("cannot be traced", "it makes a size or a scalar from a tensor's data")
+        raise Rejected(
+            "cannot be traced", "it makes a size or a scalar from a tensor's data"
+        )
     return gm
 
 
@@ -144,9 +152,17 @@ def _is_always_true(claim: sympy.Basic) -> bool:
     which a quotient is one of those.
     """
     ranges = V.graph.sizevars.shape_env.var_to_range
-    marks = [2**n for n in range(7, 31)] + [abs(int(n)) for n in claim.atoms(sympy.Integer)]
-    is_about_unit = claim.is_Relational and any(side in (0, 1, 2) for side in claim.args)
-    divisors = [x.args[1] for x in claim.atoms(FloorDiv) if is_about_unit and x.args[1].is_Integer]
+    marks = [2**n for n in range(7, 31)] + [
+        abs(int(n)) for n in claim.atoms(sympy.Integer)
+    ]
+    is_about_unit = claim.is_Relational and any(
+        side in (0, 1, 2) for side in claim.args
+    )
+    divisors = [
+        x.args[1]
+        for x in claim.atoms(FloorDiv)
+        if is_about_unit and x.args[1].is_Integer
+    ]
     lowest = 2 * int(max(divisors, default=0))
     sizes = {*range(70), *(mark + step for mark in marks for step in (-1, 0, 1))}
     tried = {
@@ -158,7 +174,8 @@ def _is_always_true(claim: sympy.Basic) -> bool:
         for s in claim.free_symbols
     }
     return all(tried.values()) and all(
-        claim.xreplace({s: values[end] for s, values in tried.items()} | {moved: n}) == sympy.true
+        claim.xreplace({s: values[end] for s, values in tried.items()} | {moved: n})
+        == sympy.true
         for moved in tried
         for end in (0, -1)
         for n in tried[moved]
@@ -172,22 +189,33 @@ class _NeedsGuard(GuardOnDataDependentSymNode):
 @contextlib.contextmanager
 def _on_trial(call: Call) -> Iterator[None]:
     """Let the candidate use constant tensors, but not narrow the graph's sizes."""
-    static_sizes = {n for x in tensors_in(call.inputs) for n in x.shape if isinstance(n, int)}
+    static_sizes = {
+        n for x in tensors_in(call.inputs) for n in x.shape if isinstance(n, int)
+    }
 
     def refuse_unless_sizes_match(guard: sympy.Basic, holds: sympy.Basic) -> None:
         # The op's fake function seldom says that two arguments share a size; its candidates do.
-        if (type(guard), holds) in ((sympy.Eq, sympy.true), (sympy.Ne, sympy.false)) and all(
-            side.is_Symbol or (side.is_Integer and int(side) in static_sizes) for side in guard.args
+        if (type(guard), holds) in (
+            (sympy.Eq, sympy.true),
+            (sympy.Ne, sympy.false),
+        ) and all(
+            side.is_Symbol or (side.is_Integer and int(side) in static_sizes)
+            for side in guard.args
         ):
             return
-        if holds in (sympy.true, sympy.false) and _is_always_true(guard if holds else ~guard):
+        if holds in (sympy.true, sympy.false) and _is_always_true(
+            guard if holds else ~guard
+        ):
             return
         counters["inductor"]["custom_op_decomp_guard_skips"] += 1
         raise _NeedsGuard(guard)
 
     fake_mode, shape_env = V.fake_mode, V.graph.sizevars.shape_env
     before = fake_mode.allow_non_fake_inputs, shape_env.guard_filter
-    fake_mode.allow_non_fake_inputs, shape_env.guard_filter = True, refuse_unless_sizes_match
+    fake_mode.allow_non_fake_inputs, shape_env.guard_filter = (
+        True,
+        refuse_unless_sizes_match,
+    )
     try:
         with shape_env.ignore_fresh_unbacked_symbols():
             yield
@@ -204,21 +232,33 @@ def _on_trial(call: Call) -> Iterator[None]:
 def _checked_outputs(call: Call, result: object) -> list[torch.Tensor]:
     outputs = tensors_in(result)
     if len(outputs) != len(call.outputs):
-        raise Rejected("wrong", f"it returns {len(outputs)} tensors, the op {len(call.outputs)}")
+        raise Rejected(
+            "wrong", f"it returns {len(outputs)} tensors, the op {len(call.outputs)}"
+        )
     for index, (got, want) in enumerate(zip(outputs, call.outputs, strict=True)):
-        if (got.dtype, got.device, got.ndim) != (want.dtype, want.device, want.ndim) or not all(
-            a == b for a, b in zip(got.shape, want.shape, strict=True)
-        ):
-            got_text, want_text = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want))
-            raise Rejected("wrong", f"output {index} is {got_text}, the op's {want_text}")
+        if (got.dtype, got.device, got.ndim) != (
+            want.dtype,
+            want.device,
+            want.ndim,
+        ) or not all(a == b for a, b in zip(got.shape, want.shape, strict=True)):
+            got_text, want_text = (
+                f"{t.dtype} {list(t.shape)} on {t.device}" for t in (got, want)
+            )
+            raise Rejected(
+                "wrong", f"output {index} is {got_text}, the op's {want_text}"
+            )
     return outputs
 
 
 def _check_writes(call: Call, inputs: Sequence[Any]) -> None:
-    for position, (name, value) in enumerate(zip(call.input_names, inputs, strict=True)):
+    for position, (name, value) in enumerate(
+        zip(call.input_names, inputs, strict=True)
+    ):
         if is_written(value) and position not in call.mutated:
             raise Rejected("wrong", f"it writes to {name}, which the op does not")
-        if isinstance(value, torch.Tensor) and torch._functionalize_has_metadata_mutation(
+        if isinstance(
+            value, torch.Tensor
+        ) and torch._functionalize_has_metadata_mutation(
             cast(FunctionalTensor, value).elem
         ):
             raise Rejected("wrong", f"it changes the shape or strides of {name}")
@@ -237,15 +277,25 @@ def _describe(gm: GraphModule) -> Iterator[object]:
     for node in gm.graph.nodes:
         if node.op == "get_attr":
             value = _get_attr(gm, node.target)
-            yield list(_describe(value)) if isinstance(value, GraphModule) else tensor_digest(value)
+            yield (
+                list(_describe(value))
+                if isinstance(value, GraphModule)
+                else tensor_digest(value)
+            )
         elif node.op != "placeholder":
             kwargs = dict(node.kwargs)
             if "kernel_idx" in kwargs:  # positions in tables of this process
                 kernel = kernel_side_table.get_kernel(kwargs["kernel_idx"])
-                constants = kernel_side_table.get_constant_args(kwargs["constant_args_idx"])
-                kwargs.update(kernel_idx=_kernel_digest(kernel), constant_args_idx=repr(constants))
+                constants = kernel_side_table.get_constant_args(
+                    kwargs["constant_args_idx"]
+                )
+                kwargs.update(
+                    kernel_idx=_kernel_digest(kernel), constant_args_idx=repr(constants)
+                )
             target = getattr(node.target, "__name__", node.target)
-            yield neutral(node.target) if isinstance(node.target, OpOverload) else target
+            yield (
+                neutral(node.target) if isinstance(node.target, OpOverload) else target
+            )
             yield torch.fx.node.map_aggregate((node.args, kwargs), neutral)
 
 

@@ -15,6 +15,7 @@ from .call import Call
 from .checking import pieces
 from .ranks import group_of
 
+
 aten = torch.ops.aten
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
 
@@ -24,7 +25,9 @@ Results = dict[str, torch.Tensor]
 class _Evaluator(Interpreter):
     """Leaves the inputs alone, and keeps what those that are written to become in ``written``."""
 
-    def __init__(self, gm: GraphModule, call: Call, wait_for_peers: Callable[[], None]) -> None:
+    def __init__(
+        self, gm: GraphModule, call: Call, wait_for_peers: Callable[[], None]
+    ) -> None:
         super().__init__(gm)
         self.op, self.wait_for_peers = call.op, wait_for_peers
         self.extra_traceback = False
@@ -33,7 +36,9 @@ class _Evaluator(Interpreter):
         self.written: dict[int, torch.Tensor] = {}
         # A trace is functional but for its last copies, so a large cache need not be cloned first.
         self.is_functional = not any(
-            node.op == "call_function" and node.is_impure(False) and not self._is_last_copy(node)
+            node.op == "call_function"
+            and node.is_impure(False)
+            and not self._is_last_copy(node)
             for node in gm.graph.nodes
         )
 
@@ -59,14 +64,22 @@ class _Evaluator(Interpreter):
 
 def _is_custom(node: Node) -> bool:
     """Return whether the node may hide a collective."""
-    return getattr(node.target, "namespace", "aten") not in ("aten", "prims", "_c10d_functional")
+    return getattr(node.target, "namespace", "aten") not in (
+        "aten",
+        "prims",
+        "_c10d_functional",
+    )
 
 
 class Trial:
     """It is the traced graph that runs: a function can do things that tracing does not see."""
 
     def __init__(
-        self, call: Call, the_op: GraphModule, inputs: Sequence[Any], wait: Callable[[], None]
+        self,
+        call: Call,
+        the_op: GraphModule,
+        inputs: Sequence[Any],
+        wait: Callable[[], None],
     ) -> None:
         self.call, self.the_op, self.inputs = call, the_op, inputs
         self._written = {f"input {i} ({call.input_names[i]})": i for i in call.mutated}
@@ -74,17 +87,28 @@ class Trial:
         self._unsteadiness: dict[str, float] = {}
 
     def evaluate(
-        self, gm: GraphModule, wait: Callable[[], None], inputs: Sequence[Any] | None = None
+        self,
+        gm: GraphModule,
+        wait: Callable[[], None],
+        inputs: Sequence[Any] | None = None,
     ) -> Results:
         evaluator, inputs = _Evaluator(gm, self.call, wait), inputs or self.inputs
-        results = {f"output {index}": x for index, x in enumerate(evaluator.run(*inputs))}
+        results = {
+            f"output {index}": x for index, x in enumerate(evaluator.run(*inputs))
+        }
         evaluator.env.clear()
         written = evaluator.written
-        return results | {name: written.pop(i, inputs[i]) for name, i in self._written.items()}
+        return results | {
+            name: written.pop(i, inputs[i]) for name, i in self._written.items()
+        }
 
     @cached_property
     def undefined_count(self) -> int:
-        return sum(int(x.isnan().sum()) for want in self.expected.values() for x in pieces(want))
+        return sum(
+            int(x.isnan().sum())
+            for want in self.expected.values()
+            for x in pieces(want)
+        )
 
     def telling_results(self) -> set[str]:
         """Return the results that hold more than zeros, NaNs and what was there before."""
@@ -92,7 +116,9 @@ class Trial:
         def tells(name: str, want: torch.Tensor) -> bool:
             if name not in self._written:
                 return any(x.abs().nan_to_num(0, 0).any() for x in pieces(want))
-            pairs = zip(pieces(want), pieces(self.inputs[self._written[name]]), strict=True)
+            pairs = zip(
+                pieces(want), pieces(self.inputs[self._written[name]]), strict=True
+            )
             return any(((x != before) & x.isfinite()).any() for x, before in pairs)
 
         return {name for name, want in self.expected.items() if tells(name, want)}
@@ -101,17 +127,25 @@ class Trial:
         """Return how far the op's own result moves when its inputs move by a relative step."""
 
         def shaken(x: Any) -> Any:
-            if not (torch.is_tensor(x) and x.is_floating_point() and x.dtype.itemsize > 1):
+            if not (
+                torch.is_tensor(x) and x.is_floating_point() and x.dtype.itemsize > 1
+            ):
                 return x
             copy = clone_preserve_strides(x)
-            flat = copy.as_strided([copy.untyped_storage().nbytes() // x.dtype.itemsize], [1])
+            flat = copy.as_strided(
+                [copy.untyped_storage().nbytes() // x.dtype.itemsize], [1]
+            )
             flat.mul_(torch.empty_like(flat).uniform_(1 - 2 * step, 1 + 2 * step))
             return copy
 
         if not self._unsteadiness:
-            moved = self.evaluate(self.the_op, lambda: None, list(map(shaken, self.inputs)))
+            moved = self.evaluate(
+                self.the_op, lambda: None, list(map(shaken, self.inputs))
+            )
             for key, want in self.expected.items():
                 pairs = zip(pieces(moved[key]), pieces(want), strict=True)
                 gaps = [(a - b).abs().nan_to_num(0, 0) for a, b in pairs if a.numel()]
-                self._unsteadiness[key] = max((float(gap.max()) for gap in gaps), default=0.0)
+                self._unsteadiness[key] = max(
+                    (float(gap.max()) for gap in gaps), default=0.0
+                )
         return self._unsteadiness[name]

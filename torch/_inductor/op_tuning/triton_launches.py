@@ -58,30 +58,52 @@ def _rewrite(value: Any, attributes: tuple[str, ...], path: frozenset[int]) -> A
     if isinstance(value, types.ModuleType) and not is_library(value.__name__):
         changed = _changed(vars(value), attributes, path)
         return types.SimpleNamespace(**(vars(value) | changed)) if changed else value
-    if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__")):
+    if isinstance(value, types.FunctionType) and not is_library(
+        value.__globals__.get("__name__")
+    ):
         return _rewrite_function(value, path)
     return value
 
 
-def _changed(scope: dict[str, Any], names: tuple[str, ...], path: frozenset[int]) -> dict[str, Any]:
-    rewritten = {name: _rewrite(scope[name], names, path) for name in names if name in scope}
-    return {name: value for name, value in rewritten.items() if value is not scope[name]}
+def _changed(
+    scope: dict[str, Any], names: tuple[str, ...], path: frozenset[int]
+) -> dict[str, Any]:
+    rewritten = {
+        name: _rewrite(scope[name], names, path) for name in names if name in scope
+    }
+    return {
+        name: value for name, value in rewritten.items() if value is not scope[name]
+    }
 
 
-def _rewrite_function(fn: types.FunctionType, path: frozenset[int]) -> types.FunctionType:
+def _rewrite_function(
+    fn: types.FunctionType, path: frozenset[int]
+) -> types.FunctionType:
     code = fn.__code__
     names = tuple({name for part in nested_code(code) for name in part.co_names})
     if {"wrap_triton", "capture_triton"} & set(names):
         return fn
     cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
-    closed = {name: cell.cell_contents for name, cell in cells.items() if cell != types.CellType()}
+    closed = {
+        name: cell.cell_contents
+        for name, cell in cells.items()
+        if cell != types.CellType()
+    }
     new_globals = _changed(fn.__globals__, names, path)
     new_closed = _changed(closed, (*closed, *names), path)
     if not new_globals and not new_closed:
         return fn
     cells |= {name: types.CellType(value) for name, value in new_closed.items()}
     copy = types.FunctionType(
-        code, fn.__globals__ | new_globals, fn.__name__, fn.__defaults__, tuple(cells.values())
+        code,
+        fn.__globals__ | new_globals,
+        fn.__name__,
+        fn.__defaults__,
+        tuple(cells.values()),
     )
     copy.__kwdefaults__ = fn.__kwdefaults__
-    return functools.update_wrapper(copy, fn.__wrapped__) if hasattr(fn, "__wrapped__") else copy  # type: ignore[return-value]
+    return (
+        functools.update_wrapper(copy, fn.__wrapped__)
+        if hasattr(fn, "__wrapped__")
+        else copy
+    )  # type: ignore[return-value]

@@ -18,25 +18,26 @@ from torch.fx import GraphModule, Node
 
 from .. import compat, config, premises
 from ..cudagraph_partition import splits
-from ..fingerprint import NotFingerprintable, fingerprint
+from ..fingerprint import fingerprint, NotFingerprintable
 from ..virtualized import V
 from . import behaviour, probes, shrinking, timing
 from .call import Call
-from .candidates import LEFT_OUT, THE_OP, Candidate
-from .cases import Case, FurtherCases, MakeInputs, main_cases
-from .contest import PASSED, Contest, Outcome
+from .candidates import Candidate, LEFT_OUT, THE_OP
+from .cases import Case, FurtherCases, main_cases, MakeInputs
+from .contest import Contest, Outcome, PASSED
 from .errors import NoValidCandidate, Rejected, ResultNotStored, warn
 from .examination import Examination
 from .inputs import make_inputs, private_random_state
 from .integer_ranges import integer_ranges, is_integer
 from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
-from .ranks import ALONE, Ranks, group_of, has_peers
+from .ranks import ALONE, group_of, has_peers, Ranks
 from .results import Result, TuningKey
 from .sizes import Point
-from .store import Store, device_name, versions
+from .store import device_name, Store, versions
 from .tracing import Implementation, op_fingerprint
 from .watching import watch
+
 
 log = logging.getLogger(__name__)
 
@@ -60,20 +61,30 @@ class Tuner:
     in_cuda_graph: bool
 
     def choose(self, point: Point) -> Choice:
-        if self.registration.include_fallback and all(c.unsupported for c in self.candidates):
-            outcomes = [Outcome(c.name, LEFT_OUT, c.unsupported) for c in self.candidates]
+        if self.registration.include_fallback and all(
+            c.unsupported for c in self.candidates
+        ):
+            outcomes = [
+                Outcome(c.name, LEFT_OUT, c.unsupported) for c in self.candidates
+            ]
             outcomes.append(Outcome(THE_OP, PASSED))
-            return Choice(self._implementation(THE_OP), "no candidate supports it", outcomes)
+            return Choice(
+                self._implementation(THE_OP), "no candidate supports it", outcomes
+            )
         forced = config.test_configs.force_custom_op_decomposition
         if forced is not None:
             return self._forced(forced)
         if self.ranks != ALONE:
             # A rank that found the graph in its cache would leave the others waiting to tune.
-            premises.note_unverifiable(f"{self.registration.name} is tuned in step across ranks")
+            premises.note_unverifiable(
+                f"{self.registration.name} is tuned in step across ranks"
+            )
         key, store = self._key(point), Store.current()
         if config.deterministic and not config.custom_op_tuning_stored_only:
             result = self._stand_in(point)._tune(key, point, is_timed=False)
-            return Choice(self._implementation(result.winner), _UNTIMED, result.candidates)
+            return Choice(
+                self._implementation(result.winner), _UNTIMED, result.candidates
+            )
         if stored := self._recall(key, point):
             behaviour.note_winner(stored)
             return self._choice(stored, "stored")
@@ -88,13 +99,18 @@ class Tuner:
         replaces = self.ranks != ALONE or store.get(key, report=False) is not None
         result = self._stand_in(point)._tune(key, point)
         if not any(outcome.verdict == "out of memory" for outcome in result.candidates):
-            result = store.add(result, replace=replaces)  # memory may be there the next time
+            result = store.add(
+                result, replace=replaces
+            )  # memory may be there the next time
             behaviour.note_winner(result)
         return self._choice(result, "tuned")
 
     def _recall(self, key: TuningKey, point: Point) -> Result | None:
         store, keys = Store.current(), (key, self._key(point, as_in_version_1=True))
-        ways = [store.get, *([store.nearest] if config.custom_op_tuning_stored_only else [])]
+        ways = [
+            store.get,
+            *([store.nearest] if config.custom_op_tuning_stored_only else []),
+        ]
         stored = next(filter(None, (find(key) for find in ways for key in keys)), None)
         if stored and not isinstance(self.traced.get(stored.winner), Implementation):
             stored = None
@@ -105,7 +121,11 @@ class Tuner:
             return None
         if all(sure for _, sure in answers) or stored.winner == THE_OP:
             return stored
-        return stored if self._stand_in(point)._still_passes(stored.winner, point) else None
+        return (
+            stored
+            if self._stand_in(point)._still_passes(stored.winner, point)
+            else None
+        )
 
     def _still_passes(self, winner: str, point: Point) -> bool:
         contest, to_check = self._contest([winner, THE_OP]), self._cases(point)
@@ -118,25 +138,34 @@ class Tuner:
 
     def _stand_in(self, point: Point) -> Tuner:
         """Return the tuner of the call to check and time: this one, except on a large pool."""
-        if self.ranks != ALONE or not (found := shrinking.smaller_call(self.call, point)):
+        if self.ranks != ALONE or not (
+            found := shrinking.smaller_call(self.call, point)
+        ):
             return self
         call, size = found
         log.info("Tuning %s as %s", self.registration.name, point.describe(call))
         generators = shrinking.with_indices_below(size, self.registration.input_gen_fns)
         registration = replace(self.registration, input_gen_fns=generators)
         smaller = replace(self, registration=registration, call=call, node=None)
-        smaller.traced.update({n: t for n, t in self.traced.items() if isinstance(t, Rejected)})
+        smaller.traced.update(
+            {n: t for n, t in self.traced.items() if isinstance(t, Rejected)}
+        )
         return smaller
 
     @cached_property
     def traced(self) -> dict[str, Implementation | Rejected]:
-        traced = {candidate.name: candidate.implement(self.call) for candidate in self.candidates}
+        traced = {
+            candidate.name: candidate.implement(self.call)
+            for candidate in self.candidates
+        }
         return traced | {THE_OP: self._the_op()}
 
     def _the_op(self) -> Implementation | Rejected:
         return Candidate(THE_OP, run=None).implement(self.call)
 
-    def _make_inputs(self, point: Point, ranges: dict[int, range], **options: Any) -> list[Any]:
+    def _make_inputs(
+        self, point: Point, ranges: dict[int, range], **options: Any
+    ) -> list[Any]:
         return make_inputs(self.call, point, self._generators, ranges, **options)
 
     @cached_property
@@ -147,7 +176,9 @@ class Tuner:
         # An op that is kept out of CUDA graphs reads state, which would be part of its trace.
         if splits.may_split(self.call.op):
             return None
-        with V.graph.sizevars.shape_env.suppress_guards():  # the graph does not rest on this trace
+        with (
+            V.graph.sizevars.shape_env.suppress_guards()
+        ):  # the graph does not rest on this trace
             return behaviour.body_digest(self.call)
 
     @cached_property
@@ -179,8 +210,15 @@ class Tuner:
         def maker_at(at: Point, warns: bool = False) -> MakeInputs:
             return partial(self._make_inputs, at, self._integer_ranges(at, warns))
 
-        mains, accuracy = main_cases(maker_at(point, warns=True)), self.registration.accuracy
-        if accuracy.check is not True or self.ranks != ALONE or not self._is_from_a_user:
+        mains, accuracy = (
+            main_cases(maker_at(point, warns=True)),
+            self.registration.accuracy,
+        )
+        if (
+            accuracy.check is not True
+            or self.ranks != ALONE
+            or not self._is_from_a_user
+        ):
             return mains, []
         further = FurtherCases(
             self.call,
@@ -191,7 +229,10 @@ class Tuner:
             self._run_body,
             maker_at,
         )
-        return mains, [mains[0], *further.at(point, keeps_scale=accuracy.atol is not None)]
+        return mains, [
+            mains[0],
+            *further.at(point, keeps_scale=accuracy.atol is not None),
+        ]
 
     @property
     def _is_from_a_user(self) -> bool:
@@ -218,8 +259,12 @@ class Tuner:
         return Contest(self.registration.name, names, self.ranks)
 
     def _examination(self, contest: Contest) -> Examination:
-        graphs = {name: self._implementation(name).gm for name in [*contest.remaining, THE_OP]}
-        return Examination(self.call, graphs, self.registration.accuracy, contest, self._body)
+        graphs = {
+            name: self._implementation(name).gm for name in [*contest.remaining, THE_OP]
+        }
+        return Examination(
+            self.call, graphs, self.registration.accuracy, contest, self._body
+        )
 
     def _tune(self, key: TuningKey, point: Point, is_timed: bool = True) -> Result:
         to_check = self._cases(point)
@@ -241,43 +286,67 @@ class Tuner:
             raise NoValidCandidate(
                 f"{contest.title} has other candidates on other ranks. Register the same ones."
             )
-        implementations = contest.stage("tracing", "cannot be traced", self._implementation)
+        implementations = contest.stage(
+            "tracing", "cannot be traced", self._implementation
+        )
         if self.node is None:
             around = Neighbourhood.alone(self.call)
         else:
             around = Neighbourhood.around(self.call, self.node, self._generators)
         return around, contest.stage(
-            "generating", "does not compile", lambda n: Probe.generate(around, implementations[n])
+            "generating",
+            "does not compile",
+            lambda n: Probe.generate(around, implementations[n]),
         )
 
     def _check(self, contest: Contest, to_check: tuple[list[Case], list[Case]]) -> Case:
         """Return the case to time. Raises ``Rejected`` if the op cannot be tuned."""
         examination, registration = self._examination(contest), self.registration
         main = examination.run(*to_check)
-        if registration.accuracy.check is True and (blank := examination.blank_results()):
+        if registration.accuracy.check is True and (
+            blank := examination.blank_results()
+        ):
             where = ", ".join(blank)
             cause = f"on all inputs that were tried, {where} has only zeros, NaNs or old values"
             if len(blank) == len(examination.results) and registration.include_fallback:
                 raise Rejected("not checked", cause)
-            warn(f"{registration.name} is not fully checked: {cause}. Give it input_gen_fns.")
+            warn(
+                f"{registration.name} is not fully checked: {cause}. Give it input_gen_fns."
+            )
         if not registration.include_fallback:
             contest.rejected[THE_OP] = Rejected(LEFT_OUT, "include_fallback is False")
         return main
 
     def _race(
-        self, contest: Contest, generated: dict[str, Probe], inputs: list[Any], values: list[Any]
+        self,
+        contest: Contest,
+        generated: dict[str, Probe],
+        inputs: list[Any],
+        values: list[Any],
     ) -> None:
         remaining = {name: generated[name] for name in contest.remaining}
         loading = probes.start_loading(remaining, self.call.device)
-        compiled = contest.stage("compiling", "does not compile", lambda name: loading[name]())
+        compiled = contest.stage(
+            "compiling", "does not compile", lambda name: loading[name]()
+        )
         written = [inputs[position] for position in self.call.mutated]
         turns = probes.cold_turns(values, values, self.call.device)
-        runs = {name: probes.bound(run, turns, written) for name, run in compiled.items()}
+        runs = {
+            name: probes.bound(run, turns, written) for name, run in compiled.items()
+        }
         contest.race(
-            contest.stage("timing", "raises", lambda n: self._sampler(runs[n], len(turns)))
+            contest.stage(
+                "timing", "raises", lambda n: self._sampler(runs[n], len(turns))
+            )
         )
-        if self.call.device.type == "cuda" and not self.replayed and self.ranks == ALONE:
-            contest.race_leaders_on_device(lambda name: timing.queued_sampler(runs[name]))
+        if (
+            self.call.device.type == "cuda"
+            and not self.replayed
+            and self.ranks == ALONE
+        ):
+            contest.race_leaders_on_device(
+                lambda name: timing.queued_sampler(runs[name])
+            )
 
     def _implementation(self, name: str) -> Implementation:
         if isinstance(traced := self.traced[name], Rejected):
@@ -301,7 +370,9 @@ class Tuner:
         if not self.replayed:
             return timing.launch_sampler(run, self.call.device, self.ranks)
         asked = self.registration.benchmark_with_cudagraphs
-        return timing.replay_sampler(run, compat.stock_replay_timer() if asked else None, period)
+        return timing.replay_sampler(
+            run, compat.stock_replay_timer() if asked else None, period
+        )
 
     def _conclude(self, key: TuningKey, contest: Contest) -> Result:
         name = self.registration.name
@@ -312,7 +383,9 @@ class Tuner:
         ]
         winner = contest.winner(THE_OP, self.registration.min_speedup_threshold)
         if winner is None and not self.registration.include_fallback:
-            raise NoValidCandidate(f"No valid choices for {name}. " + "; ".join(dropped))
+            raise NoValidCandidate(
+                f"No valid choices for {name}. " + "; ".join(dropped)
+            )
         for text in dropped:
             warn(f"{name}({key.arguments}) drops {text}.")
         if winner is None:
@@ -321,13 +394,18 @@ class Tuner:
         return Result(key, winner, tuple(contest.outcomes()))
 
     def _untuned(self, key: TuningKey, cause: Rejected) -> Result:
-        hint = "" if cause.verdict == "random" else ". Give it valid inputs with input_gen_fns"
+        hint = (
+            ""
+            if cause.verdict == "random"
+            else ". Give it valid inputs with input_gen_fns"
+        )
         message = f"{self.registration.name} cannot be tuned: {cause.reason}{hint}."
         if not self.registration.include_fallback:
             raise NoValidCandidate(message)
         warn(f"{message} The op itself is used.")
         untried = [
-            Outcome(c.name, cause.verdict, "the op cannot be tuned") for c in self.candidates
+            Outcome(c.name, cause.verdict, "the op cannot be tuned")
+            for c in self.candidates
         ]
         return Result(key, THE_OP, (*untried, Outcome(THE_OP, PASSED, cause.reason)))
 
@@ -355,7 +433,10 @@ class Tuner:
             settings = fingerprint(options, state=False)
         content: tuple[object, ...] = (
             op_fingerprint(self.call.op),
-            tuple((name, getattr(traced, "digest", None)) for name, traced in self.traced.items()),
+            tuple(
+                (name, getattr(traced, "digest", None))
+                for name, traced in self.traced.items()
+            ),
             settings,
             fingerprint(tuple(registration.input_gen_fns.items()), state=False),
             self.ranks.count,
@@ -387,7 +468,9 @@ class Tuner:
         if device.type != "cpu":
             stack.enter_context(torch.get_device_module(device).device(device))
         # On equal inputs, x * world_size would pass for an all-reduce.
-        seeded = private_random_state(device, 0 if self.ranks == ALONE else dist.get_rank())
+        seeded = private_random_state(
+            device, 0 if self.ranks == ALONE else dist.get_rank()
+        )
         for context in (unset_fake_temporarily(), torch.no_grad(), seeded):
             stack.enter_context(context)
         return stack

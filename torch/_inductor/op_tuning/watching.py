@@ -16,14 +16,24 @@ from .call import Call
 from .ranks import group_among
 from .tracing import op_body, trace
 
+
 aten = torch.ops.aten
 # The comparisons that tell -1 from every index.
-_PADDING_TESTS = {aten.ge: 0, aten.lt: 0, aten.gt: -1, aten.le: -1, aten.eq: -1, aten.ne: -1}
+_PADDING_TESTS = {
+    aten.ge: 0,
+    aten.lt: 0,
+    aten.gt: -1,
+    aten.le: -1,
+    aten.eq: -1,
+    aten.ne: -1,
+}
 
 
 @dataclass
 class Sightings:
-    groups: set[str] = field(default_factory=set)  # of its collectives, inside other ops too
+    groups: set[str] = field(
+        default_factory=set
+    )  # of its collectives, inside other ops too
     padded: set[int] = field(default_factory=set)  # the inputs in which it looks for -1
 
 
@@ -35,7 +45,9 @@ class _Watcher(TorchDispatchMode):
         self.device, self.seen, self.entered = call.device, seen, {call.op}
         self.origins = {id(x): (x, position) for position, x in enumerate(inputs)}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, OpOverload):
             return op(*args, **kwargs)

@@ -27,16 +27,22 @@ from .operands import drop_unused_inputs, make_input
 
 def hoist_work_on_weights(gm: GraphModule) -> None:
     attributes = gm.graph.find_nodes(op="get_attr")
-    frozen = {node for node in attributes if isinstance(attribute_of(node), torch.Tensor)}
+    frozen = {
+        node for node in attributes if isinstance(attribute_of(node), torch.Tensor)
+    }
     _hoist_into(gm, frozen, calls_by_body(gm))
 
 
-def _hoist_into(gm: GraphModule, frozen: set[Node], callers: dict[GraphModule, list[Node]]) -> None:
+def _hoist_into(
+    gm: GraphModule, frozen: set[Node], callers: dict[GraphModule, list[Node]]
+) -> None:
     constant = _computed_from(gm, frozen)
     for body, calls in callers.items():
         if all(call.graph is gm.graph for call in calls):
             columns = zip(inputs_of(body), *map(operands_of, calls), strict=True)
-            weights = {node for node, *operands in columns if constant.issuperset(operands)}
+            weights = {
+                node for node, *operands in columns if constant.issuperset(operands)
+            }
             if weights:
                 _hoist_into(body, weights, callers)
                 _hoist_out_of(body, calls, weights)
@@ -65,12 +71,15 @@ def _hoist_out_of(body: GraphModule, calls: Sequence[Node], weights: set[Node]) 
         if node in constant and from_weights.intersection(node.all_input_nodes):
             from_weights.add(node)
     # A view of a weight costs nothing, and a result must be new in each call.
-    staying = storages([*map(value_of, [*weights, *body.graph.output_node().all_input_nodes])])
+    staying = storages(
+        [*map(value_of, [*weights, *body.graph.output_node().all_input_nodes])]
+    )
     moved = [
         node
         for node in body.graph.nodes
         if node in from_weights and not constant.issuperset(node.users)
-        if isinstance(value_of(node), torch.Tensor) and not storages(value_of(node)) & staying
+        if isinstance(value_of(node), torch.Tensor)
+        and not storages(value_of(node)) & staying
     ]
     copiers = [_copier(call, body) for call in calls]
     for node, operands in [(node, [copy(node) for copy in copiers]) for node in moved]:

@@ -12,16 +12,21 @@ from typing import Any, cast
 import torch
 from torch._higher_order_ops.regions.graphs import value_of
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    has_free_unbacked_symbols,
+)
 
 from .. import lowering
 from ..virtualized import V
+
 
 aten = torch.ops.aten
 
 _library = torch.library.Library("inductor", "FRAGMENT")
 _library.define(
-    "int_on_device(SymInt value, Device device) -> Tensor", tags=torch.Tag.cudagraph_unsafe
+    "int_on_device(SymInt value, Device device) -> Tensor",
+    tags=torch.Tag.cudagraph_unsafe,
 )
 _library.impl(
     "int_on_device",
@@ -44,14 +49,26 @@ def _lower_int_on_device(value: object, device: torch.device) -> object:
     return lowering.clone(call(value, device))
 
 
-_BINARY = {aten.add, aten.sub, aten.mul, aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge}
+_BINARY = {
+    aten.add,
+    aten.sub,
+    aten.mul,
+    aten.eq,
+    aten.ne,
+    aten.lt,
+    aten.le,
+    aten.gt,
+    aten.ge,
+}
 
 
 def load_counters_from_tensors(gm: GraphModule) -> None:
     """Rewrite the graph, and the bodies in it, for each int that has only uses that allow it."""
     modules = [module for module in gm.modules() if isinstance(module, GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
-    fixed = set(free_symbols([x for x in map(value_of, nodes) if isinstance(x, torch.Tensor)]))
+    fixed = set(
+        free_symbols([x for x in map(value_of, nodes) if isinstance(x, torch.Tensor)])
+    )
     uses = [
         (user, number)
         for number in nodes
@@ -76,9 +93,13 @@ def load_counters_from_tensors(gm: GraphModule) -> None:
 
 def load_in_caller(load: Node, call: Node) -> Node | None:
     """Repeat a body's ``int_on_device`` before one call, or find an equal one that is there."""
-    if not all(isinstance(value_of(node), torch.SymInt) for node in _ancestors(load)[1:]):
+    if not all(
+        isinstance(value_of(node), torch.SymInt) for node in _ancestors(load)[1:]
+    ):
         return None
-    operands = dict(zip(load.graph.find_nodes(op="placeholder"), call.args[2:], strict=True))
+    operands = dict(
+        zip(load.graph.find_nodes(op="placeholder"), call.args[2:], strict=True)
+    )
 
     def copy(node: Node) -> Any:
         if node in operands:
@@ -116,9 +137,13 @@ def _load(user: Node, tensor: Node) -> None:
             steps = _call(graph, user.target, *user.args, **{**user.kwargs, "start": 0})
             result = _call(graph, aten.add.Tensor, steps, tensor)
         elif user.target in (aten.full.default, aten.scalar_tensor.default):
-            typed = _call(graph, torch.ops.prims.convert_element_type.default, tensor, value.dtype)
+            typed = _call(
+                graph, torch.ops.prims.convert_element_type.default, tensor, value.dtype
+            )
             result = _call(
-                graph, aten.clone.default, _call(graph, aten.expand.default, typed, value.shape)
+                graph,
+                aten.clone.default,
+                _call(graph, aten.expand.default, typed, value.shape),
             )
         else:
             packet = cast(torch._ops.OpOverload, user.target).overloadpacket
@@ -145,14 +170,23 @@ def _after_inputs(number: Node) -> Node:
 
 
 def _ancestors(node: Node) -> list[Node]:
-    return [node, *(ancestor for source in node.all_input_nodes for ancestor in _ancestors(source))]
+    return [
+        node,
+        *(
+            ancestor
+            for source in node.all_input_nodes
+            for ancestor in _ancestors(source)
+        ),
+    ]
 
 
 def _is_integer_or_input(node: Node) -> bool:
     return node.op == "placeholder" or isinstance(value_of(node), torch.SymInt)
 
 
-def _call(graph: torch.fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+def _call(
+    graph: torch.fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Node:
     node = graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value_of)
     with V.fake_mode:

@@ -11,7 +11,12 @@ from typing import Any, cast
 
 import torch
 from torch._higher_order_ops.regions.aliases import move_aliases_out
-from torch._higher_order_ops.regions.graphs import body_of, calls_by_body, storages, value_of
+from torch._higher_order_ops.regions.graphs import (
+    body_of,
+    calls_by_body,
+    storages,
+    value_of,
+)
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -21,6 +26,7 @@ from ..op_arguments import bind
 from .host_counters import INT_ON_DEVICE, load_in_caller
 from .operands import drop_unused_inputs, make_input
 
+
 aten = torch.ops.aten
 
 # A larger result costs more to store and load than to compute in the kernel that reads it.
@@ -29,7 +35,9 @@ _LARGEST_FUSIBLE_BYTES = 1 << 20
 
 def hoist_from_regions(gm: GraphModule) -> None:
     for copy in gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
-        if copy.args[0] is copy.args[1] and not copy.users:  # left where a write was reinplaced
+        if (
+            copy.args[0] is copy.args[1] and not copy.users
+        ):  # left where a write was reinplaced
             gm.graph.erase_node(copy)
     written = _written_storages(gm)
     for body, calls in calls_by_body(gm).items():
@@ -52,17 +60,25 @@ def _written_storages(gm: GraphModule) -> set[Any]:
             arguments = bind(node.target, node.args, node.kwargs)
             schema = node.target._schema.arguments
             targets = [arguments[a.name] for a in schema if a.alias_info and a.is_write]
-        elif node.target is torch.ops.higher_order.invoke_subgraph and (body := body_of(gm, node)):
+        elif node.target is torch.ops.higher_order.invoke_subgraph and (
+            body := body_of(gm, node)
+        ):
             inside = _written_storages(body)
-            pairs = zip(node.args[2:], body.graph.find_nodes(op="placeholder"), strict=True)
-            targets = [operand for operand, own in pairs if storages(value_of(own)) & inside]
+            pairs = zip(
+                node.args[2:], body.graph.find_nodes(op="placeholder"), strict=True
+            )
+            targets = [
+                operand for operand, own in pairs if storages(value_of(own)) & inside
+            ]
         elif isinstance(node.target, torch._ops.HigherOrderOperator):
             targets = node.all_input_nodes
         written |= storages(torch.fx.node.map_arg(targets, value_of))
     return written
 
 
-def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any]) -> None:
+def _hoist_invariants(
+    body: GraphModule, calls: Sequence[Node], written: set[Any]
+) -> None:
     """Compute what depends only on inputs that all calls share before the first of them."""
     placeholders = body.graph.find_nodes(op="placeholder")
     in_caller: dict[Node, Any] = {}
@@ -85,7 +101,11 @@ def _hoist_invariants(body: GraphModule, calls: Sequence[Node], written: set[Any
 
     def readers(node: Node) -> list[Node]:
         """Return the nodes that stay in the body and read this one, or a view of it."""
-        views = [u for u in node.users if u in invariant and getattr(u.target, "is_view", False)]
+        views = [
+            u
+            for u in node.users
+            if u in invariant and getattr(u.target, "is_view", False)
+        ]
         return [u for u in node.users if u not in invariant] + [
             r for v in views for r in readers(v)
         ]
@@ -117,17 +137,24 @@ def _is_pure(node: Node) -> bool:
         isinstance(op, OpOverload)
         and op.namespace in ("aten", "prims")
         and isinstance(value_of(node), torch.Tensor)
-        and not (op._schema.is_mutable or may_split(op) or node.meta.get("unbacked_bindings"))
+        and not (
+            op._schema.is_mutable or may_split(op) or node.meta.get("unbacked_bindings")
+        )
         and torch.Tag.nondeterministic_seeded not in op.tags
-        and not any(word in op.name() for word in ("rand", "seed"))  # Inductor's own have no tag
+        and not any(
+            word in op.name() for word in ("rand", "seed")
+        )  # Inductor's own have no tag
     )
 
 
 def _is_better_fused(node: Node, readers: Sequence[Node]) -> bool:
     value = value_of(node)
-    is_small = statically_known_true(value.numel() * value.itemsize <= _LARGEST_FUSIBLE_BYTES)
+    is_small = statically_known_true(
+        value.numel() * value.itemsize <= _LARGEST_FUSIBLE_BYTES
+    )
     return not is_small and all(
-        torch.Tag.pointwise in getattr(other.target, "tags", ()) for other in [node, *readers]
+        torch.Tag.pointwise in getattr(other.target, "tags", ())
+        for other in [node, *readers]
     )
 
 
@@ -157,7 +184,9 @@ def _batch_increments(body: GraphModule, calls: Sequence[Node]) -> None:
         ):
             continue
         with graph.inserting_before(graph.output_node()):
-            batch = graph.call_function(aten._foreach_add_.Scalar, (operands, total.args[1]))
+            batch = graph.call_function(
+                aten._foreach_add_.Scalar, (operands, total.args[1])
+            )
         batch.meta["val"] = None
         body.graph.erase_node(copy)
         if not total.users:
@@ -172,9 +201,13 @@ def _is_plain_read(user: Node, counter: Node) -> bool:
         return False
     arguments = bind(user.target, user.args, user.kwargs)
     written = [
-        arguments[a.name] for a in user.target._schema.arguments if a.alias_info and a.is_write
+        arguments[a.name]
+        for a in user.target._schema.arguments
+        if a.alias_info and a.is_write
     ]
-    return not storages(torch.fx.node.map_arg(written, value_of)) & storages(value_of(counter))
+    return not storages(torch.fx.node.map_arg(written, value_of)) & storages(
+        value_of(counter)
+    )
 
 
 def _is_last_use(operand: Node, call: Node) -> bool:
@@ -191,13 +224,22 @@ def _is_last_use(operand: Node, call: Node) -> bool:
 
 def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
     """Leave arithmetic on Python ints to the caller, which can do it outside a CUDA graph."""
-    if any(isinstance(value_of(n), torch.SymInt) for n in body.graph.output_node().all_input_nodes):
+    if any(
+        isinstance(value_of(n), torch.SymInt)
+        for n in body.graph.output_node().all_input_nodes
+    ):
         move_aliases_out(body, calls, only_tensors=True)
     for load in body.graph.find_nodes(op="call_function", target=INT_ON_DEVICE):
         operands = [load_in_caller(load, call) for call in calls]
         if None not in operands:
             make_input(load, calls, cast("list[Node]", operands))
     for node in reversed(body.graph.nodes):
-        is_integer = node.target is INT_ON_DEVICE or isinstance(value_of(node), torch.SymInt)
-        if is_integer and node.op == "call_function" and not (node.users or node.is_impure()):
+        is_integer = node.target is INT_ON_DEVICE or isinstance(
+            value_of(node), torch.SymInt
+        )
+        if (
+            is_integer
+            and node.op == "call_function"
+            and not (node.users or node.is_impure())
+        ):
             body.graph.erase_node(node)

@@ -19,6 +19,7 @@ from torch._higher_order_ops.regions.phases import Phase, phase_of
 from .. import config
 from ..virtualized import V
 
+
 _COMMENT = "// region settings: "
 
 
@@ -31,10 +32,14 @@ def noting_build_settings(define_kernel: Callable[..., Any]) -> Callable[..., An
         graph: Any = V.graph
         while hasattr(graph, "parent"):
             settings, graph = {**own_settings(graph.module), **settings}, graph.parent
-        settings = {key: settings[key] for key in settings if phase_of(key) is Phase.LOADING}
+        settings = {
+            key: settings[key] for key in settings if phase_of(key) is Phase.LOADING
+        }
         if settings and not V.graph.cpp_wrapper:
             # Quoted, so that no value can end the comment or the Python string around it.
-            src_code = f"{_COMMENT}{quote(json.dumps(settings, sort_keys=True))}\n{src_code}"
+            src_code = (
+                f"{_COMMENT}{quote(json.dumps(settings, sort_keys=True))}\n{src_code}"
+            )
         return define_kernel(scheduling, src_code, *args, **kwargs)
 
     return define

@@ -7,7 +7,7 @@ writes none of its inputs and that each output is a buffer of its own.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -16,6 +16,7 @@ from .. import ir
 from ..utils import GPU_ALIGN_BYTES
 from ..virtualized import V
 from .sizes import bind_sizes_from_data
+
 
 if TYPE_CHECKING:
     from ..graph import GraphLowering
@@ -29,7 +30,11 @@ def lowered(subgraph: ir.Subgraph | None) -> GraphLowering:
 
 def _mutated_positions(call: ir.InvokeSubgraph) -> list[int]:
     body = lowered(call.subgraph)
-    return [i for i, name in enumerate(body.graph_input_names) if name in body.mutated_buffers]
+    return [
+        i
+        for i, name in enumerate(body.graph_input_names)
+        if name in body.mutated_buffers
+    ]
 
 
 def declare_mutations(call: ir.InvokeSubgraph) -> None:
@@ -40,14 +45,22 @@ def declare_mutations(call: ir.InvokeSubgraph) -> None:
         call.mutation_outputs.append(ir.MutationOutput(layout, operand, call))
 
 
-def as_body_takes(body: torch.fx.GraphModule, examples: Sequence[Any]) -> tuple[Any, ...]:
+def as_body_takes(
+    body: torch.fx.GraphModule, examples: Sequence[Any]
+) -> tuple[Any, ...]:
     """Return a call's examples with the body's layouts. An operand that has another is copied."""
 
     def restrided(given: Any, taken: Any) -> Any:
-        if not all(torch.is_tensor(x) and x.layout == torch.strided for x in (given, taken)):
+        if not all(
+            torch.is_tensor(x) and x.layout == torch.strided for x in (given, taken)
+        ):
             return given
         is_alike = given.dtype == taken.dtype and _known_equal(given.shape, taken.shape)
-        return taken if is_alike and not _known_equal(given.stride(), taken.stride()) else given
+        return (
+            taken
+            if is_alike and not _known_equal(given.stride(), taken.stride())
+            else given
+        )
 
     taken = [node.meta.get("val") for node in body.graph.find_nodes(op="placeholder")]
     return tuple(map(restrided, examples, taken))
@@ -64,16 +77,24 @@ def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
         and "eager_input_vals" not in node.meta
     ):
         # As in backward, where Inductor may have chosen other strides for the saved values.
-        examples = torch.fx.node.map_arg(node.args[2:], lambda source: source.meta["val"])
+        examples = torch.fx.node.map_arg(
+            node.args[2:], lambda source: source.meta["val"]
+        )
         examples = as_body_takes(subgraph.graph_module, examples)
         node.meta["eager_input_vals"] = (None, None, *examples), {}
     results = ir.InvokeSubgraph.create(subgraph, *operands)
-    call = next(op for op in reversed(V.graph.operations) if isinstance(op, ir.InvokeSubgraph))
+    call = next(
+        op for op in reversed(V.graph.operations) if isinstance(op, ir.InvokeSubgraph)
+    )
     write_back(call, operands)
-    results = _with_aliases(call, lowered(subgraph), bind_sizes_from_data(call, node, results))
+    results = _with_aliases(
+        call, lowered(subgraph), bind_sizes_from_data(call, node, results)
+    )
     # Lowerings take a size as an expression.
     return [
-        result.expr if isinstance(result, ir.ShapeAsConstantBuffer) else ir.TensorBox.create(result)
+        result.expr
+        if isinstance(result, ir.ShapeAsConstantBuffer)
+        else ir.TensorBox.create(result)
         for result in results
     ]
 
@@ -84,14 +105,19 @@ def write_back(call: ir.InvokeSubgraph, operands: Sequence[Any]) -> None:
         passed = cast(ir.IRNode, call.inputs[position])
         if passed.get_name() != operands[position].maybe_get_name():
             copy = ir.TensorBox.create(passed)
-            V.graph.call_function(torch.ops.aten.copy_.default, (operands[position], copy), {})
+            V.graph.call_function(
+                torch.ops.aten.copy_.default, (operands[position], copy), {}
+            )
 
 
-def _with_aliases(call: ir.InvokeSubgraph, body: GraphLowering, results: list[Any]) -> list[Any]:
+def _with_aliases(
+    call: ir.InvokeSubgraph, body: GraphLowering, results: list[Any]
+) -> list[Any]:
     """Make each output that shares memory with an operand or an earlier output a view of it."""
     # Body buffer -> the caller's node on the same memory, and where in the buffer it starts.
     owners = {
-        name: (node, 0) for name, node in zip(body.graph_input_names, call.inputs, strict=True)
+        name: (node, 0)
+        for name, node in zip(body.graph_input_names, call.inputs, strict=True)
     }
     aliased = []
     for output, result in zip(body.graph_outputs, results, strict=True):
@@ -101,12 +127,18 @@ def _with_aliases(call: ir.InvokeSubgraph, body: GraphLowering, results: list[An
     return aliased
 
 
-def _alias_or_own(output: ir.IRNode, result: ir.MultiOutput, owners: dict[str, Any]) -> ir.IRNode:
+def _alias_or_own(
+    output: ir.IRNode, result: ir.MultiOutput, owners: dict[str, Any]
+) -> ir.IRNode:
     name, start = _allocation(output)
     layout = cast(ir.Layout, result.layout)
     # The tensor that the body returns already points at its first element.
     result.layout = ir.FixedLayout(
-        layout.device, layout.dtype, layout.size, layout.stride, is_pinned=layout.is_pinned
+        layout.device,
+        layout.dtype,
+        layout.size,
+        layout.stride,
+        is_pinned=layout.is_pinned,
     )
     if name in owners:
         owner, owner_start = owners[name]
@@ -115,12 +147,16 @@ def _alias_or_own(output: ir.IRNode, result: ir.MultiOutput, owners: dict[str, A
         ):
             storage, base = ir.as_storage_and_layout(ir.TensorBox.create(owner))
             offset = base.offset + start - owner_start
-            view = ir.FixedLayout(layout.device, layout.dtype, layout.size, layout.stride, offset)
+            view = ir.FixedLayout(
+                layout.device, layout.dtype, layout.size, layout.stride, offset
+            )
             return ir.ReinterpretView(data=storage, layout=view)
         V.graph.never_reuse_buffers.update((owner.get_name(), result.get_name()))
     owners.setdefault(name, (result, start))
     if isinstance(output, ir.BaseView) or start != 0:
-        V.graph.never_reuse_buffers.add(result.get_name())  # may be a part of a larger buffer
+        V.graph.never_reuse_buffers.add(
+            result.get_name()
+        )  # may be a part of a larger buffer
     if not V.graph.sizevars.statically_known_multiple_of(
         start * layout.dtype.itemsize, GPU_ALIGN_BYTES
     ):

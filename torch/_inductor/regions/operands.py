@@ -32,10 +32,14 @@ def drop_unused_inputs(body: GraphModule, calls: Sequence[Node]) -> None:
         if isinstance(value_of(node), (torch.SymInt, torch.Tensor))
         if not node.users and not free_symbols(value_of(node)) & sizes
     ]
-    if not any(isinstance(value_of(n), torch.Tensor) for n in placeholders if n not in unused):
+    if not any(
+        isinstance(value_of(n), torch.Tensor) for n in placeholders if n not in unused
+    ):
         return  # a call finds its device among its operands
     for call in calls if unused else ():
-        _set_operands(call, [i for i, node in enumerate(placeholders) if node not in unused])
+        _set_operands(
+            call, [i for i, node in enumerate(placeholders) if node not in unused]
+        )
     for node in unused:
         body.graph.erase_node(node)
 

@@ -17,7 +17,9 @@ from .invariants import hoist_from_regions
 
 
 def prepare_regions(gm: GraphModule, is_inference: bool, cpp_wrapper: bool) -> None:
-    has_counters = config.dynamic_counters and config.graph_partition and captures_graphs()
+    has_counters = (
+        config.dynamic_counters and config.graph_partition and captures_graphs()
+    )
     passes = (
         (load_counters_from_tensors, has_counters),
         (hoist_from_regions, config.hoist_from_regions and is_inference),

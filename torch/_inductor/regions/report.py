@@ -27,7 +27,9 @@ def describe_regions(calls: Counter[GraphModule]) -> list[dict[str, Any]]:
     groups: dict[tuple[str, Any], list[GraphModule]] = {}
     for body in calls:
         info = region_info(body)
-        groups.setdefault((info.name, tuple(_shown(info.options).items())), []).append(body)
+        groups.setdefault((info.name, tuple(_shown(info.options).items())), []).append(
+            body
+        )
     return [
         {
             "name": name,
@@ -35,7 +37,9 @@ def describe_regions(calls: Counter[GraphModule]) -> list[dict[str, Any]]:
             "calls": sum(calls[body] for body in bodies),
             "bodies": len(bodies),
             "differences": [_difference(bodies[0], body) for body in bodies[1:]],
-            "saved_bytes": sum(calls[body] * region_info(body).saved_bytes for body in bodies),
+            "saved_bytes": sum(
+                calls[body] * region_info(body).saved_bytes for body in bodies
+            ),
         }
         for (name, settings), bodies in groups.items()
     ]
@@ -47,17 +51,23 @@ def _shown(options: NestedCompileRegionOptions | None) -> dict[str, str]:
         settings["activation_memory_budget"] = budget
     if decompositions := getattr(options, "decompositions", None):
         settings["decompositions"] = sorted(map(str, decompositions))
-    return {key: getattr(v, "__qualname__", None) or repr(v) for key, v in settings.items()}
+    return {
+        key: getattr(v, "__qualname__", None) or repr(v) for key, v in settings.items()
+    }
 
 
 def _difference(first: GraphModule, other: GraphModule) -> str:
-    inputs = [[*map(_layout, gm.graph.find_nodes(op="placeholder"))] for gm in (first, other)]
+    inputs = [
+        [*map(_layout, gm.graph.find_nodes(op="placeholder"))] for gm in (first, other)
+    ]
     if len(inputs[0]) != len(inputs[1]):
         return f"takes {len(inputs[1])} inputs, not {len(inputs[0])}"
     for was, now in zip(*inputs, strict=True):
         if was != now:
             return f"takes {now}, not {was}"
-    steps = [[n for n in gm.graph.nodes if n.op == "call_function"] for gm in (first, other)]
+    steps = [
+        [n for n in gm.graph.nodes if n.op == "call_function"] for gm in (first, other)
+    ]
     for old, new in itertools.zip_longest(*steps):
         if old and new and _step(old) != _step(new):
             return f"runs {_step(new)}, not {_step(old)}, at {source_line(new) or 'some point'}"
@@ -75,5 +85,7 @@ def _layout(node: Node) -> str:
 
 
 def _step(node: Node) -> str:
-    constants = [repr(x) for x in (*node.args, *node.kwargs.values()) if not isinstance(x, Node)]
+    constants = [
+        repr(x) for x in (*node.args, *node.kwargs.values()) if not isinstance(x, Node)
+    ]
     return f"{getattr(node.target, '__name__', node.target)}({', '.join(constants)})"

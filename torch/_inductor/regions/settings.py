@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TYPE_CHECKING, TypeVar
 
 import torch
 from torch._higher_order_ops.regions.graphs import graphs_in
@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 from .. import config, decisions
 from ..self_contained import cache_key_part
 from .report import count_calls, describe_regions
+
 
 if TYPE_CHECKING:
     from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
@@ -43,7 +44,9 @@ def under_region_settings(run_passes: _Pass) -> _Pass:
     return run  # type: ignore[return-value]
 
 
-def with_safeguards(gm: torch.nn.Module, patches: dict[str, Any] | None) -> dict[str, Any] | None:
+def with_safeguards(
+    gm: torch.nn.Module, patches: dict[str, Any] | None
+) -> dict[str, Any] | None:
     """Return a compile's settings, with those that guard the numerics of its inlined regions.
 
     They then hold for the whole graph. CUDA graphs are split around such a region instead.
@@ -53,16 +56,21 @@ def with_safeguards(gm: torch.nn.Module, patches: dict[str, Any] | None) -> dict
         for graph in graphs_in(gm)
         for node in graph.graph.nodes
         for key, value in node.meta.get("custom", {}).get(SAFEGUARDS, {}).items()
-        if key != "triton.cudagraphs" and (patches or {}).get(key, getattr(config, key)) != value
+        if key != "triton.cudagraphs"
+        and (patches or {}).get(key, getattr(config, key)) != value
     }
     return {**(patches or {}), **kept} if kept else patches
 
 
-def reduce_for_cache_key(options: NestedCompileRegionOptions) -> tuple[type[str], tuple[str]]:
+def reduce_for_cache_key(
+    options: NestedCompileRegionOptions,
+) -> tuple[type[str], tuple[str]]:
     return str, (cache_key_part("a region's options", vars(options)),)
 
 
-def settings_for_cache_key(options: NestedCompileRegionOptions | None) -> dict[str, str]:
+def settings_for_cache_key(
+    options: NestedCompileRegionOptions | None,
+) -> dict[str, str]:
     settings = settings_of(options)
     return {key: cache_key_part(f"a region's {key}", settings[key]) for key in settings}
 

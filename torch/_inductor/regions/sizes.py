@@ -7,9 +7,10 @@ results, as it does after ``nonzero`` itself.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import sympy
+
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import index_of, unbacked_symbols, value_of
@@ -19,11 +20,14 @@ from torch.fx.experimental.symbolic_shapes import CallMethodKey
 from .. import ir
 from ..utils import sympy_subs
 
+
 if TYPE_CHECKING:
     from torch.utils._pytree import KeyPath
 
 
-def bind_sizes_from_data(call: ir.InvokeSubgraph, node: Node, results: Sequence[Any]) -> list[Any]:
+def bind_sizes_from_data(
+    call: ir.InvokeSubgraph, node: Node, results: Sequence[Any]
+) -> list[Any]:
     """Have the call define the new sizes, and return its results in terms of those."""
     known = unbacked_symbols([*map(value_of, node.all_input_nodes)])
     # with_effects returns a token first.
@@ -45,14 +49,20 @@ def bind_sizes_from_data(call: ir.InvokeSubgraph, node: Node, results: Sequence[
     return [_substituted(result, in_caller) for result in results]
 
 
-def _sizes(value: Any, result: Any) -> list[tuple[tuple[Any, ...], sympy.Expr, sympy.Expr]]:
+def _sizes(
+    value: Any, result: Any
+) -> list[tuple[tuple[Any, ...], sympy.Expr, sympy.Expr]]:
     """Return each size's path from the result, with the caller's and the body's expression."""
     if isinstance(value, torch.SymInt):
         return [((), value.node.expr, result.expr)]
     if not isinstance(value, torch.Tensor):
         return []
     return [
-        ((CallMethodKey("size"), pytree.SequenceKey(dim)), size.node.expr, result.get_size()[dim])
+        (
+            (CallMethodKey("size"), pytree.SequenceKey(dim)),
+            size.node.expr,
+            result.get_size()[dim],
+        )
         for dim, size in enumerate(cast("Sequence[int | torch.SymInt]", value.shape))
         if isinstance(size, torch.SymInt)
     ]
@@ -63,6 +73,8 @@ def _substituted(result: Any, in_caller: dict[sympy.Expr, sympy.Expr]) -> Any:
         return ir.ShapeAsConstantBuffer(expr=sympy_subs(result.expr, in_caller))
     if isinstance(result, ir.MultiOutput):
         old = result.get_layout()
-        size, stride = ([sympy_subs(x, in_caller) for x in part] for part in (old.size, old.stride))
+        size, stride = (
+            [sympy_subs(x, in_caller) for x in part] for part in (old.size, old.stride)
+        )
         result.layout = ir.FixedLayout(old.device, old.dtype, size, stride, old.offset)
     return result

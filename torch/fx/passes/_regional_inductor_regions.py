@@ -10,7 +10,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import body_of
 from torch._higher_order_ops.regions.info import region_info, settings_in_force
-from torch._higher_order_ops.regions.options import OPTIONS, NestedCompileBackend
+from torch._higher_order_ops.regions.options import NestedCompileBackend, OPTIONS
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
@@ -36,7 +36,9 @@ def _compile_calls(gm: GraphModule, compiled: dict[object, Callable[..., Any]]) 
             found = True
         elif _is_for_inductor(custom.get(OPTIONS)):
             # Tracing copies a call's annotation to the glue around it, which is not the region.
-            node.meta["custom"] = {k: v for k, v in custom.items() if k != "compile_with_inductor"}
+            node.meta["custom"] = {
+                k: v for k, v in custom.items() if k != "compile_with_inductor"
+            }
     for node in gm.graph.find_nodes(op="get_attr"):
         if isinstance(child := getattr(gm, node.target, None), GraphModule):
             _compile_calls(child, compiled)
@@ -46,7 +48,10 @@ def _compile_calls(gm: GraphModule, compiled: dict[object, Callable[..., Any]]) 
 
 
 def _replace_call(
-    gm: GraphModule, call: Node, body: GraphModule, compiled: dict[object, Callable[..., Any]]
+    gm: GraphModule,
+    call: Node,
+    body: GraphModule,
+    compiled: dict[object, Callable[..., Any]],
 ) -> None:
     from .regional_inductor import _dummy_wrapper
 
@@ -57,7 +62,9 @@ def _replace_call(
         with (
             settings_in_force(body),
             # The whole graph has been partitioned, so its recomputation is settled.
-            torch._functorch.config.patch(remat_using_tags_for_fwd_loss_bwd_graph=False),
+            torch._functorch.config.patch(
+                remat_using_tags_for_fwd_loss_bwd_graph=False
+            ),
         ):
             compiled[key] = _dummy_wrapper(
                 torch._inductor.standalone_compile(
@@ -77,17 +84,22 @@ def _call_alone(gm: GraphModule, call: Node) -> tuple[GraphModule, list[Node]]:
     graph, modules, env = Graph(), {}, {}
     operands: list[Any] = []
     for source in call.all_input_nodes:
-        if source.op == "get_attr" and isinstance(getattr(gm, str(source.target)), GraphModule):
+        if source.op == "get_attr" and isinstance(
+            getattr(gm, str(source.target)), GraphModule
+        ):
             modules[str(source.target)] = getattr(gm, str(source.target))
         else:
             env[source] = graph.placeholder(f"operand{len(operands)}")
             operands.append(source)
     args, kwargs = map_arg(
-        (call.args, call.kwargs), lambda n: env[n] if n in env else graph.get_attr(str(n.target))
+        (call.args, call.kwargs),
+        lambda n: env[n] if n in env else graph.get_attr(str(n.target)),
     )
     results = graph.call_function(cast("Callable[..., Any]", call.target), args, kwargs)
     outputs = range(len(call.meta["val"]))
-    graph.output(tuple(graph.call_function(operator.getitem, (results, i)) for i in outputs))
+    graph.output(
+        tuple(graph.call_function(operator.getitem, (results, i)) for i in outputs)
+    )
     return GraphModule(modules, graph), operands
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import pytest
+
 import torch
 import torch.utils._pytree as pytree
 from torch._dynamo.utils import counters
@@ -23,7 +24,10 @@ from torch._inductor import config, lowering, scheduler
 from torch._inductor.utils import set_customized_partition_wrappers
 from torch._library.custom_ops import CustomOpDef
 
-_needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+_needs_cuda = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs a CUDA device"
+)
 _op_ids = itertools.count()
 
 on_each_device = pytest.mark.parametrize(
@@ -45,7 +49,17 @@ wherever_kernels_run = pytest.mark.parametrize(
 def run_under_interpreter(path: str) -> None:
     """Runs a file's ``wherever_kernels_run`` tests on the CPU. Fails unless there are some."""
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu-dtype", path],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "-k",
+            "cpu-dtype",
+            path,
+        ],
         env={**os.environ, "TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -108,7 +122,11 @@ def run_script(directory: Path, source: str, *args: str, **environment: str) -> 
     environment = {"TORCHINDUCTOR_VEC_ISA_OK": "0", **environment}
     done = subprocess.run(
         [sys.executable, str(script), *args],
-        env={**os.environ, "TORCH_COMPILE_CACHE_KEY_TAG": str(directory), **environment},
+        env={
+            **os.environ,
+            "TORCH_COMPILE_CACHE_KEY_TAG": str(directory),
+            **environment,
+        },
         capture_output=True,
         text=True,
         timeout=500,
@@ -118,16 +136,25 @@ def run_script(directory: Path, source: str, *args: str, **environment: str) -> 
 
 
 def define_op(
-    fn: Callable[..., Any], mutates: Sequence[str] = (), fake: Any = None, **options: Any
+    fn: Callable[..., Any],
+    mutates: Sequence[str] = (),
+    fake: Any = None,
+    **options: Any,
 ) -> CustomOpDef:
     """A new custom op with ``fn`` as its body and, by default, as its fake function too."""
-    op = torch.library.custom_op(f"test::op{next(_op_ids)}", fn, mutates_args=mutates, **options)
+    op = torch.library.custom_op(
+        f"test::op{next(_op_ids)}", fn, mutates_args=mutates, **options
+    )
     op.register_fake(fake or fn)
     return op
 
 
 def assert_matches_eager(
-    fn: Callable[..., Any], *args: Any, compiled: Any = None, tol: float = 1e-4, **options: Any
+    fn: Callable[..., Any],
+    *args: Any,
+    compiled: Any = None,
+    tol: float = 1e-4,
+    **options: Any,
 ) -> None:
     """Compares the outputs, the gradients and the inputs afterwards."""
     compiled = compiled or torch.compile(fn, **{"fullgraph": True, **options})
@@ -137,11 +164,17 @@ def assert_matches_eager(
         torch.manual_seed(1)
         outputs = run(*own)
         leaves = [x for x in pytree.tree_leaves(own) if isinstance(x, torch.Tensor)]
-        trained = [x for x in pytree.tree_leaves(outputs) if getattr(x, "requires_grad", False)]
+        trained = [
+            x for x in pytree.tree_leaves(outputs) if getattr(x, "requires_grad", False)
+        ]
         if trained:
             sum(((i + 1) * x).sin().sum() for i, x in enumerate(trained)).backward()  # type: ignore[union-attr]
         results.append(
-            {"outputs": outputs, "grads": [x.grad for x in leaves if x.is_leaf], "inputs": leaves}
+            {
+                "outputs": outputs,
+                "grads": [x.grad for x in leaves if x.is_leaf],
+                "inputs": leaves,
+            }
         )
     torch.testing.assert_close(results[1], results[0], rtol=tol, atol=tol)
 
@@ -159,10 +192,16 @@ def peak_bytes(step: Callable[[], object], device: str = "cpu") -> int:
         start = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - start
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+    with torch.autograd.profiler.profile(
+        profile_memory=True, use_kineto=True
+    ) as profile:
         step()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    events = [
+        event for event in profile.kineto_results.events() if event.name() == "[memory]"
+    ]
+    changes = (
+        event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())
+    )
     return max(itertools.accumulate(changes, initial=0))
 
 
@@ -174,11 +213,15 @@ class Partitions:
     runs: list[tuple[int, int]] = field(default_factory=list)  # (index, count)
     arguments: list[list[Any]] = field(default_factory=list)
 
-    def wrap(self, partition: Callable[[list[Any]], Any], metadata: Any) -> Callable[..., Any]:
+    def wrap(
+        self, partition: Callable[[list[Any]], Any], metadata: Any
+    ) -> Callable[..., Any]:
         def run(args: list[Any]) -> Any:
             self.runs.append((metadata.partition_index, metadata.num_partitions))
             self.arguments.append(list(args))
-            assert not any(isinstance(x, (list, tuple)) for x in args), "a tuple crossed a split"
+            assert not any(isinstance(x, (list, tuple)) for x in args), (
+                "a tuple crossed a split"
+            )
             self.running = True
             try:
                 return partition(args)

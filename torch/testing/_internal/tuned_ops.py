@@ -13,11 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import decisions
-from torch._inductor.kernel.custom_op import CustomOpConfig, register_custom_op_autotuning
+from torch._inductor.kernel.custom_op import (
+    CustomOpConfig,
+    register_custom_op_autotuning,
+)
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch._library.custom_ops import CustomOpDef
 
 from .compile_controls import assert_matches_eager, define_op
+
 
 THE_OP = "the op itself"
 ran: Counter[str] = Counter()
@@ -40,14 +44,20 @@ stall.register_fake(lambda x, label, slow: torch.empty_like(x))
 def slow_op(fn: Callable[..., Any], mutates: Sequence[str] = ()) -> CustomOpDef:
     @functools.wraps(fn)
     def body(*args: Any, **kwargs: Any) -> Any:
-        stall(next(a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)), "op", True)
+        stall(
+            next(a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)),
+            "op",
+            True,
+        )
         return fn(*args, **kwargs)
 
     return define_op(body, mutates, fake=fn)
 
 
 def tune(op: Any, *candidates: Any, **options: Any) -> Any:
-    configs = [c if isinstance(c, CustomOpConfig) else CustomOpConfig(c) for c in candidates]
+    configs = [
+        c if isinstance(c, CustomOpConfig) else CustomOpConfig(c) for c in candidates
+    ]
     register_custom_op_autotuning(op, configs, **options)
     return op
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -17,7 +17,7 @@ from torch._higher_order_ops.regions.graphs import (
     unbacked_symbols,
     value_of,
 )
-from torch._higher_order_ops.regions.options import OPTIONS, annotate_call
+from torch._higher_order_ops.regions.options import annotate_call, OPTIONS
 from torch._higher_order_ops.regions.surgery import copy_body
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor
@@ -31,6 +31,7 @@ from .causes import Cause, MustTrace
 from .heap import same_constant
 from .matching import Match
 from .observations import Number, Observations, Use
+
 
 if TYPE_CHECKING:
     from ...output_graph import OutputGraph
@@ -70,14 +71,20 @@ class TracedCall:
             if isinstance(use, Use) and seen.was_written(use)
         ]
         if any(given[position].requires_grad for position in self._written):
-            raise MustTrace(Cause.OPERATION, "it writes to a tensor that needs a gradient")
+            raise MustTrace(
+                Cause.OPERATION, "it writes to a tensor that needs a gradient"
+            )
         self._handed_out = handed_out
         visible = [self._results[index] for index in handed_out]
         # Only running the body would bring the known value of a small tensor up to date.
         has_known_values = any(getattr(x, "constant", None) is not None for x in given)
-        self._has_plain_results = _are_plain(visible, storages(given)) and not has_known_values
+        self._has_plain_results = (
+            _are_plain(visible, storages(given)) and not has_known_values
+        )
         nodes = [node for graph in graphs_in(self.body) for node in graph.graph.nodes]
-        values = self._results if self._has_plain_results else list(map(value_of, nodes))
+        values = (
+            self._results if self._has_plain_results else list(map(value_of, nodes))
+        )
         # Only a size of one of its tensors is sure to be the same in a call that matches.
         tensors = list(filter(torch.is_tensor, given))
         unshared = unbacked_symbols([*values, *given]) - unbacked_symbols(tensors)
@@ -91,15 +98,21 @@ class TracedCall:
             graph = literal.node.graph
             traced = [x.node for x in map(literal_in, graph.nodes) if x]
             if literal.node not in traced or len(traced) != len(literals_of(self.body)):
-                raise MustTrace(Cause.NUMBER, "it passes a number to an op that it does not use")
+                raise MustTrace(
+                    Cause.NUMBER, "it passes a number to an op that it does not use"
+                )
             found.append((traced.index(literal.node), number))
         return found
 
     def body_for(self, match: Match) -> GraphModule:
         """Return the traced body, or a copy with the later call's floats."""
-        values = [(position, match.value(number)) for position, number in self._literals]
+        values = [
+            (position, match.value(number)) for position, number in self._literals
+        ]
         literals = literals_of(self.body) if values else []
-        if all(same_constant(literals[position].value, value) for position, value in values):
+        if all(
+            same_constant(literals[position].value, value) for position, value in values
+        ):
             return self.body
         copy = copy_body(self.body)
         literals = literals_of(copy)
@@ -113,15 +126,23 @@ class TracedCall:
         node, output = _node(origin), seen.heap.output
         value = value_of(node)
         if isinstance(value, torch.SymInt) and node.graph is output.root_tracer.graph:
-            return origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
+            return (
+                origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
+            )
         source = getattr(node.meta.get("grapharg"), "source", None)
-        if source is not None and isinstance(value, FakeScriptObject):  # such as a device mesh
-            return origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
+        if source is not None and isinstance(
+            value, FakeScriptObject
+        ):  # such as a device mesh
+            return (
+                origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
+            )
         if source in output.input_source_to_var and isinstance(value, torch.Tensor):
             seen.use(output.input_source_to_var[source], node)
         if use := next((use for use in seen.uses.values() if use.node is node), None):
             return use
-        raise MustTrace(Cause.SHARING, f"it reaches a {type(value).__name__} in an unknown way")
+        raise MustTrace(
+            Cause.SHARING, f"it reaches a {type(value).__name__} in an unknown way"
+        )
 
     def operands(self, match: Match) -> list[Proxy]:
         for node in self.nodes:
@@ -129,9 +150,13 @@ class TracedCall:
                 source, read = node.meta["grapharg"].source, match.heap.value
                 if read(match.roots.move(source)) is not read(source):
                     raise MustTrace(Cause.DIFFERS, f"{source.name} is another object")
-        return [match.variable(x).proxy if isinstance(x, Use) else x for x in self._operands]
+        return [
+            match.variable(x).proxy if isinstance(x, Use) else x for x in self._operands
+        ]
 
-    def emit(self, tx: Any, body: GraphModule, operands: list[Proxy]) -> Callable[[int], Any]:
+    def emit(
+        self, tx: Any, body: GraphModule, operands: list[Proxy]
+    ) -> Callable[[int], Any]:
         """Add the call. Return a function that gives the variable of a result."""
         given = [value_of(operand.node) for operand in operands]
         with tx.fake_mode, enable_python_dispatcher(), torch._C.DisableTorchFunction():
@@ -139,12 +164,16 @@ class TracedCall:
                 values = list(self._results)
                 for index in self._handed_out:
                     values[index] = _fresh(values[index])
-                for position in self._written:  # so Dynamo forgets what item() gave for it
+                for (
+                    position
+                ) in self._written:  # so Dynamo forgets what item() gave for it
                     torch.autograd.graph.increment_version(given[position])
             else:
                 values = list(body(*given))
         name = (
-            self.identifier if body is self.body else tx.output.install_subgraph("subgraph", body)
+            self.identifier
+            if body is self.body
+            else tx.output.install_subgraph("subgraph", body)
         )
         arguments = tx.output.create_proxy("get_attr", name, (), {}), name, *operands
         call = tx.output.create_proxy("call_function", self.call.target, arguments, {})
@@ -154,7 +183,9 @@ class TracedCall:
 
         @functools.cache
         def result_at(index: int) -> Any:
-            proxy = tx.output.create_proxy("call_function", operator.getitem, (call, index), {})
+            proxy = tx.output.create_proxy(
+                "call_function", operator.getitem, (call, index), {}
+            )
             return wrap_fx_proxy(tx, proxy, example_value=values[index])
 
         return result_at
@@ -181,7 +212,9 @@ def _are_plain(results: list[Any], taken: set[Any]) -> bool:
 def _fresh(like: Any) -> Any:
     if not torch.is_tensor(like):
         return like
-    fresh = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    fresh = torch.empty_strided(
+        like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
     # A leaf that needs a gradient could not be updated in place.
     with torch.enable_grad():
         return fresh.copy_(like) if like.requires_grad else fresh

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -17,15 +17,28 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from ...guards import GuardBuilder, install_guard
 from ...source import CallMethodItemSource, TensorPropertySource, TypeSource
 from .causes import Cause, MustTrace
-from .heap import MISSING, Heap, is_constant, same_constant
+from .heap import Heap, is_constant, MISSING, same_constant
+
 
 if TYPE_CHECKING:
     from ...output_graph import OutputGraph
 
 # Guards that hold for any object of one type, since they are built from the object as it is.
 _REBUILT = {
-    *("TYPE_MATCH", "NOT_NONE_MATCH", "ID_MATCH", "CLOSURE_MATCH", "FUNCTION_MATCH", "NN_MODULE"),
-    *("DICT_KEYS_MATCH", "SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT", "EQUALS_MATCH"),
+    *(
+        "TYPE_MATCH",
+        "NOT_NONE_MATCH",
+        "ID_MATCH",
+        "CLOSURE_MATCH",
+        "FUNCTION_MATCH",
+        "NN_MODULE",
+    ),
+    *(
+        "DICT_KEYS_MATCH",
+        "SEQUENCE_LENGTH",
+        "EMPTY_NN_MODULE_HOOKS_DICT",
+        "EQUALS_MATCH",
+    ),
     *("CONSTANT_MATCH", "TENSOR_SUBCLASS_METADATA_MATCH"),
 }
 
@@ -45,7 +58,10 @@ class Roots:
     def except_for(self, sources: Iterable[Source]) -> Roots:
         """Return the same roots, but for these sources and all that is reached through them."""
         roots = Roots()
-        roots.targets, roots._moved = self.targets, {source: source for source in sources}
+        roots.targets, roots._moved = (
+            self.targets,
+            {source: source for source in sources},
+        )
         return roots
 
     def covers(self, source: Source | None) -> bool:
@@ -57,8 +73,12 @@ class Roots:
         if source not in self._moved:
             moved = self.targets.get(source.name, source)
             if moved is source and self.covers(source):
-                values = {f.name: getattr(source, f.name) for f in dataclasses.fields(source)}
-                parts = {k: self.move(v) for k, v in values.items() if isinstance(v, Source)}
+                values = {
+                    f.name: getattr(source, f.name) for f in dataclasses.fields(source)
+                }
+                parts = {
+                    k: self.move(v) for k, v in values.items() if isinstance(v, Source)
+                }
                 moved = dataclasses.replace(source, **parts)
             self._moved[source] = moved
         return self._moved[source]
@@ -67,7 +87,9 @@ class Roots:
 class TracedGuards:
     """The frame's guards at the end of a trace."""
 
-    def __init__(self, output: OutputGraph, earlier: set[Guard], body: GraphModule) -> None:
+    def __init__(
+        self, output: OutputGraph, earlier: set[Guard], body: GraphModule
+    ) -> None:
         self._all, self._earlier = list(output.guards), earlier
         self._ordered = list(output.guard_on_key_order)
         self._dynamic = _dynamic_sources(output, body)
@@ -83,7 +105,9 @@ class TracedGuards:
             under = [g for g in self._all if roots.covers(g.originating_source)]
             self._under[key] = under, list(filter(roots.covers, _classes_behind(under)))
         under, classes = self._under[key]
-        guards = [roots.move(source).make_guard(GuardBuilder.EQUALS_MATCH) for source in free]
+        guards = [
+            roots.move(source).make_guard(GuardBuilder.EQUALS_MATCH) for source in free
+        ]
         names = {source.name for source in free}
         # What both calls reach through one class is guarded already, and guards slow each step.
         shared = [source for source in classes if _is_same_class(source, heap, roots)]
@@ -97,13 +121,17 @@ class TracedGuards:
                 continue  # a tensor gets its guard with its variable
             if moved := _moved(guard, heap, roots):
                 guards.append(moved)
-            elif guard not in self._earlier:  # or else it is about something that the caller read
+            elif (
+                guard not in self._earlier
+            ):  # or else it is about something that the caller read
                 raise MustTrace(Cause.DIFFERS, f"{roots.move(source).name} differs")
         return guards
 
     def install(self, output: OutputGraph, roots: Roots, guards: list[Guard]) -> None:
         install_guard(*guards)
-        output.guard_on_key_order.update(map(roots.move, filter(roots.covers, self._ordered)))
+        output.guard_on_key_order.update(
+            map(roots.move, filter(roots.covers, self._ordered))
+        )
 
 
 def _classes_behind(guards: Iterable[Guard]) -> list[TypeSource]:
@@ -130,8 +158,14 @@ def _dynamic_sources(output: OutputGraph, body: GraphModule) -> list[Source]:
         return [x.source for x in numbers]
     # A scalar tensor on the host gets a symbol for its value, whether or not anything reads that.
     values = [value_of(node) for graph in graphs_in(body) for node in graph.graph.nodes]
-    leaves = [x for x in pytree.tree_leaves(values) if isinstance(x, (*symbolic, torch.Tensor))]
-    used = set(free_symbols(leaves)).union(*(g.expr.free_symbols for g in output.shape_env.guards))
+    leaves = [
+        x
+        for x in pytree.tree_leaves(values)
+        if isinstance(x, (*symbolic, torch.Tensor))
+    ]
+    used = set(free_symbols(leaves)).union(
+        *(g.expr.free_symbols for g in output.shape_env.guards)
+    )
     return [
         x.source
         for x in numbers
@@ -152,7 +186,10 @@ def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:
         other = roots.move(keywords["source_b"])
         if (moved, other) == (source, keywords["source_b"]):
             return guard
-        holds, create = heap.value(other) is new, functools.partial(create, source_b=other)
+        holds, create = (
+            heap.value(other) is new,
+            functools.partial(create, source_b=other),
+        )
     elif kind == "HASATTR":
         holds = (old is MISSING) == (new is MISSING)
     elif old is MISSING:
@@ -167,9 +204,17 @@ def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:
         holds = (keywords["key"] in old) == (keywords["key"] in new)
     else:
         holds = kind in _REBUILT
-    return Guard(moved, create, stack=guard.stack, user_stack=guard.user_stack) if holds else None
+    return (
+        Guard(moved, create, stack=guard.stack, user_stack=guard.user_stack)
+        if holds
+        else None
+    )
 
 
 def _is_hook_number(source: Any, value: object) -> bool:
     table = getattr(source, "base", source).name
-    return type(value) is int and table.endswith("_hooks") and source.name.startswith("list(")
+    return (
+        type(value) is int
+        and table.endswith("_hooks")
+        and source.name.startswith("list(")
+    )

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import struct
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._guards import Source
@@ -24,6 +24,7 @@ from ...source import LocalCellSource
 from ...variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 from ...variables.tensor import SymNodeVariable
 from .causes import Cause, MustTrace
+
 
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslatorBase
@@ -87,7 +88,9 @@ def type_of(thing: Any) -> type:
     """Return the Python type of an object, or the class of a variable that has no plain one."""
     if not is_variable(thing):
         return type(thing)
-    if issubclass(type(thing), (variables.UserDefinedObjectVariable, variables.TensorVariable)):
+    if issubclass(
+        type(thing), (variables.UserDefinedObjectVariable, variables.TensorVariable)
+    ):
         return thing.python_type()
     return thing.python_type() if items_of(thing) is not None else type(thing)
 
@@ -98,14 +101,27 @@ def tensor_metadata(value: Any) -> tuple[Any, ...]:
     if is_traceable_wrapper_subclass(value):
         names, context = value.__tensor_flatten__()
         parts = [getattr(value, name) for name in names]
-        inner = context, [tensor_metadata(x) for x in parts if isinstance(x, torch.Tensor)]
+        inner = (
+            context,
+            [tensor_metadata(x) for x in parts if isinstance(x, torch.Tensor)],
+        )
     elif type(value) is not FakeTensor or value.layout != torch.strided:
-        raise MustTrace(Cause.TENSOR, "it uses a sparse tensor, or a subclass that is not traced")
+        raise MustTrace(
+            Cause.TENSOR, "it uses a sparse tensor, or a subclass that is not traced"
+        )
     elif value.constant is not None:  # Dynamo may have computed with its values
         inner = repr(value.constant.tolist())
     sizes = tuple(map(str, (*value.shape, *value.stride(), value.storage_offset())))
     flags = value.requires_grad, value.is_conj(), value.is_neg()
-    return type(value), value.dtype, value.device, sizes, flags, value.is_inference(), inner
+    return (
+        type(value),
+        value.dtype,
+        value.device,
+        sizes,
+        flags,
+        value.is_inference(),
+        inner,
+    )
 
 
 def items_of(variable: Any) -> list[Any] | dict[Any, Any] | None:
@@ -114,9 +130,16 @@ def items_of(variable: Any) -> list[Any] | dict[Any, Any] | None:
     The keys of a dict are constants where they can be, and variables otherwise.
     """
     kind = type(variable)
-    if kind in (variables.ListVariable, variables.TupleVariable, variables.lists.SizeVariable):
+    if kind in (
+        variables.ListVariable,
+        variables.TupleVariable,
+        variables.lists.SizeVariable,
+    ):
         return list(variable.items)
-    if issubclass(kind, variables.ConstDictVariable) and type(variable.items) in CONTAINERS:
+    if (
+        issubclass(kind, variables.ConstDictVariable)
+        and type(variable.items) in CONTAINERS
+    ):
         if variable.python_type() in CONTAINERS:
             return {_key(key.vt): value for key, value in variable.items.items()}
     return None
@@ -126,7 +149,9 @@ def _key(variable: Any) -> Any:
     if not variable.is_realized():
         return variable.peek_value()
     variable = variable.realize()
-    return variable.value if isinstance(variable, variables.ConstantVariable) else variable
+    return (
+        variable.value if isinstance(variable, variables.ConstantVariable) else variable
+    )
 
 
 def values_in(items: list[Any] | dict[Any, Any] | None) -> list[Any]:
@@ -177,7 +202,9 @@ class Heap:
         if isinstance(variable.mutation_type, AttributeMutationNew):
             return variable
         if issubclass(kind, variables.TensorVariable):
-            is_input = source and self.output.input_source_to_var.get(source) is variable
+            is_input = (
+                source and self.output.input_source_to_var.get(source) is variable
+            )
             value = self.value(source) if is_input else None
             return value if isinstance(value, torch.Tensor) else variable
         if kind is variables.UserFunctionVariable:
@@ -191,7 +218,12 @@ class Heap:
                 for item in values_in(items_of(variable))
                 if is_variable(item)
             )
-            if is_whole and type(value) in (*CONTAINERS, set, frozenset, functools.partial):
+            if is_whole and type(value) in (
+                *CONTAINERS,
+                set,
+                frozenset,
+                functools.partial,
+            ):
                 return value
         return variable
 
@@ -206,9 +238,16 @@ class Heap:
             return State()
         if type(variable) is variables.UserMethodVariable:
             return State([variable.get_function(), *variable.self_args()])
-        items, attributes = items_of(variable), effects.store_attr_mutations.get(variable)
-        has_more = isinstance(vars(variable).get("value"), _COLLECTIONS) or attributes is None
-        is_plain = is_tensor(variable) or type(variable) is variables.UserDefinedObjectVariable
+        items, attributes = (
+            items_of(variable),
+            effects.store_attr_mutations.get(variable),
+        )
+        has_more = (
+            isinstance(vars(variable).get("value"), _COLLECTIONS) or attributes is None
+        )
+        is_plain = (
+            is_tensor(variable) or type(variable) is variables.UserDefinedObjectVariable
+        )
         is_opaque = items is None and has_more and not (is_plain and variable is thing)
         return State(items, dict(attributes or {}), is_opaque)
 
@@ -223,7 +262,9 @@ class Heap:
                 if type(variable) is variables.TensorVariable
                 else effects.is_modified(variable)
             )
-            and not isinstance(variable.mutation_type, (AttributeMutationNew, ValueMutationNew))
+            and not isinstance(
+                variable.mutation_type, (AttributeMutationNew, ValueMutationNew)
+            )
             # The stack of torch function modes has no name, and is part of the surroundings.
             and type(variable.source) is not Source
         ]
@@ -231,11 +272,19 @@ class Heap:
     def changed_scopes(self) -> list[Any]:
         """Return those that code can read without naming them, such as globals and classes."""
         named = variables.UserDefinedObjectVariable, variables.lists.BaseListVariable
-        changed = [x for x in self.changed() if not (isinstance(x, named) or is_tensor(x))]
-        return [thing for thing in map(self.thing, changed) if not self._is_numbered(thing)]
+        changed = [
+            x for x in self.changed() if not (isinstance(x, named) or is_tensor(x))
+        ]
+        return [
+            thing for thing in map(self.thing, changed) if not self._is_numbered(thing)
+        ]
 
     def _is_numbered(self, thing: Any) -> bool:
         """Return whether it is a dict that cannot be a namespace, since no key is a name."""
         state = self.state(thing)
         keys = [*thing, *(state.items or ())] if type(thing) is dict else []
-        return bool(keys) and not state.attributes and all(type(key) is int for key in keys)
+        return (
+            bool(keys)
+            and not state.attributes
+            and all(type(key) is int for key in keys)
+        )

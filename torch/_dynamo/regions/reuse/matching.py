@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._guards import Source
@@ -18,27 +18,32 @@ from .causes import Cause, MustTrace
 from .guards import Roots
 from .heap import (
     CONTAINERS,
-    MISSING,
     Heap,
-    State,
     is_constant,
     is_placement,
     is_symbolic,
     is_tensor,
     is_variable,
     items_of,
+    MISSING,
     same_constant,
     source_of,
+    State,
     tensor_metadata,
     type_of,
 )
 from .observations import Computed, Number, Observations, Use
 
+
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslator
 
 _MEMBERS = "_parameters", "_buffers", "_modules"
-_HOOKS = [name for name in vars(torch.nn.Module()) if name.startswith(("_forward_", "_backward_"))]
+_HOOKS = [
+    name
+    for name in vars(torch.nn.Module())
+    if name.startswith(("_forward_", "_backward_"))
+]
 _HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
@@ -63,11 +68,15 @@ class Match:
             self._pair(*pair, None)
         self._pair_picks()
         if list(map(id, self.heap.changed_scopes())) != list(map(id, self.seen.scopes)):
-            raise MustTrace(Cause.DIFFERS, "the caller has set a global, or an item of a dict")
+            raise MustTrace(
+                Cause.DIFFERS, "the caller has set a global, or an item of a dict"
+            )
         # What the arguments do not lead to is the same object in both calls.
         scopes = set(map(id, self.seen.scopes))
         for key, use in self.seen.uses.items():
-            if key not in self._partners and (key in scopes or not is_variable(use.thing)):
+            if key not in self._partners and (
+                key in scopes or not is_variable(use.thing)
+            ):
                 source = source_of(use.variable)
                 name = source.name if source else f"a {type_of(use.thing).__name__}"
                 self._pair(use.thing, use.thing, name, use.line)
@@ -90,17 +99,23 @@ class Match:
             source = use.variable and use.variable.source
             if partner is MISSING or not source:
                 kind = type_of(use.thing).__name__
-                raise MustTrace(Cause.SHARING, f"it reaches a {kind} in an unknown way", use.line)
+                raise MustTrace(
+                    Cause.SHARING, f"it reaches a {kind} in an unknown way", use.line
+                )
             # As for a lazy variable. Dynamo remembers sizes by the frame that wraps the tensor.
             frame: Any = self.tx.output.root_tx
-            self._variables[key] = VariableBuilder(frame, self.roots.move(source))(partner)
+            self._variables[key] = VariableBuilder(frame, self.roots.move(source))(
+                partner
+            )
         return self._variables[key].realize()
 
     def value(self, key: Any) -> Any:
         """Return what a number or a constant is in the later call."""
         if isinstance(key, Computed):
             return _answer(key.function, list(map(self.value, key.operands)))
-        return self.numbers.setdefault(key, key.value) if isinstance(key, Number) else key
+        return (
+            self.numbers.setdefault(key, key.value) if isinstance(key, Number) else key
+        )
 
     def _pair(self, old: Any, new: Any, path: str, line: str | None) -> None:
         if is_variable(old) and is_variable(new) and old.is_realized():
@@ -108,18 +123,30 @@ class Match:
         a, b = self.heap.thing(old), self.heap.thing(new)
         if is_constant(a) or a is MISSING:
             if not same_constant(a, b):
-                raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line)
+                raise MustTrace(
+                    Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line
+                )
             return
         if is_symbolic(a):
             if not is_symbolic(b) or str(a.sym_num) != str(b.sym_num):
-                raise MustTrace(Cause.DIFFERS, f"{path} is another dynamic number", line)
+                raise MustTrace(
+                    Cause.DIFFERS, f"{path} is another dynamic number", line
+                )
             return
         use = self.seen.uses.get(id(a))
-        if use is None and is_variable(old) and type_of(a) not in (tuple, types.MethodType):
+        if (
+            use is None
+            and is_variable(old)
+            and type_of(a) not in (tuple, types.MethodType)
+        ):
             return
         line = line or (use.line if use else None)
-        if type_of(a) is not type_of(b) or (is_variable(a) != is_variable(b) and not is_tensor(a)):
-            raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line)
+        if type_of(a) is not type_of(b) or (
+            is_variable(a) != is_variable(b) and not is_tensor(a)
+        ):
+            raise MustTrace(
+                Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line
+            )
         if is_variable(old) and is_variable(new):
             self._variables.setdefault(id(a), new)
             self.roots.add(source_of(old), source_of(new))
@@ -128,14 +155,18 @@ class Match:
                 raise MustTrace(Cause.DIFFERS, f"{path} is {b}, not {a}", line)
         elif use is not None and use.keys and type_of(a) is tuple and a is b:
             self._compare_items(use, b, State(), path, line)
-        elif use is None or isinstance(a, (tuple, types.MethodType)):  # these have no identity
+        elif use is None or isinstance(
+            a, (tuple, types.MethodType)
+        ):  # these have no identity
             self._pair_parts(a, b, path, line)
         elif self._bind("object", id(a), id(b), path, line):
             self._partners[id(a)] = b
             self._compare(use, b, path, line)
         self._partners.setdefault(id(a), b)
 
-    def _bind(self, kind: str, old: object, new: object, path: str, line: str | None) -> bool:
+    def _bind(
+        self, kind: str, old: object, new: object, path: str, line: str | None
+    ) -> bool:
         """Return whether the two are new to the match. Both calls must share things alike."""
         is_new = (kind, old) not in self._pairs
         forward = self._pairs.setdefault((kind, old), new)
@@ -148,7 +179,11 @@ class Match:
         if type_of(a) is tuple:
             self._pair_items(items_of(a) or a, items_of(b) or b, path, line)
         elif isinstance(a, (types.FunctionType, types.MethodType, functools.partial)):
-            if a is b and id(a) not in self.seen.uses and isinstance(a, types.FunctionType):
+            if (
+                a is b
+                and id(a) not in self.seen.uses
+                and isinstance(a, types.FunctionType)
+            ):
                 return
             if isinstance(a, types.FunctionType):
                 if a.__code__ != b.__code__ or a.__globals__ is not b.__globals__:
@@ -167,13 +202,17 @@ class Match:
         if kind in CONTAINERS or use.state.items is not None:
             self._compare_items(use, new, state, path, line)
         elif kind in (set, frozenset):
-            if old is not new and not (all(map(is_constant, old)) and repr(old) == repr(new)):
+            if old is not new and not (
+                all(map(is_constant, old)) and repr(old) == repr(new)
+            ):
                 raise MustTrace(Cause.DIFFERS, f"{path} has other contents", line)
         else:
             self._pair_parts(old, new, path, line)
             self._compare_attributes(use, new, state, path, line)
 
-    def _compare_items(self, use: Use, new: Any, state: State, path: str, line: str | None) -> None:
+    def _compare_items(
+        self, use: Use, new: Any, state: State, path: str, line: str | None
+    ) -> None:
         old, before = use.thing, use.state.items
         if not (use.is_measured or use.is_read_whole or type_of(old) is not list):
             return  # at most, it was appended to
@@ -181,12 +220,16 @@ class Match:
         numbers = [key for key in use.keys if isinstance(key, Number)]
         if old is new and before is not None:
             after = (
-                items_of(use.variable or self.heap.tracked(old)) or state.items or type(before)()
+                items_of(use.variable or self.heap.tracked(old))
+                or state.items
+                or type(before)()
             )
         elif is_variable(old) or id(old) in self.seen.before or state.items is not None:
             before, after = (old if before is None else before), state.items
             if after is None or not is_variable(old):
-                raise MustTrace(Cause.DIFFERS, f"the compiled function changes {path}", line)
+                raise MustTrace(
+                    Cause.DIFFERS, f"the compiled function changes {path}", line
+                )
         else:
             before, after = old, new
         if numbers and not use.is_read_whole and (old is new or is_variable(old)):
@@ -204,7 +247,12 @@ class Match:
             _same_keys(old, new, path, line)
         for (key, a), (other, b) in zip(old.items(), new.items(), strict=True):
             self._pair(key, other, f"a key of {path}", line)
-            self._pair(a, b, f"{path}[{key!r}]" if is_constant(key) else f"an item of {path}", line)
+            self._pair(
+                a,
+                b,
+                f"{path}[{key!r}]" if is_constant(key) else f"an item of {path}",
+                line,
+            )
 
     def _pair_picks(self) -> None:
         """Pair the items that numbers have picked, now that the arguments have given those."""
@@ -235,7 +283,11 @@ class Match:
             own += [name for x in (old, new) if not is_variable(x) for name in _vars(x)]
         # Dynamo looks for an instance's own forward, and the like, by itself.
         kind = type_of(old)
-        names = {n: line for n in own if use.is_read_whole or callable(getattr(kind, n, None))}
+        names = {
+            n: line
+            for n in own
+            if use.is_read_whole or callable(getattr(kind, n, None))
+        }
         if isinstance(old, torch.nn.Module):
             self._compare_tables(old, new, before, after, path, line)
             names = {n: at for n, at in names.items() if n not in _HOOKS}
@@ -245,8 +297,12 @@ class Match:
             b = after[name] if name in after else _attribute(new, name)
             number, where = self.seen.numbers.get((id(old), name)), f"{path}.{name}"
             # What the trace took from the frame's changes has no guard to move.
-            if (name in before) != (name in after) and (name in before or not is_constant(a)):
-                raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", at)
+            if (name in before) != (name in after) and (
+                name in before or not is_constant(a)
+            ):
+                raise MustTrace(
+                    Cause.DIFFERS, f"the compiled function sets {where}", at
+                )
             is_number = number and same_constant(number.value, a) and type(a) is type(b)
             if number and is_number and not use.is_read_whole:
                 is_consistent = same_constant(self.numbers.setdefault(number, b), b)
@@ -264,13 +320,21 @@ class Match:
             a, b = vars(old).get(name, {}), vars(new).get(name, {})
             where = f"{path}.{name}"
             if name in before or name in after:
-                raise MustTrace(Cause.DIFFERS, f"the compiled function sets {where}", line)
-            if a is not b and (id(a) in self.seen.before or self.heap.state(b).items is not None):
-                raise MustTrace(Cause.DIFFERS, f"the compiled function changes {where}", line)
+                raise MustTrace(
+                    Cause.DIFFERS, f"the compiled function sets {where}", line
+                )
+            if a is not b and (
+                id(a) in self.seen.before or self.heap.state(b).items is not None
+            ):
+                raise MustTrace(
+                    Cause.DIFFERS, f"the compiled function changes {where}", line
+                )
             if name in _MEMBERS:
                 _same_keys(a, b, where, line)
                 for key in a:
-                    self._pair(a[key], b[key], f"{path}.{key}", self._line_of(old, key) or line)
+                    self._pair(
+                        a[key], b[key], f"{path}.{key}", self._line_of(old, key) or line
+                    )
             else:  # by position, since each hook has a number of its own
                 _same_keys(list(a), list(b), where, line)
                 for (key, x), (other, y) in zip(a.items(), b.items(), strict=True):
@@ -286,19 +350,31 @@ class Match:
         for test in self.seen.tests:
             old = [x.value if isinstance(x, Number) else x for x in test.operands]
             new = list(map(self.value, test.operands))
-            if not same_constant(_answer(test.function, old), _answer(test.function, new)):
-                name = next(x.source.name for x in test.operands if isinstance(x, Number))
+            if not same_constant(
+                _answer(test.function, old), _answer(test.function, new)
+            ):
+                name = next(
+                    x.source.name for x in test.operands if isinstance(x, Number)
+                )
                 text = f"a test of {name.rpartition('.')[2]}, or a use of it, has another answer"
                 raise MustTrace(Cause.DIFFERS, text, test.line)
 
     def _check_source(self, use: Use) -> None:
         """Check that the guards on an object, once moved, are on its partner."""
         source = use.variable and use.variable.source
-        if source and not is_variable(use.thing) and id(use.thing) not in self._variables:
+        if (
+            source
+            and not is_variable(use.thing)
+            and id(use.thing) not in self._variables
+        ):
             partner, moved = self._partners[id(use.thing)], self.roots.move(source)
             value = use.thing if moved is source else self.heap.value(moved)
             is_by_value = inspect.isroutine(value) or type(value) is tuple
-            if not (value is partner or is_by_value or (is_placement(value) and value == partner)):
+            if not (
+                value is partner
+                or is_by_value
+                or (is_placement(value) and value == partner)
+            ):
                 text = f"it also reaches {source.name} in another way"
                 raise MustTrace(Cause.SHARING, text, use.line)
 
@@ -310,16 +386,34 @@ class Match:
             raise MustTrace(Cause.TENSOR, f"{name} is of another kind", use.line)
         old, new = value_of(use.node), value_of(variable.proxy.node)
         if (metadata := tensor_metadata(new)) != use.metadata:
-            parts = "type", "dtype", "device", "layout", "requires_grad", "mode", "contents"
+            parts = (
+                "type",
+                "dtype",
+                "device",
+                "layout",
+                "requires_grad",
+                "mode",
+                "contents",
+            )
             pairs = zip(parts, metadata, use.metadata, strict=True)  # type: ignore[call-overload]
             part = next(part for part, a, b in pairs if a != b)
-            part = "shape" if part == "layout" and str(old.shape) != str(new.shape) else part
+            part = (
+                "shape"
+                if part == "layout" and str(old.shape) != str(new.shape)
+                else part
+            )
             raise MustTrace(Cause.TENSOR, f"{name} differs in its {part}", use.line)
         self._bind("tensor", id(old), id(new), name, use.line)
-        self._bind("memory", frozenset(storages(old)), frozenset(storages(new)), name, use.line)
+        self._bind(
+            "memory", frozenset(storages(old)), frozenset(storages(new)), name, use.line
+        )
 
     def free_sources(self) -> list[Source]:
-        return [n.source for n, new in self.numbers.items() if not same_constant(new, n.value)]
+        return [
+            n.source
+            for n, new in self.numbers.items()
+            if not same_constant(new, n.value)
+        ]
 
 
 def _show(thing: Any) -> str:
@@ -337,7 +431,9 @@ def _answer(function: Any, operands: Sequence[Any]) -> Any:
 
 def _same_keys(old: Any, new: Any, path: str, line: str | None) -> None:
     if len(old) != len(new):
-        raise MustTrace(Cause.DIFFERS, f"{path} has {len(new)} items, not {len(old)}", line)
+        raise MustTrace(
+            Cause.DIFFERS, f"{path} has {len(new)} items, not {len(old)}", line
+        )
     if isinstance(old, dict) and not all(
         is_constant(a) and same_constant(a, b) for a, b in zip(old, new, strict=True)
     ):
@@ -345,7 +441,11 @@ def _same_keys(old: Any, new: Any, path: str, line: str | None) -> None:
 
 
 def _position(items: Any, key: Any) -> Any:
-    return key + len(items) if isinstance(items, list) and type(key) is int and key < 0 else key
+    return (
+        key + len(items)
+        if isinstance(items, list) and type(key) is int and key < 0
+        else key
+    )
 
 
 def _item(items: Any, key: Any) -> Any:
@@ -386,7 +486,11 @@ def _parts(function: Any) -> list[Any]:
         getattr(cell, "cell_contents", None) if cell != types.CellType() else MISSING
         for cell in function.__closure__ or ()
     ]
-    return [function.__defaults__, tuple((function.__kwdefaults__ or {}).items()), *cells]
+    return [
+        function.__defaults__,
+        tuple((function.__kwdefaults__ or {}).items()),
+        *cells,
+    ]
 
 
 def _is_transparent(thing: Any) -> bool:
@@ -395,7 +499,10 @@ def _is_transparent(thing: Any) -> bool:
     if is_tensor(thing) or kind in (*CONTAINERS, set, frozenset, torch.Size):
         return True
     if is_variable(thing):
-        return type(thing) in (variables.UserDefinedObjectVariable, variables.UserMethodVariable)
+        return type(thing) in (
+            variables.UserDefinedObjectVariable,
+            variables.UserMethodVariable,
+        )
     if kind in (types.FunctionType, types.SimpleNamespace, functools.partial):
         return True
     is_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])

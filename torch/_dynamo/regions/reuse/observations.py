@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._guards import Source
@@ -15,15 +15,16 @@ from torch.fx import Node
 from .heap import (
     CONTAINERS,
     Heap,
-    State,
     is_constant,
     is_tensor,
     is_variable,
     items_of,
     source_of,
+    State,
     tensor_metadata,
     values_in,
 )
+
 
 if TYPE_CHECKING:
     from ...output_graph import SubgraphTracer
@@ -84,18 +85,24 @@ class Observations:
         self.heap, self.frame = Heap(tx), tx
         self.uses: dict[int, Use] = {}
         self.tests: list[Test] = []
-        self.numbers: dict[tuple[int, str], Number] = {}  # by the owner's id and the name
+        self.numbers: dict[
+            tuple[int, str], Number
+        ] = {}  # by the owner's id and the name
         self.numbers_by_source: dict[str, Number] = {}
         # By the id of the variable, which is held so that the id stays its own.
         self.computed: dict[int, tuple[Computed, Any]] = {}
-        self.literals: list[tuple[Literal, Number]] = []  # where numbers went into the graph
+        self.literals: list[
+            tuple[Literal, Number]
+        ] = []  # where numbers went into the graph
         changed = map(self.heap.thing, self.heap.changed())
         self.before = {id(thing): self.heap.state(thing) for thing in changed}
         self._versions: dict[int, int] = {}
         tracer: SubgraphTracer | None = tx.output.current_tracer
         while tracer is not None:
             values = filter(torch.is_tensor, map(value_of, tracer.graph.nodes))
-            self._versions |= {id(x): x._version for x in values if not x.is_inference()}
+            self._versions |= {
+                id(x): x._version for x in values if not x.is_inference()
+            }
             tracer = tracer.parent
         self.scopes: list[Any] = self.heap.changed_scopes()
         self.read_whole(self.scopes, with_attributes=True)
@@ -127,7 +134,9 @@ class Observations:
 
     def was_written(self, use: Use) -> bool:
         value = value_of(use.node)
-        return not value.is_inference() and value._version != self._versions.get(id(value), 0)
+        return not value.is_inference() and value._version != self._versions.get(
+            id(value), 0
+        )
 
     def number(self, variable: Any) -> Number | None:
         if id(variable) in self.computed:
@@ -141,7 +150,9 @@ class Observations:
             if isinstance(number, Computed):
                 self.tests.append(Test(lambda value: value, [number], number.pinned_at))
 
-    def read_whole(self, variables: Iterable[Any], with_attributes: bool = False) -> list[Use]:
+    def read_whole(
+        self, variables: Iterable[Any], with_attributes: bool = False
+    ) -> list[Use]:
         """Note that these values matter with all that they contain. Return their records."""
         found: dict[int, Use] = {}
         pending = list(variables)
@@ -155,10 +166,18 @@ class Observations:
             items = items_of(use.variable) or state.items
             if items is None and type(use.thing) in CONTAINERS:
                 items = use.thing
-            if items is None and use.variable is not None and not is_tensor(use.variable):
+            if (
+                items is None
+                and use.variable is not None
+                and not is_tensor(use.variable)
+            ):
                 # A slice, a set, an iterator or the like
                 inner = vars(use.variable).get("items")
-                items = [getattr(x, "vt", x) for x in inner] if type(inner) is dict else inner
+                items = (
+                    [getattr(x, "vt", x) for x in inner]
+                    if type(inner) is dict
+                    else inner
+                )
             if isinstance(items, (list, tuple, dict)):
                 use.is_read_whole = True
                 pending += values_in(items)  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ import itertools
 import operator
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._guards import Guard
@@ -33,6 +33,7 @@ from .heap import (
 )
 from .observations import Computed, Number, Observations, Test, Use
 from .operations import is_among
+
 
 if TYPE_CHECKING:
     from ...bytecode_transformation import Instruction
@@ -72,7 +73,9 @@ class Observer:
 
     def _note_tensors(self, arguments: Sequence[Any]) -> None:
         # One that is only handed back has another node afterwards.
-        for variable in (x.realize() for x in arguments if is_variable(x) and x.is_realized()):
+        for variable in (
+            x.realize() for x in arguments if is_variable(x) and x.is_realized()
+        ):
             if is_tensor(variable):
                 self.seen.use(variable)
             elif not variable.source:
@@ -86,15 +89,21 @@ class Observer:
                 self._graph = tx.output.current_tracer.graph
             self._frames.add(tx)
             function = vars(tx).get("funcvar")
-            if isinstance(function, (variables.UserFunctionVariable, variables.UserMethodVariable)):
+            if isinstance(
+                function, (variables.UserFunctionVariable, variables.UserMethodVariable)
+            ):
                 self.seen.use(function.get_function())
         run = tx.dispatch_table[inst.opcode]
         if self.refusal or inst.opname in operations.MOVES:
             return run(tx, inst)
         kind, count = operations.kind_of(inst) or ("unknown", 0)
         taken = tx.stack[len(tx.stack) - count :]
-        step = _Step(inst, [x for x in taken if type(x) is not variables.misc.NullVariable])
-        step.last_node = next(iter(reversed(self._graph.nodes if self._graph else ())), None)
+        step = _Step(
+            inst, [x for x in taken if type(x) is not variables.misc.NullVariable]
+        )
+        step.last_node = next(
+            iter(reversed(self._graph.nodes if self._graph else ())), None
+        )
         self._note(tx, "before", step)
         frames = len(self._frames)
         try:
@@ -103,8 +112,13 @@ class Observer:
             step.has_inlined = len(self._frames) > frames
             self._note(tx, kind, step)
             raise
-        results = [x for x in tx.stack[-2:] if type(x) is not variables.misc.NullVariable]
-        step.result, step.has_inlined = results[-1] if results else None, len(self._frames) > frames
+        results = [
+            x for x in tx.stack[-2:] if type(x) is not variables.misc.NullVariable
+        ]
+        step.result, step.has_inlined = (
+            results[-1] if results else None,
+            len(self._frames) > frames,
+        )
         self._note(tx, kind, step)
 
     def _note(self, tx: InstructionTranslatorBase, kind: str, step: _Step) -> None:
@@ -148,15 +162,20 @@ class Observer:
         self._glance(step)
         things = list(map(self._heap.thing, step.operands))
         if all(
-            is_constant(x) and not isinstance(x, (type(None), bool, torch.dtype)) for x in things
+            is_constant(x) and not isinstance(x, (type(None), bool, torch.dtype))
+            for x in things
         ):
             if ... not in things:
-                raise MustTrace(Cause.OPERATION, "it compares two constants by identity")
+                raise MustTrace(
+                    Cause.OPERATION, "it compares two constants by identity"
+                )
 
     def _address(self, step: _Step) -> None:
         use = self.seen.use(step.operands[0])
         if use is None or is_tensor(use.thing):
-            raise MustTrace(Cause.OPERATION, "it takes the id of a tensor or a constant")
+            raise MustTrace(
+                Cause.OPERATION, "it takes the id of a tensor or a constant"
+            )
         use.is_irreplaceable = True
 
     def _unpack(self, step: _Step) -> None:
@@ -172,7 +191,11 @@ class Observer:
         if not self._is_test(operations.test_of(step.inst), step.operands):
             left, right = step.operands
             use = self.seen.use(right)
-            if step.inst.opname == "CONTAINS_OP" and use and isinstance(use.state.items, dict):
+            if (
+                step.inst.opname == "CONTAINS_OP"
+                and use
+                and isinstance(use.state.items, dict)
+            ):
                 use.is_measured = True
                 self._compute(dataclasses.replace(step, operands=[left]))
             else:
@@ -192,16 +215,23 @@ class Observer:
         """Note arithmetic on numbers, so that it can be done again on others."""
         values = list(map(self._heap.thing, [*step.operands, step.result]))
         numbers = list(map(self.seen.number, step.operands))
-        if not (function and any(numbers) and all(type(x) in (int, float) for x in values)):
+        if not (
+            function and any(numbers) and all(type(x) in (int, float) for x in values)
+        ):
             return False
         # A lazy result has yet to put guards on its operands, or may turn out to be a symbol.
         if not isinstance(step.result.realize(), variables.ConstantVariable):
             return False
-        mixed = [number or value for number, value in zip(numbers, values, strict=False)]
+        mixed = [
+            number or value for number, value in zip(numbers, values, strict=False)
+        ]
         source = next(filter(None, numbers)).source
         # Dynamo may hand out one variable for equal constants, or an operand as the result.
         own = self.seen.frame.stack[-1] = variables.ConstantVariable(values[-1])
-        self.seen.computed[id(own)] = Computed(values[-1], source, None, function, mixed), own
+        self.seen.computed[id(own)] = (
+            Computed(values[-1], source, None, function, mixed),
+            own,
+        )
         return True
 
     def _follow_literal(self, step: _Step) -> None:
@@ -210,14 +240,26 @@ class Observer:
         if len(numbers) != 1 or step.has_inlined or self._graph is None:
             return
         made = [
-            *itertools.takewhile(lambda n: n is not step.last_node, reversed(self._graph.nodes))
+            *itertools.takewhile(
+                lambda n: n is not step.last_node, reversed(self._graph.nodes)
+            )
         ]
-        literal, number = len(made) == 1 and literal_in(made[0]), self.seen.number(numbers[0])
+        literal, number = (
+            len(made) == 1 and literal_in(made[0]),
+            self.seen.number(numbers[0]),
+        )
         others = [x for x in step.operands if x is not numbers[0]]
         is_only_float = not any(type(self._heap.thing(x)) is float for x in others)
-        if literal and number and is_only_float and same_constant(literal.value, number.value):
+        if (
+            literal
+            and number
+            and is_only_float
+            and same_constant(literal.value, number.value)
+        ):
             self.seen.literals.append((literal, number))
-            self.seen.tests.append(Test(literal.role.admits, [number], self.seen.line()))
+            self.seen.tests.append(
+                Test(literal.role.admits, [number], self.seen.line())
+            )
             step.operands = others
 
     def _is_test(self, function: Any, operands: Sequence[Any]) -> bool:
@@ -227,7 +269,9 @@ class Observer:
             return False
         numbers = list(map(self.seen.number, operands))
         if any(numbers):
-            mixed = [number or value for number, value in zip(numbers, values, strict=True)]
+            mixed = [
+                number or value for number, value in zip(numbers, values, strict=True)
+            ]
             self.seen.tests.append(Test(function, mixed, self.seen.line()))
         return True
 
@@ -235,7 +279,9 @@ class Observer:
         self._follow_literal(step)
         uses = self.seen.read_whole(step.operands)
         is_store = step.inst.opname.startswith("STORE_")
-        if name not in operations.TENSOR_QUERIES and any(is_tensor(use.thing) for use in uses):
+        if name not in operations.TENSOR_QUERIES and any(
+            is_tensor(use.thing) for use in uses
+        ):
             if not (is_store or step.has_inlined or _is_from_graph(step.result)):
                 what = f"calls {name} on" if name else "computes a constant from"
                 raise MustTrace(Cause.OPERATION, f"it {what} a tensor")
@@ -243,7 +289,11 @@ class Observer:
 
     def _format(self, step: _Step) -> None:
         for use in self.seen.read_whole(step.operands):
-            if not (use.is_read_whole or is_symbolic(use.thing) or isinstance(use.thing, type)):
+            if not (
+                use.is_read_whole
+                or is_symbolic(use.thing)
+                or isinstance(use.thing, type)
+            ):
                 kind = type_of(use.thing).__name__
                 raise MustTrace(Cause.OPERATION, f"it turns a {kind} into text")
 
@@ -251,7 +301,9 @@ class Observer:
         """Note a call of code that may read anything of the objects that it gets."""
         self._compute(step, name or "a function")
         for use in self.seen.read_whole(step.operands, with_attributes=False):
-            if not (is_tensor(use.thing) or use.is_read_whole or is_symbolic(use.thing)):
+            if not (
+                is_tensor(use.thing) or use.is_read_whole or is_symbolic(use.thing)
+            ):
                 use.is_irreplaceable = True
                 self.seen.read_whole([use.thing], with_attributes=True)
 
@@ -265,7 +317,9 @@ class Observer:
     def _load_inherited(self, step: _Step) -> None:
         """Note ``super().name``, which is one instruction from Python 3.12 on."""
         _, kind, instance = step.operands
-        self._read(variables.SuperVariable(kind, instance), step.inst.argval, step.result)
+        self._read(
+            variables.SuperVariable(kind, instance), step.inst.argval, step.result
+        )
 
     def _get_by_name(self, step: _Step) -> None:
         self._read(step.operands[0], self._name(step), step.result)
@@ -289,7 +343,9 @@ class Observer:
         if (use := self._owner(owner)) is None:
             return
         if is_tensor(use.thing) and hasattr(torch.Tensor, name):
-            if name in operations.TENSOR_ATTRIBUTES or callable(getattr(torch.Tensor, name)):
+            if name in operations.TENSOR_ATTRIBUTES or callable(
+                getattr(torch.Tensor, name)
+            ):
                 return
             raise MustTrace(Cause.OPERATION, f"it reads {name} of a tensor")
         if self.seen.frame.f_code.co_filename == _MODULE_FILE and name.startswith("_"):
@@ -308,9 +364,19 @@ class Observer:
             return
         number = self.seen.numbers.setdefault(slot, Number(value, result.source))
         # Its variable is known by its source from here on, so that must be its own.
-        is_own = not is_variable(use.thing) and name not in self._heap.state(use.thing).attributes
-        if is_own and result.source and result.source.name.endswith((f".{name}", f"[{name!r}]")):
-            if self.seen.numbers_by_source.setdefault(result.source.name, number) is number:
+        is_own = (
+            not is_variable(use.thing)
+            and name not in self._heap.state(use.thing).attributes
+        )
+        if (
+            is_own
+            and result.source
+            and result.source.name.endswith((f".{name}", f"[{name!r}]"))
+        ):
+            if (
+                self.seen.numbers_by_source.setdefault(result.source.name, number)
+                is number
+            ):
                 return
         self.seen.pin(number)
 
@@ -328,7 +394,9 @@ class Observer:
             use.stored_names.add(name)
 
     def _load_item(self, step: _Step) -> None:
-        if not (self._is_test(operator.getitem, step.operands) or self._pick(*step.operands)):
+        if not (
+            self._is_test(operator.getitem, step.operands) or self._pick(*step.operands)
+        ):
             self._index(step, *step.operands)
 
     def _store_item(self, step: _Step) -> None:
@@ -381,15 +449,21 @@ class Observer:
         ):
             getattr(self, f"_{operations.BUILTINS[function]}")(step)
         elif is_among(kind, operations.PYTHON_CALLABLES) and (
-            step.has_inlined or inspect.isgeneratorfunction(function) or _is_generator(step.result)
+            step.has_inlined
+            or inspect.isgeneratorfunction(function)
+            or _is_generator(step.result)
         ):
             pass  # its instructions show what it observes
         elif kind is variables.FunctoolsPartialVariable:
             bound = callee.func, *callee.args, *callee.keywords.values()
             self._call(dataclasses.replace(step, operands=[*bound, *arguments]))
-        elif type(getattr(function, "__self__", None)) is frozenset or is_placement_class(function):
+        elif type(
+            getattr(function, "__self__", None)
+        ) is frozenset or is_placement_class(function):
             self._compute(step)
-        elif is_among(kind, operations.OPERATORS) or is_among(kind, operations.CONSTRUCTORS):
+        elif is_among(kind, operations.OPERATORS) or is_among(
+            kind, operations.CONSTRUCTORS
+        ):
             self._rearrange(step)
         elif is_among(kind, operations.TORCH_FUNCTIONS):
             self._opaque_call(step, name)
@@ -412,7 +486,11 @@ class Observer:
             self._opaque_call(bound, name)
         elif is_constant(thing):
             self._format(bound)
-        elif name == "append" and type_of(thing) is list and (use := self.seen.use(owner)):
+        elif (
+            name == "append"
+            and type_of(thing) is list
+            and (use := self.seen.use(owner))
+        ):
             self._note_tensors(step.operands)
             use.is_appended_to = True
         elif is_among(type(owner.objvar) if is_super else kind, operations.COLLECTIONS):
@@ -420,7 +498,9 @@ class Observer:
         elif is_among(kind, operations.OPERATORS):
             self._rearrange(step)
         else:
-            raise MustTrace(Cause.OPERATION, f"it calls {name} of a {type_of(thing).__name__}")
+            raise MustTrace(
+                Cause.OPERATION, f"it calls {name} of a {type_of(thing).__name__}"
+            )
 
 
 def _is_method(variable: Any) -> bool:

@@ -7,7 +7,8 @@ import functools
 import math
 import operator
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
+
 
 if TYPE_CHECKING:
     from ...bytecode_transformation import Instruction
@@ -63,7 +64,13 @@ _KINDS = {
 }
 _FIXED = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 # What a call takes from the stack besides its arguments.
-_CALLS = {"CALL": 2, "CALL_KW": 3, "CALL_METHOD": 2, "CALL_FUNCTION": 1, "CALL_FUNCTION_KW": 2}
+_CALLS = {
+    "CALL": 2,
+    "CALL_KW": 3,
+    "CALL_METHOD": 2,
+    "CALL_FUNCTION": 1,
+    "CALL_FUNCTION_KW": 2,
+}
 _COUNTED = {"BUILD_SET", "BUILD_SLICE", "BUILD_STRING", "RAISE_VARARGS"}
 _SUBSCRIPT = 26  # BINARY_OP's argument, from Python 3.14 on
 
@@ -148,12 +155,20 @@ def _is_exception(kind: object) -> bool:
 # The observer's method for each builtin.
 BUILTINS: dict[object, str] = {
     **dict.fromkeys((callable, isinstance, issubclass, super, type), "glance"),
-    **dict.fromkeys((dict, enumerate, iter, list, map, next, reversed, tuple, zip), "rearrange"),
-    **dict.fromkeys((filter, frozenset, functools.partial, range, set, slice), "rearrange"),
+    **dict.fromkeys(
+        (dict, enumerate, iter, list, map, next, reversed, tuple, zip), "rearrange"
+    ),
+    **dict.fromkeys(
+        (filter, frozenset, functools.partial, range, set, slice), "rearrange"
+    ),
     **dict.fromkeys((abs, all, any, complex, divmod, int, max, min), "compute"),
     **dict.fromkeys((pow, round, sorted, sum, functools.reduce), "compute"),
     **dict.fromkeys((format, repr, str), "format"),
-    **{f: "compute" for f in (*vars(math).values(), *vars(operator).values()) if callable(f)},
+    **{
+        f: "compute"
+        for f in (*vars(math).values(), *vars(operator).values())
+        if callable(f)
+    },
     **{kind: "rearrange" for kind in vars(builtins).values() if _is_exception(kind)},
     bool: "truth",
     float: "to_float",

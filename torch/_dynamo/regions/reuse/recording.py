@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+
 if TYPE_CHECKING:
     from .observer import Observer
 

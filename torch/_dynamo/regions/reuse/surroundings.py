@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from .causes import Cause, MustTrace
 from .heap import is_constant
 
+
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslatorBase
 
@@ -26,7 +27,9 @@ def surroundings(tx: InstructionTranslatorBase) -> dict[str, object]:
     contexts: list[object] = []
     frame: InstructionTranslatorBase | None = tx
     while frame is not None:
-        contexts += [block.with_context for block in frame.block_stack if block.with_context]
+        contexts += [
+            block.with_context for block in frame.block_stack if block.with_context
+        ]
         frame = frame.parent
     return {
         **{f"the setting {k}": v for k, v in AmbientState.current()._asdict().items()},
@@ -37,7 +40,9 @@ def surroundings(tx: InstructionTranslatorBase) -> dict[str, object]:
             torch_function.torch_function_subclass_enabled,
             torch_function.torch_function_mode_enabled,
         ),
-        "the annotation": dict(torch.fx.traceback.get_current_meta().get("custom") or {}),
+        "the annotation": dict(
+            torch.fx.traceback.get_current_meta().get("custom") or {}
+        ),
     }
 
 
@@ -46,7 +51,10 @@ def _operators(tx: InstructionTranslatorBase) -> list[object]:
     found: list[object] = []
     while tracer.parent is not None:
         target = tracer.source_target
-        if target not in (tag_activation_checkpoint, torch.ops.higher_order.invoke_subgraph):
+        if target not in (
+            tag_activation_checkpoint,
+            torch.ops.higher_order.invoke_subgraph,
+        ):
             raise MustTrace(Cause.PLACE, "it is called under a higher-order operator")
         found.append(target)
         tracer = tracer.parent
@@ -61,7 +69,10 @@ def tallies(tx: InstructionTranslatorBase) -> object:
         len(output.side_effects.tensor_hooks),
         len(output.backward_state),
         len(output.root_tx.debug_locals),
-        sum(not (isinstance(x, GraphModule) or is_constant(x)) for x in output.nn_modules.values()),
+        sum(
+            not (isinstance(x, GraphModule) or is_constant(x))
+            for x in output.nn_modules.values()
+        ),
     )
 
 

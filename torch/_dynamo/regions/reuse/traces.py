@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._guards import Guard
@@ -14,7 +14,7 @@ from torch.fx import Node, Proxy
 from ... import config, exc
 from ...utils import counters
 from ...variables.higher_order_ops import are_same_graph_modules
-from ..frame import Region, frame_regions
+from ..frame import frame_regions, Region
 from . import recording
 from .causes import Cause, MustTrace
 from .emission import TracedCall
@@ -23,6 +23,7 @@ from .matching import Match
 from .observer import Observer
 from .outcome import Outcome
 from .surroundings import surroundings, tallies
+
 
 if TYPE_CHECKING:
     from ...symbolic_convert import InstructionTranslator
@@ -42,20 +43,29 @@ class _Call:
         names = code.co_varnames[: code.co_argcount] if code else ()
         positional = [*names, *(f"argument {i}" for i in range(len(names), len(args)))]
         self.names = ["the function", *positional[: len(args) - 1], *kwargs]
-        self.surroundings = surroundings(tx) | {"the set of arguments": (len(args), list(kwargs))}
+        self.surroundings = surroundings(tx) | {
+            "the set of arguments": (len(args), list(kwargs))
+        }
 
 
 class _Trace:
-    def __init__(self, tx: Any, call: _Call, observer: Observer, result: Any, earlier: set[Guard]):
+    def __init__(
+        self, tx: Any, call: _Call, observer: Observer, result: Any, earlier: set[Guard]
+    ):
         self.call, self.seen, output = call, observer.seen, tx.output
         node = _last_call(tx)
         self.outcome = Outcome(self.seen, call.arguments, result, node)
         if self.outcome.stores and output.current_tracer is not output.root_tracer:
-            raise MustTrace(Cause.RESULT, "it changes an object under a checkpoint or a region")
+            raise MustTrace(
+                Cause.RESULT, "it changes an object under a checkpoint or a region"
+            )
         self.traced = TracedCall(self.seen, node, self.outcome.handed_out)
         for guard in output.guards:
             source = guard.originating_source
-            if guard not in observer.first_guards and source in output.input_source_to_var:
+            if (
+                guard not in observer.first_guards
+                and source in output.input_source_to_var
+            ):
                 self.seen.use(output.input_source_to_var[source])
         self.guards = TracedGuards(output, earlier, self.traced.body)
 
@@ -76,7 +86,9 @@ class _History:
     traces: list[_Trace] = dataclasses.field(default_factory=list)
     refusal: MustTrace | None = None  # why the last trace was not kept
     calls: int = 0
-    causes: list[MustTrace | None] = dataclasses.field(default_factory=list)  # of each trace
+    causes: list[MustTrace | None] = dataclasses.field(
+        default_factory=list
+    )  # of each trace
 
 
 def _histories(output: Any) -> dict[int, _History]:
@@ -85,7 +97,9 @@ def _histories(output: Any) -> dict[int, _History]:
 
 def _last_call(tx: Any) -> Node:
     graph = tx.output.current_tracer.graph
-    return graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)[-1]
+    return graph.find_nodes(
+        op="call_function", target=torch.ops.higher_order.invoke_subgraph
+    )[-1]
 
 
 def reuse_or_trace(
@@ -99,7 +113,9 @@ def reuse_or_trace(
     if outer is not None:
         outer.inner_calls += 1
         if is_keyed or outer.inner_calls > _MOST_INNER_CALLS:
-            outer.refusal = outer.refusal or MustTrace(Cause.PLACE, "it holds reused regions")
+            outer.refusal = outer.refusal or MustTrace(
+                Cause.PLACE, "it holds reused regions"
+            )
     if tx.output.export or is_keyed:
         return trace_region()
     region = frame_regions(tx).enclosing[-1]
@@ -126,7 +142,9 @@ def reuse_or_trace(
     history.refusal = trace if isinstance(trace, MustTrace) else None
     if isinstance(trace, _Trace):
         history.traces.append(trace)
-        del history.traces[: -getattr(function, "__marked_compile_region_max_reuse_entries__", 8)]
+        del history.traces[
+            : -getattr(function, "__marked_compile_region_max_reuse_entries__", 8)
+        ]
     return result
 
 
@@ -145,7 +163,10 @@ def _plan(tx: InstructionTranslator, call: _Call, history: _History) -> _Plan | 
             return _Plan(trace, match, guards, trace.traced.operands(match))
         except MustTrace as difference:
             differences.append((match.progress, difference))
-    if cause := history.refusal or max(differences, key=lambda x: x[0], default=(0, None))[1]:
+    if (
+        cause := history.refusal
+        or max(differences, key=lambda x: x[0], default=(0, None))[1]
+    ):
         raise cause
     return None
 
@@ -163,7 +184,10 @@ def _observe(
     try:
         if observer.refusal:
             raise observer.refusal
-        if tallies(tx) != counts or not surroundings(tx).items() <= call.surroundings.items():
+        if (
+            tallies(tx) != counts
+            or not surroundings(tx).items() <= call.surroundings.items()
+        ):
             raise MustTrace(Cause.OPERATION, "it changes the state of the compiler")
         return result, _Trace(tx, call, observer, result, guards)
     except MustTrace as refusal:
@@ -179,7 +203,11 @@ def _emit(tx: InstructionTranslator, plan: _Plan) -> VariableTracker:
 
 
 def _verify(
-    tx: Any, plan: _Plan, region: Region, call: Any, trace_region: Callable[[], VariableTracker]
+    tx: Any,
+    plan: _Plan,
+    region: Region,
+    call: Any,
+    trace_region: Callable[[], VariableTracker],
 ) -> VariableTracker:
     """Trace a call that could be reused, and raise unless that gives what reuse would have."""
     old, body = plan.trace, plan.trace.traced.body_for(plan.match)
@@ -192,9 +220,17 @@ def _verify(
     if isinstance(new, MustTrace):
         difference = f"it cannot be reused: {new}"
     else:
-        is_same = are_same_graph_modules(region.name, body, new.traced.body, tx.fake_mode)
-        found = is_same or body is new.traced.body, new.traced.nodes, new.outcome.describe()
-        parts = [name for name, x in zip(expected, found, strict=True) if expected[name] != x]
+        is_same = are_same_graph_modules(
+            region.name, body, new.traced.body, tx.fake_mode
+        )
+        found = (
+            is_same or body is new.traced.body,
+            new.traced.nodes,
+            new.outcome.describe(),
+        )
+        parts = [
+            name for name, x in zip(expected, found, strict=True) if expected[name] != x
+        ]
         difference = parts and f"it differs in its {parts[0]}"  # type: ignore[assignment]
     if difference:
         raise exc.TorchDynamoException(
@@ -219,5 +255,7 @@ def reported_traces(output: Any) -> contextlib.AbstractContextManager[None]:
             if cause is not None
         ]
         counts = {"calls": history.calls, "traced": len(history.causes)}
-        records.append({"kind": "traces", "name": history.region.name, **counts, "causes": causes})
+        records.append(
+            {"kind": "traces", "name": history.region.name, **counts, "causes": causes}
+        )
     return decisions.offering_traces(records)

@@ -17,8 +17,8 @@ from torch._higher_order_ops.regions.graphs import (
     owner_of,
 )
 from torch._higher_order_ops.regions.info import (
-    RegionInfo,
     region_info,
+    RegionInfo,
     settings_in_force,
     update_info,
 )
@@ -29,7 +29,13 @@ from torch.fx import GraphModule, Node
 
 from ..random_ops import is_random
 from .memory.calls import copy_with_subgraphs, planned_call
-from .saved_values import recompute_scalars, relabel_calls, saved_bytes, take_sizes_from_forward
+from .saved_values import (
+    recompute_scalars,
+    relabel_calls,
+    saved_bytes,
+    take_sizes_from_forward,
+)
+
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
 
@@ -41,7 +47,9 @@ class _RegionPartitioner(CustomPartitionerFn):
         from torch._functorch import partitioners
 
         self.partitioner: Partitioner = (
-            getattr(partitioners, partitioner) if isinstance(partitioner, str) else partitioner
+            getattr(partitioners, partitioner)
+            if isinstance(partitioner, str)
+            else partitioner
         )
 
     def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
@@ -54,18 +62,24 @@ class _RegionPartitioner(CustomPartitionerFn):
 
 def note_static_inputs(joint: GraphModule, positions: Sequence[int]) -> None:
     """Tell each body which of its inputs get a weight or a buffer in every call."""
-    static = {node for position, node in enumerate(inputs_of(joint)) if position in positions}
+    static = {
+        node for position, node in enumerate(inputs_of(joint)) if position in positions
+    }
     operands: dict[str, list[list[Node]]] = {}
     for call in direct_calls(joint):
         operands.setdefault(identifier_of(call), []).append(operands_of(call))
     for call in direct_calls(joint):
         columns = enumerate(zip(*operands[identifier_of(call)], strict=True))
-        found = tuple(position for position, column in columns if static.issuperset(column))
+        found = tuple(
+            position for position, column in columns if static.issuperset(column)
+        )
         update_info(attribute_of(call.all_input_nodes[0]), static_inputs=found)
 
 
 def partitioner_for(
-    call: Node, outer: Partitioner, partition_inner_regions: Callable[[GraphModule], GraphModule]
+    call: Node,
+    outer: Partitioner,
+    partition_inner_regions: Callable[[GraphModule], GraphModule],
 ) -> tuple[bool, Partitioner]:
     """Return whether the region that ``call`` runs has its own partitioner, and what to use."""
     body = body_of(owner_of(call), call)
@@ -73,7 +87,9 @@ def partitioner_for(
     own = getattr(info.options, "partitioner", None)
     own_budget = getattr(info.options, "activation_memory_budget", None)
 
-    def partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
+    def partition(
+        joint: GraphModule, *args: Any, **kwargs: Any
+    ) -> tuple[GraphModule, GraphModule]:
         if (planned := planned_call(call)) is None:
             return with_budget(own_budget, joint, *args, **kwargs)
 
@@ -82,7 +98,9 @@ def partitioner_for(
 
         planned.partition = again if own is None and own_budget is None else None
         planned.halves = again(planned.budget if planned.partition else own_budget)
-        return copy_with_subgraphs(planned.halves[0]), copy_with_subgraphs(planned.halves[1])
+        return copy_with_subgraphs(planned.halves[0]), copy_with_subgraphs(
+            planned.halves[1]
+        )
 
     def with_budget(
         budget: float | None, joint: GraphModule, *args: Any, **kwargs: Any
@@ -112,7 +130,9 @@ def partitioner_for(
             forward, backward = chosen(joint, *args, **kwargs)
         recompute_scalars(forward, backward)
         _label_halves(forward, backward, info)
-        update_info(forward, saved_bytes=saved_bytes(forward, kwargs["num_fwd_outputs"]))
+        update_info(
+            forward, saved_bytes=saved_bytes(forward, kwargs["num_fwd_outputs"])
+        )
         return forward, backward
 
     return own is not None, partition
@@ -128,7 +148,9 @@ def _avoid_recomputing_twice(joint: GraphModule, info: RegionInfo) -> None:
             node.meta.pop("recompute", None)
 
 
-def _label_halves(forward: GraphModule, backward: GraphModule, info: RegionInfo) -> None:
+def _label_halves(
+    forward: GraphModule, backward: GraphModule, info: RegionInfo
+) -> None:
     # The partitioner's work is done, and a lambda would keep these graphs out of the caches.
     options = info.options and derive(info.options, partitioner=None)
     for half, own in (forward, options), (backward, options and for_backward(options)):

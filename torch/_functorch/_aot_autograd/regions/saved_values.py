@@ -32,6 +32,7 @@ from torch.fx.node import map_arg
 
 from ..random_ops import is_random, never_recompute
 
+
 _ASSERT = torch.ops.aten._assert_scalar.default
 _BUILTIN = ("aten", "prims")
 
@@ -44,11 +45,13 @@ def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node
         matches = [
             call
             for call in unpaired
-            if call.args[1] == name and call.args[2:] == backward.args[2 : len(call.args)]
+            if call.args[1] == name
+            and call.args[2:] == backward.args[2 : len(call.args)]
         ]
         # Calls with the same operands still differ if the region draws random numbers.
         pairs[backward] = min(
-            matches, key=lambda call: call.meta.get("seq_nr") != backward.meta.get("seq_nr")
+            matches,
+            key=lambda call: call.meta.get("seq_nr") != backward.meta.get("seq_nr"),
         )
         unpaired.remove(pairs[backward])
     return pairs
@@ -57,7 +60,9 @@ def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node
 def paired_calls(joint: GraphModule) -> dict[Node, Node]:
     """Return ``pair_calls`` of all the calls in a joint graph."""
     calls = direct_calls(joint)
-    return pair_calls(*([c for c in calls if identifier_of(c).startswith(p)] for p in ("fw", "bw")))
+    return pair_calls(
+        *([c for c in calls if identifier_of(c).startswith(p)] for p in ("fw", "bw"))
+    )
 
 
 def relabel_calls(joint: GraphModule) -> None:
@@ -76,15 +81,21 @@ def take_sizes_from_forward(joint: GraphModule) -> None:
     The tangent has the caller's symbol, and autograd has asserted that the two are equal. The
     partitioner would try to save a size that forward cannot see.
     """
-    from_tangents = {node for node in inputs_of(joint) if node.name.startswith("tangents")}
+    from_tangents = {
+        node for node in inputs_of(joint) if node.name.startswith("tangents")
+    }
     for node in joint.graph.nodes:
         if from_tangents.intersection(node.all_input_nodes):
             from_tangents.add(node)
-    for size in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+    for size in joint.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.sym_size.int
+    ):
         if size in from_tangents and unbacked_symbols(value_of(size)):
             tests = [user for user in size.users if user.target is operator.eq]
             asserted = [t for t in tests if any(u.target is _ASSERT for u in t.users)]
-            equals = [n for t in asserted for n in t.all_input_nodes if n not in from_tangents]
+            equals = [
+                n for t in asserted for n in t.all_input_nodes if n not in from_tangents
+            ]
             if equals and all(equals[0] < user for user in size.users):
                 replace_node(size, equals[0])
     joint.recompile()
@@ -131,7 +142,10 @@ def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
     """Return the size of the new buffers that it saves. Dynamic sizes count as in this compile."""
     counted, total = set(inputs_of(forward)), 0
     for node in outputs_of(forward)[num_fwd_outputs:]:
-        if isinstance(value := value_of(node), torch.Tensor) and allocation_of(node) not in counted:
+        if (
+            isinstance(value := value_of(node), torch.Tensor)
+            and allocation_of(node) not in counted
+        ):
             counted.add(allocation_of(node))
             size = value.untyped_storage().nbytes()
             total += size if isinstance(size, int) else size.node.hint or 0
@@ -140,9 +154,15 @@ def saved_bytes(forward: GraphModule, num_fwd_outputs: int) -> int:
 
 def expose_saved_values(joint: GraphModule) -> None:
     """Run the passes on each forward body that the graph calls. See Note [Life of a region]."""
-    passes = _move_saved_views_to_callers, _save_what_cannot_run_again, _save_equal_values_once
+    passes = (
+        _move_saved_views_to_callers,
+        _save_what_cannot_run_again,
+        _save_equal_values_once,
+    )
     for body, calls in calls_by_body(joint).items():
-        calls = [c for c in calls if c.graph is joint.graph and "bw_" not in identifier_of(c)]
+        calls = [
+            c for c in calls if c.graph is joint.graph and "bw_" not in identifier_of(c)
+        ]
         for run_pass in passes if calls else ():
             run_pass(body, calls)
     verify_partitioned(joint)
@@ -179,16 +199,32 @@ def _save_equal_values_once(body: GraphModule, calls: Sequence[Node]) -> None:
     for position, node in enumerate(inputs_of(body)):
         inputs[node] = frozenset([position])
     for node in body.graph.nodes:
-        is_builtin = isinstance(node.target, OpOverload) and node.target.namespace in _BUILTIN
-        if is_builtin and not is_random(node) and all(n in inputs for n in node.all_input_nodes):
-            inputs[node] = frozenset().union(*map(inputs.__getitem__, node.all_input_nodes))
+        is_builtin = (
+            isinstance(node.target, OpOverload) and node.target.namespace in _BUILTIN
+        )
+        if (
+            is_builtin
+            and not is_random(node)
+            and all(n in inputs for n in node.all_input_nodes)
+        ):
+            inputs[node] = frozenset().union(
+                *map(inputs.__getitem__, node.all_input_nodes)
+            )
     outputs = outputs_of(body)
     first: dict[object, Node] = {}
     for call in sorted(call for call in calls if "recompute" not in call.meta):
         for result in list(call.users):
             if (output := outputs[index_of(result)]) in inputs:
-                key = output, *(operands_of(call)[position] for position in sorted(inputs[output]))
-                result.replace_all_uses_with(first.setdefault(key, result), _is_backward_call)
+                key = (
+                    output,
+                    *(
+                        operands_of(call)[position]
+                        for position in sorted(inputs[output])
+                    ),
+                )
+                result.replace_all_uses_with(
+                    first.setdefault(key, result), _is_backward_call
+                )
 
 
 def _is_backward_call(node: Node) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.utils._triton import has_triton_package
 
+
 if TYPE_CHECKING:
     from torch.fx import GraphModule
 

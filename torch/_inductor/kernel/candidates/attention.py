@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import triton
+
 from torch import Tensor
 
 from ...op_tuning.options import CustomOpConfig, Unsupported
@@ -13,11 +14,18 @@ from ...op_tuning.sizes import Point
 from . import attention_kernel
 from .support import card_limits, runs_on
 
+
 _MAX_HEAD_SIZE, _MAX_GROUP, _MAX_BATCH = 256, 64, 65535
 
 
 def decode_attention(
-    query: Tensor, keys: Tensor, values: Tensor, *, scale: float = 1.0, rotary: int = 0, **rest: Any
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    scale: float = 1.0,
+    rotary: int = 0,
+    **rest: Any,
 ) -> Tensor:
     """Call the kernel on what the pattern captured, each tensor in whatever shape it has."""
     batch, _, length, size = keys.shape
@@ -28,15 +36,25 @@ def decode_attention(
         rest[name] = rest[name].reshape(shapes[name])
     if (mask := rest.get("mask")) is not None:
         mask = mask[(None,) * (4 - mask.ndim)].squeeze(2)
-        rest["mask"] = mask.expand(-1, -1, length) if same_size(mask.shape[-1], 1) else mask
-    op = attention_kernel.write_and_attend if "position" in rest else attention_kernel.attend
+        rest["mask"] = (
+            mask.expand(-1, -1, length) if same_size(mask.shape[-1], 1) else mask
+        )
+    op = (
+        attention_kernel.write_and_attend
+        if "position" in rest
+        else attention_kernel.attend
+    )
     return op(query.reshape(heads), keys, values, scale, **rest)
 
 
-def _supports(query: Tensor, keys: Tensor, values: Tensor, **_: Any) -> bool | Unsupported:
+def _supports(
+    query: Tensor, keys: Tensor, values: Tensor, **_: Any
+) -> bool | Unsupported:
     if not (runs := runs_on(keys)):
         return runs
-    if values.dtype != keys.dtype or not all(same_size(x.stride(3), 1) for x in (keys, values)):
+    if values.dtype != keys.dtype or not all(
+        same_size(x.stride(3), 1) for x in (keys, values)
+    ):
         return Unsupported("it needs caches of one dtype, with dense heads")
     batch, _kv_heads, _length, size = map(Point(), keys.shape)
     if size > _MAX_HEAD_SIZE or batch > _MAX_BATCH:
@@ -54,7 +72,9 @@ def configs(tensors: dict[str, Tensor]) -> list[CustomOpConfig]:
     batch, kv_heads, length, size = map(Point(), keys.shape)
     heads = Point()(tensors["query"].numel()) // (batch * size)
     processors, _ = card_limits(keys.device)
-    tile = max(16, 16384 // triton.next_power_of_2(size))  # positions whose keys fit in registers
+    tile = max(
+        16, 16384 // triton.next_power_of_2(size)
+    )  # positions whose keys fit in registers
 
     def launch(grouped: bool, block_t: int, may_split: bool) -> dict[str, Any]:
         programs = batch * (kv_heads if grouped else heads)
@@ -66,9 +86,15 @@ def configs(tensors: dict[str, Tensor]) -> list[CustomOpConfig]:
     if is_short and batch * heads <= 2 * processors:
         options += [launch(False, tile, False), launch(False, tile // 2, True)]
     if heads <= _MAX_GROUP * kv_heads:
-        options += [launch(True, min(tile, 256), True), launch(True, max(tile // 2, 16), True)]
+        options += [
+            launch(True, min(tile, 256), True),
+            launch(True, max(tile // 2, 16), True),
+        ]
         options += [launch(True, min(tile, 256), False)] * is_short
     else:
         options.append(launch(False, tile, True))
     distinct = {str(option): option for option in options}.values()
-    return [CustomOpConfig(decode_attention, supports=_supports, **option) for option in distinct]
+    return [
+        CustomOpConfig(decode_attention, supports=_supports, **option)
+        for option in distinct
+    ]

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
+
+import torch
 from torch import Tensor
 
 from .launching import dense_rows, launch, prefetch, wait_for_inputs
+
 
 # A position whose mask is below the first of these gets no weight beside one above the second.
 _HIDDEN, _SHOWN = tl.constexpr(-6e4), tl.constexpr(-3e4)
@@ -33,7 +35,9 @@ def _shown_range(
         t = start + tl.arange(0, SCAN)
         bias = tl.load(mask + t, t < length, float("-inf")).to(tl.float32)
         # A value that is neither hidden nor shown, such as NaN, turns the skipping off.
-        lows = tl.minimum(lows, tl.where(bias < _HIDDEN, length, tl.where(bias > _SHOWN, t, -1)))
+        lows = tl.minimum(
+            lows, tl.where(bias < _HIDDEN, length, tl.where(bias > _SHOWN, t, -1))
+        )
         highs = tl.maximum(highs, tl.where(bias < _HIDDEN, 0, t + 1))
         start += SCAN
     # One maximum over -lows and highs would do, but ptxas 12.8 drops that negation for sm_90.
@@ -66,7 +70,10 @@ def _norm_and_rotate(
     own, other, own_weight, other_weight = loaded
     squares = own * own
     if NORMS:
-        own, other = own * (own_weight + NORM_OFFSET), other * (other_weight + NORM_OFFSET)
+        own, other = (
+            own * (own_weight + NORM_OFFSET),
+            other * (other_weight + NORM_OFFSET),
+        )
     if ROTATES:
         own = own * cos + other * sin
     if NORMS:
@@ -99,7 +106,9 @@ def _finite(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(weighted: tl.tensor, total: tl.tensor, EMPTY_IS_ZERO: tl.constexpr) -> tl.tensor:
+def _divide(
+    weighted: tl.tensor, total: tl.tensor, EMPTY_IS_ZERO: tl.constexpr
+) -> tl.tensor:
     return weighted / (tl.where(total == 0, 1.0, total) if EMPTY_IS_ZERO else total)
 
 
@@ -135,7 +144,9 @@ def _decode_attention(
             end = length
             if position is not None:
                 # The position may not be ready. This guess at it stays out of the L1 cache.
-                end = tl.minimum(end, tl.load(position, cache_modifier=".cg").to(tl.int32) + 1)
+                end = tl.minimum(
+                    end, tl.load(position, cache_modifier=".cg").to(tl.int32) + 1
+                )
             start, end = _own_share(0, tl.maximum(end, 0), SPLITS)
             count = tl.minimum(tl.maximum(end - start, 0), 4 * BLOCK_T)
             prefetch(keys + start * D, count * D)
@@ -166,7 +177,9 @@ def _decode_attention(
     if mask is not None:
         mask += batch * mask_strides[0]
         if MASK_PER_HEAD:
-            mask += (first_head if BLOCK_G == 1 else tl.where(is_head, head, 0)) * mask_strides[1]
+            mask += (
+                first_head if BLOCK_G == 1 else tl.where(is_head, head, 0)
+            ) * mask_strides[1]
     low, high = 0, length
     if SCAN > 0:
         low, high = _shown_range(mask, length, SCAN)
@@ -174,13 +187,18 @@ def _decode_attention(
         slot = tl.where(slot < 0, slot + length, slot)
         high -= (slot == high - 1).to(tl.int32)
     low, high = _own_share(low, high, SPLITS)
-    q = _norm_and_rotate(q, cos, sin, eps, D, query_weight is not None, NORM_OFFSET, ROTATES_QUERY)
+    q = _norm_and_rotate(
+        q, cos, sin, eps, D, query_weight is not None, NORM_OFFSET, ROTATES_QUERY
+    )
     if BLOCK_G == 1:
         # This changes no value. Without it, Triton moves q among threads after broadcasting it.
         q = tl.gather(q, d, 1)
 
     peak = tl.full((BLOCK_G, 1), float("-inf"), tl.float32)
-    total, weighted = tl.zeros((BLOCK_G, 1), tl.float32), tl.zeros((BLOCK_G, BLOCK_D), tl.float32)
+    total, weighted = (
+        tl.zeros((BLOCK_G, 1), tl.float32),
+        tl.zeros((BLOCK_G, BLOCK_D), tl.float32),
+    )
     while low < high:
         t = low + tl.arange(0, BLOCK_T)
         reads = t < high
@@ -189,7 +207,9 @@ def _decode_attention(
         bias = tl.where(tl.expand_dims(reads, 1 - AXIS), 0.0, float("-inf"))
         if mask is not None:
             at_mask = mask + tl.expand_dims(t, 1 - AXIS)
-            bias = tl.load(at_mask, tl.expand_dims(reads, 1 - AXIS), float("-inf")).to(tl.float32)
+            bias = tl.load(at_mask, tl.expand_dims(reads, 1 - AXIS), float("-inf")).to(
+                tl.float32
+            )
         inside, at = reads[:, None] & (d < D), t[:, None].to(tl.int64)
         value_tile = tl.load(values + at * value_stride + d, inside, 0.0)
         if BLOCK_G == 1:
@@ -198,10 +218,15 @@ def _decode_attention(
         else:
             column = tl.arange(0, BLOCK_D)[:, None]
             at_keys = keys + t[None, :].to(tl.int64) * key_stride + column
-            products = tl.dot(q.to(DTYPE), tl.load(at_keys, reads[None, :] & (column < D), 0.0))
+            products = tl.dot(
+                q.to(DTYPE), tl.load(at_keys, reads[None, :] & (column < D), 0.0)
+            )
         scores = _scores(products, scale, CAP) + bias
         new_peak = tl.maximum(peak, tl.max(scores, AXIS, keep_dims=True))
-        fade, weights = tl.exp(peak - _finite(new_peak)), tl.exp(scores - _finite(new_peak))
+        fade, weights = (
+            tl.exp(peak - _finite(new_peak)),
+            tl.exp(scores - _finite(new_peak)),
+        )
         peak, total = new_peak, total * fade + tl.sum(weights, AXIS, keep_dims=True)
         if BLOCK_G == 1:
             terms = weights * value_tile.to(tl.float32)
@@ -218,18 +243,27 @@ def _decode_attention(
         own_bias = tl.where(takes, 0.0, float("-inf"))
         if mask is not None:
             own_bias += tl.load(mask + tl.where(fits, slot, 0)).to(tl.float32)
-        k = _norm_and_rotate(k, cos, sin, eps, D, key_weight is not None, NORM_OFFSET, ROTATES_KEY)
+        k = _norm_and_rotate(
+            k, cos, sin, eps, D, key_weight is not None, NORM_OFFSET, ROTATES_KEY
+        )
         writes = d < tl.where(takes & leads_group, D, 0)
         tl.store(keys + slot * key_stride + d, k, writes)
         tl.store(values + slot * value_stride + d, v, writes)
         score = _scores(tl.sum(q * k, 1, keep_dims=True), scale, CAP) + own_bias
         last_peak = tl.maximum(peak, score)
-        old_share, share = tl.exp(peak - _finite(last_peak)), tl.exp(score - _finite(last_peak))
+        old_share, share = (
+            tl.exp(peak - _finite(last_peak)),
+            tl.exp(score - _finite(last_peak)),
+        )
         peak, total = last_peak, total * old_share + share
         weighted = weighted * old_share + share * v.to(tl.float32)
     row = batch * KV_HEADS * GROUP + head
     if SPLITS == 1:
-        tl.store(out + row * D + d, _divide(weighted, total, EMPTY_IS_ZERO), is_head & (d < D))
+        tl.store(
+            out + row * D + d,
+            _divide(weighted, total, EMPTY_IS_ZERO),
+            is_head & (d < D),
+        )
     else:
         partial += (row * SPLITS + split) * (BLOCK_D + 4)
         tl.store(partial + d, weighted, is_head)
@@ -291,14 +325,18 @@ def _attend(
     batch, kv_heads, length, size = keys.shape
     if values.shape != keys.shape or (mask is not None and mask.shape[-1] != length):
         shapes = [list(x.shape) for x in (keys, values, mask) if x is not None]
-        raise ValueError(f"Attention needs keys, values and a mask of one length, but got {shapes}")
+        raise ValueError(
+            f"Attention needs keys, values and a mask of one length, but got {shapes}"
+        )
     heads, block_d = query.shape[1], max(16, triton.next_power_of_2(size))
     query, key, value, mask, cos, sin, query_weight, key_weight = map(
         dense_rows, (query, key, value, mask, cos, sin, query_weight, key_weight)
     )
     out, partial = _output(query, keys), None
     if splits > 1:
-        partial = out.new_empty((batch, heads, splits, block_d + 4), dtype=torch.float32)
+        partial = out.new_empty(
+            (batch, heads, splits, block_d + 4), dtype=torch.float32
+        )
     mask_per_head = _strides(mask)[1] != 0
     scans = mask is not None and length > block_t and not (mask_per_head and grouped)
     launch(
@@ -314,7 +352,16 @@ def _attend(
         num_warps=warps, debug=True, sanitize_overflow=False,
     )  # fmt: skip
     if partial is not None:
-        launch(_merge_splits, [batch * heads], partial, out, size, empty_is_zero, splits, block_d)
+        launch(
+            _merge_splits,
+            [batch * heads],
+            partial,
+            out,
+            size,
+            empty_is_zero,
+            splits,
+            block_d,
+        )
     return out
 
 
@@ -326,7 +373,9 @@ def _strides(tensor: Tensor | None) -> tuple[int, ...]:
     """Return all strides but the last, with 0 for a dimension that is broadcast."""
     if tensor is None:
         return 0, 0
-    return tuple(tensor.stride(dim) * (tensor.shape[dim] > 1) for dim in range(tensor.ndim - 1))
+    return tuple(
+        tensor.stride(dim) * (tensor.shape[dim] > 1) for dim in range(tensor.ndim - 1)
+    )
 
 
 attend = torch.library.custom_op("inductor::decode_attention", _attend, mutates_args=())

@@ -10,12 +10,19 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Node
 
-from ...op_tuning.patterns.expressions import AnyOf, Op, Step, maybe
+from ...op_tuning.patterns.expressions import AnyOf, maybe, Op, Step
 from ...op_tuning.patterns.sites import ExpressionPattern, MustStay, Site
-from ...op_tuning.patterns.skeleton import Skeleton, numel, same_shape, same_size, shape_of
+from ...op_tuning.patterns.skeleton import (
+    numel,
+    same_shape,
+    same_size,
+    shape_of,
+    Skeleton,
+)
 from ...pattern_matcher import KeywordArg, Match, PatternExpr
 from . import idioms
 from .idioms import Captured, Function, when
+
 
 aten = torch.ops.aten
 _FUSED_ATTENTION = [
@@ -30,7 +37,9 @@ def _joins_columns(step: Step) -> bool:
     return step.arguments["dim"] in (-1, len(shape_of(step.node)) - 1)
 
 
-def _rotation(x: PatternExpr, name: str, cos: PatternExpr, sin: PatternExpr) -> PatternExpr:
+def _rotation(
+    x: PatternExpr, name: str, cos: PatternExpr, sin: PatternExpr
+) -> PatternExpr:
     """Match a rotary embedding of all of each head, or of its first columns."""
 
     def rotated(values: PatternExpr) -> Op:
@@ -43,8 +52,15 @@ def _rotation(x: PatternExpr, name: str, cos: PatternExpr, sin: PatternExpr) -> 
             halves = (low, high) == (range(width // 2), range(width // 2, width))
             joined = 1 if interleaved else width // 2
             fits = all(same_size(shape_of(part)[-1], joined) for part in step.operands)
-            fits = fits and width == other_width and width % 2 == 0 and _joins_columns(step)
-            return when(fits and (interleaved or halves), rotary=width, interleaved=interleaved)
+            fits = (
+                fits
+                and width == other_width
+                and width % 2 == 0
+                and _joins_columns(step)
+            )
+            return when(
+                fits and (interleaved or halves), rotary=width, interleaved=interleaved
+            )
 
         def by_token(step: Step) -> Captured:
             shape, table = shape_of(step.node), shape_of(step.operands[1])
@@ -64,10 +80,14 @@ def _rotation(x: PatternExpr, name: str, cos: PatternExpr, sin: PatternExpr) -> 
 
         negated = Op(aten.neg.default, idioms.columns(values, f"{name}_high"))
         swapped = Op(
-            aten.cat.default, negated, idioms.columns(values, f"{name}_low"), check=is_swap
+            aten.cat.default,
+            negated,
+            idioms.columns(values, f"{name}_low"),
+            check=is_swap,
         )
         terms = (
-            Op(aten.mul.Tensor, a, b, check=by_token) for a, b in ((values, cos), (swapped, sin))
+            Op(aten.mul.Tensor, a, b, check=by_token)
+            for a, b in ((values, cos), (swapped, sin))
         )
         return Op(aten.add.Tensor, *terms, check=is_sum)
 
@@ -77,11 +97,22 @@ def _rotation(x: PatternExpr, name: str, cos: PatternExpr, sin: PatternExpr) -> 
             step.found[f"{name}_rest"],
         )
         rotary = step.found["rotary"]
-        fits = (first, rest, other_width) == (range(rotary), range(rotary, width), width)
-        fits = fits and _joins_columns(step) and same_size(shape_of(step.operands[0])[-1], rotary)
+        fits = (first, rest, other_width) == (
+            range(rotary),
+            range(rotary, width),
+            width,
+        )
+        fits = (
+            fits
+            and _joins_columns(step)
+            and same_size(shape_of(step.operands[0])[-1], rotary)
+        )
         return when(fits, **{f"{name}_span": width})
 
-    parts = rotated(idioms.columns(x, f"{name}_first")), idioms.columns(x, f"{name}_rest")
+    parts = (
+        rotated(idioms.columns(x, f"{name}_first")),
+        idioms.columns(x, f"{name}_rest"),
+    )
     return AnyOf(rotated(x), Op(aten.cat.default, *parts, check=is_rejoined))
 
 
@@ -91,8 +122,14 @@ def _cache(name: str, new: PatternExpr, position: PatternExpr) -> PatternExpr:
     def is_write(step: Step) -> Captured:
         cache, index, token = step.operands
         shape, indices = shape_of(cache), step.arguments["indices"]
-        fits = len(shape) == 4 and same_shape(shape_of(token), [*shape[:2], 1, shape[3]])
-        fits = fits and list(indices) == [None, None, index] and same_shape(shape_of(index), [1])
+        fits = len(shape) == 4 and same_shape(
+            shape_of(token), [*shape[:2], 1, shape[3]]
+        )
+        fits = (
+            fits
+            and list(indices) == [None, None, index]
+            and same_shape(shape_of(index), [1])
+        )
         fits = fits and index.meta["val"].dtype in (torch.int32, torch.int64)
         nodes = {f"{name}_written": cache, f"{name}_write": step.node}
         return when(fits and not step.arguments["accumulate"], **nodes)
@@ -100,12 +137,16 @@ def _cache(name: str, new: PatternExpr, position: PatternExpr) -> PatternExpr:
     def is_repeat(step: Step) -> Captured:
         before, after = shape_of(step.operands[0]), shape_of(step.node)
         fits = len(before) == len(after) >= 3 and same_size(before[-3], 1)
-        fits = fits and same_shape([*before[:-3], *before[-2:]], [*after[:-3], *after[-2:]])
+        fits = fits and same_shape(
+            [*before[:-3], *before[-2:]], [*after[:-3], *after[-2:]]
+        )
         return when(fits, **{f"{name}_repeat": step.node})
 
     cache = KeywordArg(name)
     written = Op(aten.index_put.default, cache, position, new, check=is_write)
-    return maybe(lambda x: Op(aten.expand.default, x, check=is_repeat), AnyOf(written, cache))
+    return maybe(
+        lambda x: Op(aten.expand.default, x, check=is_repeat), AnyOf(written, cache)
+    )
 
 
 def _position() -> PatternExpr:
@@ -116,10 +157,14 @@ def _position() -> PatternExpr:
         return when(first == 0 and same_size(numel(step.node), 1))
 
     def is_sum(step: Step) -> Captured:
-        return when(not step.node.kwargs and step.operands[1].meta["val"].dtype == torch.int64)
+        return when(
+            not step.node.kwargs and step.operands[1].meta["val"].dtype == torch.int64
+        )
 
     zero = Op([torch.ops.prims.iota.default, aten.full.default], check=is_zero)
-    return maybe(lambda x: Op(aten.add.Tensor, zero, x, check=is_sum), KeywordArg("position"))
+    return maybe(
+        lambda x: Op(aten.add.Tensor, zero, x, check=is_sum), KeywordArg("position")
+    )
 
 
 def _fused(query: PatternExpr, keys: PatternExpr, values: PatternExpr) -> PatternExpr:
@@ -138,7 +183,11 @@ def _fused(query: PatternExpr, keys: PatternExpr, values: PatternExpr) -> Patter
             return None
         masks = dict(zip(["mask"], step.operands[3:], strict=False))
         scale = shape[3] ** -0.5 if scale is None else scale
-        return masks | {"scale": scale, "operands": step.operands[:3], "empty_is_zero": True}
+        return masks | {
+            "scale": scale,
+            "operands": step.operands[:3],
+            "empty_is_zero": True,
+        }
 
     operands = query, keys, values
     masked = Op(_FUSED_ATTENTION, *operands, KeywordArg("mask_source"), check=check)
@@ -156,20 +205,30 @@ def _recognize_scaling(function: Function) -> Captured:
     return when(is_capped, scale=scale, cap=large)
 
 
-def _spelled_out(query: PatternExpr, keys: PatternExpr, values: PatternExpr) -> PatternExpr:
+def _spelled_out(
+    query: PatternExpr, keys: PatternExpr, values: PatternExpr
+) -> PatternExpr:
     """Match ``softmax(scaling(query @ keys.mT) + mask) @ values``."""
 
     def is_transpose(step: Step) -> Captured:
         rank = len(step.arguments["dims"])
         order = [dim % rank for dim in step.arguments["dims"]]
-        return when(order == [*range(rank - 2), rank - 1, rank - 2], transposed=step.operands[0])
+        return when(
+            order == [*range(rank - 2), rank - 1, rank - 2], transposed=step.operands[0]
+        )
 
     def is_product(step: Step) -> Captured:
-        return when(same_size(shape_of(step.node)[1], 1), scores=step.node, rows=step.operands[0])
+        return when(
+            same_size(shape_of(step.node)[1], 1),
+            scores=step.node,
+            rows=step.operands[0],
+        )
 
     def is_masking(step: Step) -> Captured:
         is_whole = same_size(numel(step.operands[0]), numel(step.node))
-        return when(idioms.is_plain(step) and is_whole, mask=step.operands[1], masked=step.node)
+        return when(
+            idioms.is_plain(step) and is_whole, mask=step.operands[1], masked=step.node
+        )
 
     def over_positions(step: Step) -> Captured:
         shape = shape_of(step.operands[0])
@@ -184,7 +243,8 @@ def _spelled_out(query: PatternExpr, keys: PatternExpr, values: PatternExpr) -> 
         found = step.found
         length = shape_of(found["scores"])[-1]
         fits = all(
-            same_size(shape_of(found[op])[-1], length) for op in ("amax.default", "sum.dim_IntList")
+            same_size(shape_of(found[op])[-1], length)
+            for op in ("amax.default", "sum.dim_IntList")
         )
         operands = [found["rows"], found["transposed"], step.operands[1]]
         return when(
@@ -201,7 +261,8 @@ def _spelled_out(query: PatternExpr, keys: PatternExpr, values: PatternExpr) -> 
     )
     scaled = maybe(lambda x: idioms.FunctionOf(x, _recognize_scaling), products)
     scores = maybe(
-        lambda x: Op(aten.add.Tensor, x, KeywordArg("mask_source"), check=is_masking), scaled
+        lambda x: Op(aten.add.Tensor, x, KeywordArg("mask_source"), check=is_masking),
+        scaled,
     )
     peak = Op(aten.amax.default, scores, check=over_positions)
     weights = Op(aten.exp.default, Op(aten.sub.Tensor, scores, peak, check=by_row))
@@ -234,11 +295,30 @@ class _DecodeAttention(ExpressionPattern):
         found = match.kwargs
         arguments = idioms.captured_arguments(
             match,
-            *("query", "keys", "values", "key", "value", "position", "mask", "cos", "sin"),
-            *("rotates_query", "rotates_key", "interleaved", "scale", "cap", "empty_is_zero"),
+            *(
+                "query",
+                "keys",
+                "values",
+                "key",
+                "value",
+                "position",
+                "mask",
+                "cos",
+                "sin",
+            ),
+            *(
+                "rotates_query",
+                "rotates_key",
+                "interleaved",
+                "scale",
+                "cap",
+                "empty_is_zero",
+            ),
         )
         writes = {
-            name: found[f"{name}_write"] for name in ("keys", "values") if f"{name}_write" in found
+            name: found[f"{name}_write"]
+            for name in ("keys", "values")
+            if f"{name}_write" in found
         }
         if len(writes) == 1:
             raise MustStay(*writes.values())
@@ -249,7 +329,10 @@ class _DecodeAttention(ExpressionPattern):
         for name in ("query", "key"):
             arguments |= _norm_arguments(match, name, shape[3], arguments)
             if f"{name}_rotation" in found:
-                tables = (numel(arguments[table]) // found["rotary"] for table in ("cos", "sin"))
+                tables = (
+                    numel(arguments[table]) // found["rotary"]
+                    for table in ("cos", "sin")
+                )
                 by_batch = same_size(shape_of(found[f"{name}_rotation"])[0], shape[0])
                 fits = all(same_size(rows, 1) or by_batch for rows in tables)
                 if not fits or found.get(f"{name}_span", found["rotary"]) != shape[3]:
@@ -274,7 +357,9 @@ class _DecodeAttention(ExpressionPattern):
 
 
 def _without_repeats(tensor: Tensor) -> Tensor:
-    return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]
+    return tensor[
+        tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())
+    ]
 
 
 def _has_shapes_of_attention(
@@ -293,7 +378,10 @@ def _has_shapes_of_attention(
         heads = int(heads.node.expr)
     if not isinstance(heads, int) or heads == 0 or heads % kv_heads:
         return False
-    for name, operand, shape in ("keys", keys, cache_shape), ("values", values, values_shape):
+    for name, operand, shape in (
+        ("keys", keys, cache_shape),
+        ("values", values, values_shape),
+    ):
         for node in operand, found.get(f"{name}_repeat", operand):
             if not same_shape(shape_of(node)[-2:], shape[-2:]):
                 return False
@@ -302,9 +390,13 @@ def _has_shapes_of_attention(
         fits = fits and all(
             same_size(numel(x), batch * heads * length * size) for x in (keys, values)
         )
-        fits = fits and same_shape(shape_of(found["scores"]), [batch * heads, 1, length])
+        fits = fits and same_shape(
+            shape_of(found["scores"]), [batch * heads, 1, length]
+        )
         masked = found.get("masked")
-        return fits and (masked is None or same_shape(shape_of(masked), [batch, heads, 1, length]))
+        return fits and (
+            masked is None or same_shape(shape_of(masked), [batch, heads, 1, length])
+        )
     fits = same_shape(shape_of(query), [batch, heads, 1, size])
     fits = fits and same_shape(shape_of(keys)[:-2], shape_of(values)[:-2])
     return fits and same_size(shape_of(keys)[0], batch)
@@ -317,7 +409,10 @@ def _norm_arguments(
     found = match.kwargs
     if f"{name}_norm" not in found:
         return {}
-    numbers = {"eps": found[f"{name}_eps"], "norm_offset": found.get(f"{name}_norm_offset", 0.0)}
+    numbers = {
+        "eps": found[f"{name}_eps"],
+        "norm_offset": found.get(f"{name}_norm_offset", 0.0),
+    }
     if (
         (found[f"{name}_norm"], found[f"{name}_width"]) != ("rms", size)
         or f"{name}_norm_weight" not in found

@@ -20,6 +20,7 @@ from ...op_tuning.options import CustomOpConfig, Registration
 from ...op_tuning.sizes import Point
 from ...op_tuning.training.sites import Site
 
+
 _ARGUMENTS = (
     "input",
     "weight",
@@ -33,7 +34,9 @@ _ARGUMENTS = (
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+    def forward(
+        ctx: Any, indices: Tensor, weight: Tensor, padding: int | None
+    ) -> Tensor:
         ctx.save_for_backward(indices)
         ctx.classes, ctx.padding = weight.shape[0], padding
         return F.embedding(indices, weight)
@@ -46,10 +49,15 @@ class _Embedding(torch.autograd.Function):
         # Each class that occurs gets the row of one of its tokens, whichever is written last.
         tokens = torch.arange(indices.shape[0], device=indices.device)
         row_of = indices.new_full([ctx.classes], -1).index_put([indices], tokens)
-        sums = torch.zeros_like(precise).index_put([row_of[indices]], precise, accumulate=True)
+        sums = torch.zeros_like(precise).index_put(
+            [row_of[indices]], precise, accumulate=True
+        )
         occurs = row_of >= 0
         if ctx.padding is not None:
-            occurs &= torch.arange(ctx.classes, device=indices.device) != ctx.padding % ctx.classes
+            occurs &= (
+                torch.arange(ctx.classes, device=indices.device)
+                != ctx.padding % ctx.classes
+            )
         return None, torch.where(occurs[:, None], sums[row_of], 0).to(rows.dtype), None
 
 
@@ -57,13 +65,17 @@ def compact_gradient(indices: Tensor, weight: Tensor, padding: int | None) -> Te
     return _Embedding.apply(indices, weight, padding)
 
 
-_OPTIONS = Registration(cast(OpOverload, None), "embedding", (CustomOpConfig(compact_gradient),))
+_OPTIONS = Registration(
+    cast(OpOverload, None), "embedding", (CustomOpConfig(compact_gradient),)
+)
 
 
 def find(gm: GraphModule) -> Iterator[Site]:
     for node in gm.graph.find_nodes(op="call_function", target=F.embedding):
         given: Any = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
-        is_plain = given.get("max_norm") is None and not any(map(given.get, _ARGUMENTS[-2:]))
+        is_plain = given.get("max_norm") is None and not any(
+            map(given.get, _ARGUMENTS[-2:])
+        )
         indices, weight, padding = map(given.get, _ARGUMENTS[:3])
         tokens = Point()(value_of(indices).numel())
         if is_plain and 0 < 2 * tokens <= Point()(value_of(weight).shape[0]):

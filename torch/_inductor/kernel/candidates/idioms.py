@@ -16,9 +16,8 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from ...op_tuning.patterns.expressions import STAYS, AnyOf, Op, Step, attempt, maybe
+from ...op_tuning.patterns.expressions import AnyOf, attempt, maybe, Op, STAYS, Step
 from ...op_tuning.patterns.skeleton import (
-    Skeleton,
     arguments_of,
     holds_tensors,
     numel,
@@ -27,6 +26,7 @@ from ...op_tuning.patterns.skeleton import (
     same_shape,
     same_size,
     shape_of,
+    Skeleton,
 )
 from ...pattern_matcher import (
     FailedMatch,
@@ -36,6 +36,7 @@ from ...pattern_matcher import (
     MatchResult,
     PatternExpr,
 )
+
 
 aten = torch.ops.aten
 Captured = Mapping[str, Any] | None
@@ -55,13 +56,16 @@ def is_plain(step: Step) -> bool:
 def elementwise(step: Step) -> Captured:
     """Accept an op whose operands are not broadcast."""
     return when(
-        is_plain(step) and all(same_size(numel(x), numel(step.node)) for x in step.operands)
+        is_plain(step)
+        and all(same_size(numel(x), numel(step.node)) for x in step.operands)
     )
 
 
 def is_per_column(operand: Node, result: Node) -> bool:
     width = shape_of(result)[-1:]
-    return same_shape(shape_of(operand)[-1:], width) and same_shape([numel(operand)], width)
+    return same_shape(shape_of(operand)[-1:], width) and same_shape(
+        [numel(operand)], width
+    )
 
 
 def by_row(step: Step) -> bool:
@@ -96,7 +100,11 @@ def with_number(target: Any, x: PatternExpr, name: str) -> Op:
 
 
 def _power(x: PatternExpr, exponent: float) -> Op:
-    return Op(aten.pow.Tensor_Scalar, x, check=lambda step: when(step.node.args[1] == exponent))
+    return Op(
+        aten.pow.Tensor_Scalar,
+        x,
+        check=lambda step: when(step.node.args[1] == exponent),
+    )
 
 
 def norm(x: PatternExpr, prefix: str) -> PatternExpr:
@@ -119,18 +127,28 @@ def norm(x: PatternExpr, prefix: str) -> PatternExpr:
         return {width: size[0]} if by_row(step) and isinstance(size[0], int) else None
 
     def of_columns(step: Step) -> Captured:
-        return when(by_column(step) and same_size(shape_of(step.node)[-1], step.found[width]))
+        return when(
+            by_column(step) and same_size(shape_of(step.node)[-1], step.found[width])
+        )
 
     def mean_square(values: PatternExpr) -> Op:
-        square = AnyOf(_power(values, 2), Op(aten.mul.Tensor, values, values, check=elementwise))
+        square = AnyOf(
+            _power(values, 2), Op(aten.mul.Tensor, values, values, check=elementwise)
+        )
         return Op(aten.mean.dim, square, check=over_rows)
 
     def scaled(kind: str, values: PatternExpr, variance: PatternExpr) -> PatternExpr:
         def check(step: Step) -> Captured:
             found = of_rows(step)
-            return found and {**found, f"{prefix}norm": kind, f"{prefix}norm_node": step.node}
+            return found and {
+                **found,
+                f"{prefix}norm": kind,
+                f"{prefix}norm_node": step.node,
+            }
 
-        stable = with_number([aten.add.Tensor, aten.add.Scalar], variance, f"{prefix}eps")
+        stable = with_number(
+            [aten.add.Tensor, aten.add.Scalar], variance, f"{prefix}eps"
+        )
         inverse = AnyOf(Op(aten.rsqrt.default, stable), _power(stable, -0.5))
         return AnyOf(
             Op(aten.mul.Tensor, values, inverse, check=check),
@@ -156,12 +174,16 @@ def norm(x: PatternExpr, prefix: str) -> PatternExpr:
         KeywordArg(f"{prefix}norm_weight"),
     )
     weighted = Op(aten.mul.Tensor, normalized, weight, check=of_columns)
-    shifted = Op(aten.add.Tensor, weighted, KeywordArg(f"{prefix}norm_bias"), check=of_columns)
+    shifted = Op(
+        aten.add.Tensor, weighted, KeywordArg(f"{prefix}norm_bias"), check=of_columns
+    )
     return AnyOf(shifted, weighted, normalized)
 
 
 def item(values: PatternExpr, index: int) -> Op:
-    return Op(operator.getitem, values, check=lambda step: when(step.node.args[1] == index))
+    return Op(
+        operator.getitem, values, check=lambda step: when(step.node.args[1] == index)
+    )
 
 
 def columns(x: PatternExpr, name: str) -> PatternExpr:
@@ -169,7 +191,11 @@ def columns(x: PatternExpr, name: str) -> PatternExpr:
 
     def last_dimension(node: Node, dim: int) -> int | None:
         shape = shape_of(node)
-        return shape[-1] if dim in (-1, len(shape) - 1) and isinstance(shape[-1], int) else None
+        return (
+            shape[-1]
+            if dim in (-1, len(shape) - 1) and isinstance(shape[-1], int)
+            else None
+        )
 
     def sliced(step: Step) -> Captured:
         width = last_dimension(step.operands[0], step.arguments["dim"])
@@ -187,7 +213,8 @@ def columns(x: PatternExpr, name: str) -> PatternExpr:
         return {name: (range(sum(sizes[:index]), sum(sizes[: index + 1])), width)}
 
     return AnyOf(
-        Op(aten.slice.Tensor, x, check=sliced), Op(operator.getitem, _split(x), check=piece)
+        Op(aten.slice.Tensor, x, check=sliced),
+        Op(operator.getitem, _split(x), check=piece),
     )
 
 
@@ -199,7 +226,16 @@ def _split(x: PatternExpr) -> Op:
 
 # No clamps or comparisons: they could hide a difference between two samples.
 _ARITHMETIC = {
-    *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg, aten.reciprocal, aten.pow),
+    *(
+        aten.add,
+        aten.sub,
+        aten.rsub,
+        aten.mul,
+        aten.div,
+        aten.neg,
+        aten.reciprocal,
+        aten.pow,
+    ),
     *(aten.exp, aten.tanh, aten.erf, aten.sigmoid, aten.relu, aten.silu, aten.gelu),
 }
 _MAX_OPS = 16
@@ -208,24 +244,34 @@ _MAX_OPS = 16
 class FunctionOf(PatternExpr):
     """Pointwise arithmetic on one tensor, known by its values and not by how it is written."""
 
-    def __init__(self, x: PatternExpr, recognize: Callable[[Function], Captured]) -> None:
+    def __init__(
+        self, x: PatternExpr, recognize: Callable[[Function], Captured]
+    ) -> None:
         self.x, self.recognize = x, recognize
 
     def _match(self, node: Node, ctx: MatchContext) -> MatchResult:
         frontier = {node}
         inside: list[Node] = []
         cuts: list[tuple[Node, list[Node]]] = []
-        while frontier and len(inside) < _MAX_OPS and _is_arithmetic(latest := max(frontier)):
+        while (
+            frontier
+            and len(inside) < _MAX_OPS
+            and _is_arithmetic(latest := max(frontier))
+        ):
             inside.insert(0, latest)
             frontier = frontier - {latest} | set(latest.all_input_nodes)
             if len(frontier) == 1:
                 cuts.append((min(frontier), inside.copy()))
         for source, nodes in reversed(cuts):
-            if match := attempt(ctx, functools.partial(self._match_from, source, nodes, ctx)):
+            if match := attempt(
+                ctx, functools.partial(self._match_from, source, nodes, ctx)
+            ):
                 return match
         return FailedMatch("not a known function")
 
-    def _match_from(self, source: Node, nodes: list[Node], context: MatchContext) -> MatchResult:
+    def _match_from(
+        self, source: Node, nodes: list[Node], context: MatchContext
+    ) -> MatchResult:
         match = context.match(self.x, source)
         if not isinstance(match, Match):
             return match
@@ -245,7 +291,10 @@ def _is_arithmetic(node: Node) -> bool:
         and STAYS not in node.meta
         and real.meta["val"].is_floating_point()
         and not real.kwargs.get("rounding_mode")
-        and all(holds_tensors(x) and same_size(numel(x), numel(real)) for x in real.all_input_nodes)
+        and all(
+            holds_tensors(x) and same_size(numel(x), numel(real))
+            for x in real.all_input_nodes
+        )
     )
 
 
@@ -255,10 +304,14 @@ def _evaluate(source: Node, nodes: Sequence[Node], x: torch.Tensor) -> torch.Ten
         real = original(node)
         given = dict(
             zip(
-                operands_of(real), map(values.get, cast("tuple[Node, ...]", node.args)), strict=True
+                operands_of(real),
+                map(values.get, cast("tuple[Node, ...]", node.args)),
+                strict=True,
             )
         )
-        args, kwargs = torch.fx.node.map_arg((real.args, real.kwargs), given.__getitem__)
+        args, kwargs = torch.fx.node.map_arg(
+            (real.args, real.kwargs), given.__getitem__
+        )
         values[node] = real.target(*args, **kwargs)  # type: ignore[operator]
     return values[nodes[-1]]
 

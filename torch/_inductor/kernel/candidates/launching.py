@@ -17,9 +17,10 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
+
+import torch
 
 
 @functools.cache
@@ -27,7 +28,9 @@ def has_dependent_launch(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def launch(kernel: Any, grid: Iterable[int], first: torch.Tensor, *args: Any, **named: Any) -> None:
+def launch(
+    kernel: Any, grid: Iterable[int], first: torch.Tensor, *args: Any, **named: Any
+) -> None:
     """Launch a kernel on the device of its first argument, as a dependent one if possible."""
     dependent = has_dependent_launch(first.device)
     if dependent:

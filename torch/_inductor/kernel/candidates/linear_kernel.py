@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
+
+import torch
 from torch import Tensor
 
 from .launching import dense_rows, launch, prefetch, wait_for_inputs
+
 
 MAX_ROWS = 16
 MAX_WEIGHTS = 3
@@ -58,7 +60,9 @@ def _row_statistics(
     squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     for start in range(0, K, BLOCK_K):
         inside = is_row & (start + k < K)
-        centred = tl.where(inside, tl.load(x + start + k, inside, 0.0).to(tl.float32) - mean, 0.0)
+        centred = tl.where(
+            inside, tl.load(x + start + k, inside, 0.0).to(tl.float32) - mean, 0.0
+        )
         squares += centred * centred
     return mean, tl.sum(squares, 1, keep_dims=True) / K
 
@@ -89,11 +93,19 @@ def _normalize(
         wait_for_inputs()
     row = tl.program_id(0)
     x += row * x_stride
-    mean, variance = _row_statistics(x, tl.full((1, 1), 1, tl.int1), K, NORM, 1, BLOCK_K)
+    mean, variance = _row_statistics(
+        x, tl.full((1, 1), 1, tl.int1), K, NORM, 1, BLOCK_K
+    )
     for start in range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, :]
-        values = (tl.load(x + k, k < K).to(tl.float32) - mean) * tl.rsqrt(variance + eps)
-        tl.store(out + row * K + k, _scale_and_shift(values, weight, bias, k, k < K, OFFSET), k < K)
+        values = (tl.load(x + k, k < K).to(tl.float32) - mean) * tl.rsqrt(
+            variance + eps
+        )
+        tl.store(
+            out + row * K + k,
+            _scale_and_shift(values, weight, bias, k, k < K, OFFSET),
+            k < K,
+        )
 
 
 @triton.jit
@@ -119,7 +131,10 @@ def _sliced_product(
     A narrow tile is one long chain of dependent instructions. So the slices are stacked, as more
     rows and more columns, and the blocks on the diagonal of their product are summed.
     """
-    m, n = tl.arange(0, SLICES * BLOCK_M)[:, None], tl.arange(0, SLICES * BLOCK_N)[None, :]
+    m, n = (
+        tl.arange(0, SLICES * BLOCK_M)[:, None],
+        tl.arange(0, SLICES * BLOCK_N)[None, :],
+    )
     x_k = m // BLOCK_M * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     weight_k = n // BLOCK_N * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
     x += m % BLOCK_M * x_stride + x_k
@@ -131,7 +146,9 @@ def _sliced_product(
         tile = tl.load(at_tile, (n % BLOCK_N < columns) & (start + weight_k < K), 0.0)
         total = tl.dot(values.to(tile.dtype), tile, total)
     diagonal = tl.where(m // BLOCK_M == n // BLOCK_N, total, 0.0)
-    return tl.sum(tl.sum(tl.reshape(diagonal, (SLICES, BLOCK_M, SLICES, BLOCK_N)), 2), 0)
+    return tl.sum(
+        tl.sum(tl.reshape(diagonal, (SLICES, BLOCK_M, SLICES, BLOCK_N)), 2), 0
+    )
 
 
 @triton.jit
@@ -172,7 +189,9 @@ def _skinny_linear(
     in_tile = n[:, None] * STRIDE_N + k * STRIDE_K
     if DEPENDENT:
         if STRIDE_K == 1 and tl.program_id(0) < EARLY_PROGRAMS:
-            count = tl.minimum((tl.minimum(width - first, BLOCK_N) - 1) * STRIDE_N + K, EARLY_COUNT)
+            count = tl.minimum(
+                (tl.minimum(width - first, BLOCK_N) - 1) * STRIDE_N + K, EARLY_COUNT
+            )
             prefetch(weight + offset, count)
             if GATED:
                 prefetch(weight1 + offset, count)
@@ -183,7 +202,9 @@ def _skinny_linear(
     if residual is not None:
         at = residual + m * residual_stride + first + n[None, :]
         skipped = tl.load(at, is_row & is_column[None, :], 0.0)
-    total = tl.zeros((BLOCK_N, BLOCK_K) if BLOCK_M == 1 else (BLOCK_M, BLOCK_N), tl.float32)
+    total = tl.zeros(
+        (BLOCK_N, BLOCK_K) if BLOCK_M == 1 else (BLOCK_M, BLOCK_N), tl.float32
+    )
     if SLICES > 1:
         done = tl.program_id(1) * BLOCK_M
         total = _sliced_product(
@@ -205,25 +226,33 @@ def _skinny_linear(
         at_tile = offset + tl.cast(start, tl.int64) * STRIDE_K
         tile = tl.load(weight + at_tile + in_tile, is_column[:, None] & inside, 0.0)
         if GATED:
-            gated_tile = tl.load(weight1 + at_tile + in_tile, is_column[:, None] & inside, 0.0)
+            gated_tile = tl.load(
+                weight1 + at_tile + in_tile, is_column[:, None] & inside, 0.0
+            )
         values = tl.load(x + start + k, is_row & inside, 0.0).to(tl.float32)
         if SCALES_LAST:
             squares += values * values
         elif NORM is not None:
             values = tl.where(inside, (values - mean) * tl.rsqrt(variance + eps), 0.0)
-        values = _scale_and_shift(values, norm_weight, norm_bias, start + k, inside, NORM_OFFSET)
+        values = _scale_and_shift(
+            values, norm_weight, norm_bias, start + k, inside, NORM_OFFSET
+        )
         total = _accumulate(total, values, tile, DTYPE)
         if GATED:
             gated_total = _accumulate(gated_total, values, gated_tile, DTYPE)
 
     y = tl.sum(total, 1)[None, :] if BLOCK_M == 1 else total
-    scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / K + eps) if SCALES_LAST else 1.0
+    scale = (
+        tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / K + eps) if SCALES_LAST else 1.0
+    )
     y *= scale
     if bias0 is not None:
         y += tl.load(bias + first + n, is_column, 0.0).to(tl.float32)[None, :]
     y = _activate(y, ACTIVATION)
     if GATED:
-        factor = (tl.sum(gated_total, 1)[None, :] if BLOCK_M == 1 else gated_total) * scale
+        factor = (
+            tl.sum(gated_total, 1)[None, :] if BLOCK_M == 1 else gated_total
+        ) * scale
         if bias1 is not None:
             factor += tl.load(bias1 + first + n, is_column, 0.0).to(tl.float32)[None, :]
         y *= factor
@@ -266,7 +295,9 @@ def skinny_linear(
     With ``norm_apart`` or ``slices``, a kernel of its own normalizes. A gate is never sliced.
     """
     outputs = _outputs(x, weights, biases, gated, dtype)
-    x, residual, norm_weight, norm_bias = map(dense_rows, (x, residual, norm_weight, norm_bias))
+    x, residual, norm_weight, norm_bias = map(
+        dense_rows, (x, residual, norm_weight, norm_bias)
+    )
     rows, depth = x.shape
     slices = 1 if gated else slices
     if norm and (norm_apart or slices > 1):
@@ -280,7 +311,10 @@ def skinny_linear(
     widths = [output.shape[1] for output in outputs]
     programs = sum(triton.cdiv(width, block_n) for width in widths)
     early_count = (
-        _EARLY_BYTES // weights[0].itemsize // (1 + gated) // min(programs, _EARLY_PROGRAMS)
+        _EARLY_BYTES
+        // weights[0].itemsize
+        // (1 + gated)
+        // min(programs, _EARLY_PROGRAMS)
     )
     block_m = 1 if block_n * slices < 16 else MAX_ROWS
     launch(
@@ -295,7 +329,12 @@ def skinny_linear(
 
 
 def _outputs(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor], gated: bool, dtype: torch.dtype, *_: Any
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    gated: bool,
+    dtype: torch.dtype,
+    *_: Any,
 ) -> list[Tensor]:
     kept = weights[:1] if gated else weights
     return [x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype) for weight in kept]

@@ -7,9 +7,15 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from ...op_tuning.patterns.expressions import AnyOf, Op, Step, attempt, maybe
+from ...op_tuning.patterns.expressions import AnyOf, attempt, maybe, Op, Step
 from ...op_tuning.patterns.sites import ExpressionPattern, MustStay, Site
-from ...op_tuning.patterns.skeleton import Skeleton, operands_of, original, same_size, shape_of
+from ...op_tuning.patterns.skeleton import (
+    operands_of,
+    original,
+    same_size,
+    shape_of,
+    Skeleton,
+)
 from ...pattern_matcher import (
     FailedMatch,
     KeywordArg,
@@ -22,6 +28,7 @@ from . import idioms
 from .idioms import Captured, when
 from .linear_kernel import MAX_WEIGHTS
 
+
 aten = torch.ops.aten
 
 
@@ -30,14 +37,29 @@ def _projection(x: PatternExpr, index: int) -> tuple[PatternExpr, PatternExpr]:
     weight, bias = KeywordArg(f"source{index}"), KeywordArg(f"bias{index}")
 
     def is_matmul(step: Step) -> Captured:
-        is_static = all(isinstance(size, int) and size > 1 for size in shape_of(step.operands[-1]))
-        is_scaled = step.arguments.get("alpha", 1) != 1 or step.arguments.get("beta", 1) != 1
-        fits = len(step.operands) == 2 or idioms.is_per_column(step.operands[0], step.node)
-        return when(is_static and fits and not is_scaled, **{f"weight{index}": step.operands[-1]})
+        is_static = all(
+            isinstance(size, int) and size > 1 for size in shape_of(step.operands[-1])
+        )
+        is_scaled = (
+            step.arguments.get("alpha", 1) != 1 or step.arguments.get("beta", 1) != 1
+        )
+        fits = len(step.operands) == 2 or idioms.is_per_column(
+            step.operands[0], step.node
+        )
+        return when(
+            is_static and fits and not is_scaled,
+            **{f"weight{index}": step.operands[-1]},
+        )
 
     def is_bias(step: Step) -> Captured:
-        width = shape_of(step.found[f"weight{index}"])[1] if f"weight{index}" in step.found else 0
-        return when(idioms.by_column(step) and same_size(shape_of(step.node)[-1], width))
+        width = (
+            shape_of(step.found[f"weight{index}"])[1]
+            if f"weight{index}" in step.found
+            else 0
+        )
+        return when(
+            idioms.by_column(step) and same_size(shape_of(step.node)[-1], width)
+        )
 
     product = Op(aten.mm.default, x, weight, check=is_matmul)
     one_op = AnyOf(product, Op(aten.addmm.default, bias, x, weight, check=is_matmul))
@@ -60,14 +82,16 @@ class _SharedInput(PatternExpr):
         if node.target not in (aten.mm.default, aten.addmm.default):
             return FailedMatch("not a matmul")
         x = cast(Node, node.args[-2])
-        readers = sorted(n for n in x.users if n.target is node.target and n.args[-2] is x)
+        readers = sorted(
+            n for n in x.users if n.target is node.target and n.args[-2] is x
+        )
         alike = [n for n in readers if _kind(original(n)) == _kind(original(node))]
         group = alike[alike.index(node) :][:MAX_WEIGHTS]
         if alike.index(node) % MAX_WEIGHTS or len(group) < 2:
             return FailedMatch("not the first of several")
         match = Match(ctx, self, kwargs={"outputs": [*map(original, group)]})
         for expression, member in zip(self.matmuls, group, strict=False):
-            own = attempt(ctx, lambda: ctx.match(expression, member))  # noqa: B023
+            own = attempt(ctx, lambda: ctx.match(expression, member))
             if not isinstance(own, Match):
                 return own
             match.extend(own)
@@ -84,7 +108,10 @@ def _expression() -> PatternExpr:
     def is_gate_of_halves(step: Step) -> Captured:
         (gate, width), (up, other_width) = step.found["gate"], step.found["up"]
         halves = {range(width // 2), range(width // 2, width)}
-        is_whole = width == other_width == shape_of(step.found["weight0"])[1] and width % 2 == 0
+        is_whole = (
+            width == other_width == shape_of(step.found["weight0"])[1]
+            and width % 2 == 0
+        )
         fits = is_whole and {gate, up} == halves and is_gate(step)
         return when(fits, gated=True, gate_half=int(gate.start > 0))
 
@@ -96,7 +123,9 @@ def _expression() -> PatternExpr:
         first,
     )
     scaled = AnyOf(body, idioms.with_number(aten.mul.Tensor, body, "multiplier"))
-    added = Op(aten.add.Tensor, scaled, KeywordArg("residual"), check=idioms.elementwise)
+    added = Op(
+        aten.add.Tensor, scaled, KeywordArg("residual"), check=idioms.elementwise
+    )
     return AnyOf(_SharedInput(x), added, body)
 
 
@@ -108,7 +137,14 @@ class _SkinnyLinear(ExpressionPattern):
         found = match.kwargs
         arguments = idioms.captured_arguments(
             match,
-            *("x", *(f"{kind}{i}" for kind in ("weight", "bias") for i in range(MAX_WEIGHTS))),
+            *(
+                "x",
+                *(
+                    f"{kind}{i}"
+                    for kind in ("weight", "bias")
+                    for i in range(MAX_WEIGHTS)
+                ),
+            ),
             *("norm", "norm_weight", "norm_bias", "norm_offset", "eps"),
             *("activation", "gated", "gate_half", "multiplier", "residual"),
         )
@@ -127,7 +163,9 @@ class _SkinnyLinear(ExpressionPattern):
     def arrange(arguments: dict[str, Any]) -> None:
         """Scale the weights as a model's are, which keeps float16 in range."""
         for index in range(MAX_WEIGHTS):
-            if (weight := arguments.get(f"weight{index}")) is not None and 0 not in weight.stride():
+            if (
+                weight := arguments.get(f"weight{index}")
+            ) is not None and 0 not in weight.stride():
                 weight.mul_(len(weight) ** -0.5)
 
 

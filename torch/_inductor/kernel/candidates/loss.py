@@ -16,6 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ...working_memory import allow_measuring
 
+
 # With fewer rows, a chunk's matmuls wait for the weight and its gradient.
 _FEWEST_ROWS = {"cpu": 16}
 _FEWEST_ROWS_ON_GPUS = 1024
@@ -47,7 +48,9 @@ def _results(x: Tensor, weight: Tensor, wanted: list[bool]) -> list[Tensor]:
     shapes = [x.shape, weight.shape, weight.shape[:1]]
     return [x.new_empty(x.shape[:1], dtype=precise)] + [
         x.new_empty(shape if is_wanted else [0], dtype=dtype)
-        for shape, is_wanted, dtype in zip(shapes, wanted, [x.dtype, x.dtype, precise], strict=True)
+        for shape, is_wanted, dtype in zip(
+            shapes, wanted, [x.dtype, x.dtype, precise], strict=True
+        )
     ]
 
 
@@ -67,11 +70,19 @@ def _losses_and_gradients(
     take_rows = _rows_in_torch
     if x.is_cuda and x.dtype != torch.float64:
         from .loss_kernel import cross_entropy_rows as take_rows
-    losses, x_gradient, weight_gradient, bias_gradient = results = _results(x, weight, wanted)
+    losses, x_gradient, weight_gradient, bias_gradient = results = _results(
+        x, weight, wanted
+    )
     if not len(x):
         return [result.zero_() for result in results]
-    rows = max(-(-len(x) // chunks), _FEWEST_ROWS.get(x.device.type, _FEWEST_ROWS_ON_GPUS))
-    rows, width, targets = min(rows + -rows % 16, len(x)), len(weight), targets.contiguous()
+    rows = max(
+        -(-len(x) // chunks), _FEWEST_ROWS.get(x.device.type, _FEWEST_ROWS_ON_GPUS)
+    )
+    rows, width, targets = (
+        min(rows + -rows % 16, len(x)),
+        len(weight),
+        targets.contiguous(),
+    )
     scratch = x.new_empty(rows, width + -width % _ALIGNMENT)[:, :width]
     bias_gradient.zero_()
     for start in range(0, len(x), rows):
@@ -92,12 +103,16 @@ def _losses_and_gradients(
 
 
 @_losses_and_gradients.register_fake
-def _(x: Tensor, weight: Tensor, bias: Any, targets: Any, wanted: list[bool], *_: Any) -> Any:
+def _(
+    x: Tensor, weight: Tensor, bias: Any, targets: Any, wanted: list[bool], *_: Any
+) -> Any:
     return _results(x, weight, wanted)
 
 
 @register_flop_formula(torch.ops.inductor.chunked_cross_entropy)
-def _flops(x: Any, weight: Any, bias: Any, targets: Any, wanted: Any, *_: Any, **__: Any) -> int:
+def _flops(
+    x: Any, weight: Any, bias: Any, targets: Any, wanted: Any, *_: Any, **__: Any
+) -> int:
     return 2 * x[0] * x[1] * weight[0] * (1 + wanted[0] + wanted[1])
 
 
@@ -109,7 +124,9 @@ class _Loss(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         x, weight, bias, targets, count, *options = arguments
         wanted = list(ctx.needs_input_grad[:3])
-        losses, *gradients = _losses_and_gradients(x, weight, bias, targets, wanted, *options)
+        losses, *gradients = _losses_and_gradients(
+            x, weight, bias, targets, wanted, *options
+        )
         ctx.save_for_backward(count, *gradients)
         ctx.dtype = x.dtype
         return losses.sum() / count
@@ -147,10 +164,18 @@ def chunked_loss(
     """
     x = x[tuple(slice(*bounds) for bounds in rows)]
     x, weight = x.reshape(-1, x.shape[-1]), weight.T if transposed else weight
-    x, weight, targets = x.to(matmul_dtype), weight.to(matmul_dtype), targets.reshape(-1)
+    x, weight, targets = (
+        x.to(matmul_dtype),
+        weight.to(matmul_dtype),
+        targets.reshape(-1),
+    )
     counts = targets != ignore_index
     is_valid = ~counts | ((targets >= 0) & (targets < weight.shape[0]))
-    torch._assert_async(is_valid.all(), "A target of the cross-entropy is out of bounds")
+    torch._assert_async(
+        is_valid.all(), "A target of the cross-entropy is out of bounds"
+    )
     count = counts.sum() if is_mean else targets.new_ones(())
     bias = None if bias is None else bias.to(matmul_dtype)
-    return _Loss.apply(x, weight, bias, targets, count, ignore_index, scale, cap, chunks).to(dtype)
+    return _Loss.apply(
+        x, weight, bias, targets, count, ignore_index, scale, cap, chunks
+    ).to(dtype)

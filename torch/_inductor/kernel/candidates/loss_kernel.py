@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
+
+import torch
 from torch import Tensor
+
 
 _BLOCK = 8192
 
 
 @triton.jit
-def _capped(raw: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
+def _capped(
+    raw: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr
+) -> tl.tensor:
     """Return the logits that the loss sees, and their slope."""
     x = raw.to(tl.float32) * scale
     slope = scale
@@ -40,12 +44,16 @@ def _cross_entropy_rows(
     target = tl.load(targets + row)
     counts = target != ignore_index
     is_valid = (target >= 0) & (target < width)
-    wanted, _ = _capped(tl.load(logits + target, mask=is_valid, other=0), scale, cap, CAPPED)
+    wanted, _ = _capped(
+        tl.load(logits + target, mask=is_valid, other=0), scale, cap, CAPPED
+    )
     top, total = -3e38, 0.0
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         raw = tl.load(logits + columns, mask=columns < width, other=0)
-        x = tl.where(columns < width, _capped(raw, scale, cap, CAPPED)[0], float("-inf"))
+        x = tl.where(
+            columns < width, _capped(raw, scale, cap, CAPPED)[0], float("-inf")
+        )
         new_top = tl.maximum(top, tl.max(x))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top))
         top = new_top
@@ -56,7 +64,9 @@ def _cross_entropy_rows(
         columns = start + tl.arange(0, BLOCK)
         raw = tl.load(logits + columns, mask=columns < width, other=0)
         x, slope = _capped(raw, scale, cap, CAPPED)
-        gradient = (tl.exp((x - top) - log_total) - (columns == target).to(tl.float32)) * slope
+        gradient = (
+            tl.exp((x - top) - log_total) - (columns == target).to(tl.float32)
+        ) * slope
         tl.store(logits + columns, tl.where(counts, gradient, 0), mask=columns < width)
 
 

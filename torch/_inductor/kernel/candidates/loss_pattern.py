@@ -18,9 +18,16 @@ from ...op_tuning.patterns.skeleton import same_shape, same_size
 from ...op_tuning.training.sites import Site
 from .loss import chunked_loss
 
+
 _LOSS_ARGUMENTS = {
-    **{"input": None, "target": None, "weight": None, "size_average": None, "ignore_index": -100},
-    **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
+
+        "input": None,
+        "target": None,
+        "weight": None,
+        "size_average": None,
+        "ignore_index": -100
+    ,
+    "reduce": None, "reduction": "mean", "label_smoothing": 0.0,
 }
 _RESHAPES = "view", "reshape", "flatten", "contiguous", torch.reshape, torch.flatten
 _CASTS = "float", "to", "type"
@@ -39,12 +46,19 @@ _OPTIONS = Registration(
 def find(gm: GraphModule) -> Iterator[Site]:
     for loss in gm.graph.find_nodes(op="call_function", target=F.cross_entropy):
         if arguments := _arguments(loss):
-            untimed = limit_in_bytes() and "it needs the least memory, and memory_limit is set"
+            untimed = (
+                limit_in_bytes()
+                and "it needs the least memory, and memory_limit is set"
+            )
             yield Site(_OPTIONS, arguments, [loss], True, _arrange, untimed or None)
 
 
 def _arguments(loss: Node) -> dict[str, Any] | None:
-    given: Any = _LOSS_ARGUMENTS | dict(zip(_LOSS_ARGUMENTS, loss.args, strict=False)) | loss.kwargs
+    given: Any = (
+        _LOSS_ARGUMENTS
+        | dict(zip(_LOSS_ARGUMENTS, loss.args, strict=False))
+        | loss.kwargs
+    )
     unsupported = "weight", "size_average", "reduce", "label_smoothing"
     if (
         any(given[name] != _LOSS_ARGUMENTS[name] for name in unsupported)
@@ -99,11 +113,19 @@ def _projection(node: Node) -> dict[str, Any] | None:
             return None
         if node.target is F.linear or node.target in _MATMULS:
             return _operands(node, scale=scale, cap=cap, rows=rows)
-        if not torch.is_tensor(before := value_of(source)) or before.device != value.device:
+        if (
+            not torch.is_tensor(before := value_of(source))
+            or before.device != value.device
+        ):
             return None
         if node.target in _PRODUCTS and is_scaling:
             scale *= numbers[0]
-        elif node.target in _QUOTIENTS and is_scaling and node.args[0] is source and numbers[0]:
+        elif (
+            node.target in _QUOTIENTS
+            and is_scaling
+            and node.args[0] is source
+            and numbers[0]
+        ):
             scale /= numbers[0]
         elif node.target in ("tanh", torch.tanh, F.tanh) and cap is None and scale:
             scale, cap = 1.0, scale
@@ -137,9 +159,14 @@ def _operands(matmul: Node, **found: Any) -> dict[str, Any] | None:
     x, weight, bias = (given.pop(name, None) for name in names)
     if given or x is None or weight is None or value_of(weight).ndim != 2:
         return None
-    if bias is not None and not same_shape(value_of(bias).shape, value_of(matmul).shape[-1:]):
+    if bias is not None and not same_shape(
+        value_of(bias).shape, value_of(matmul).shape[-1:]
+    ):
         return None
-    found |= {"transposed": matmul.target is not F.linear, "matmul_dtype": value_of(matmul).dtype}
+    found |= {
+        "transposed": matmul.target is not F.linear,
+        "matmul_dtype": value_of(matmul).dtype,
+    }
     return {"x": x, "weight": weight, "bias": bias, **found}
 
 
@@ -150,6 +177,8 @@ def _arrange(arguments: dict[str, Any]) -> None:
         weight.mul_(arguments["x"].shape[-1] ** -0.5)
     if 0 not in targets.stride():
         targets.random_(
-            (arguments["x"] if weight is None else weight).shape[arguments["transposed"]]
+            (arguments["x"] if weight is None else weight).shape[
+                arguments["transposed"]
+            ]
         )
         targets[..., 3::4] = arguments["ignore_index"]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import torch
 import triton
+
+import torch
 
 from ...op_tuning.options import Unsupported
 
@@ -15,7 +16,9 @@ def runs_on(tensor: torch.Tensor) -> bool | Unsupported:
     if triton.knobs.runtime.interpret and tensor.dtype == torch.float16:
         return True
     if not tensor.is_cuda or torch.version.hip:
-        return Unsupported(f"it runs on NVIDIA GPUs, not on this {tensor.device.type} device")
+        return Unsupported(
+            f"it runs on NVIDIA GPUs, not on this {tensor.device.type} device"
+        )
     if torch.cuda.get_device_capability(tensor.device) < (8, 0):
         return Unsupported("it needs compute capability 8.0 or higher")
     return True

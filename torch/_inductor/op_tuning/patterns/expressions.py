@@ -11,15 +11,16 @@ import torch
 from torch.fx import Node
 
 from ...pattern_matcher import (
-    MULTIPLE,
     CallFunction,
     FailedMatch,
     Match,
     MatchContext,
     MatchResult,
+    MULTIPLE,
     PatternExpr,
 )
 from .skeleton import arguments_of, operands_of, original
+
 
 aten = torch.ops.aten
 
@@ -59,7 +60,9 @@ def attempt(context: MatchContext, match: Callable[[], MatchResult]) -> MatchRes
 class Op(CallFunction):
     """A call on these tensor operands, in either order if it commutes, that passes a check."""
 
-    def __init__(self, targets: Any, *operands: PatternExpr, check: Check = lambda _: {}) -> None:
+    def __init__(
+        self, targets: Any, *operands: PatternExpr, check: Check = lambda _: {}
+    ) -> None:
         super().__init__(targets, *operands, _users=MULTIPLE)
         self.check = check
         self.swapped = CallFunction(targets, *reversed(operands), _users=MULTIPLE)
@@ -74,8 +77,14 @@ class Op(CallFunction):
             return attempt(ctx, lambda: self._match_in_order(node, ctx, swap=True))
         return result
 
-    def _match_in_order(self, node: Node, context: MatchContext, swap: bool) -> MatchResult:
-        match = self.swapped._match(node, context) if swap else super()._match(node, context)
+    def _match_in_order(
+        self, node: Node, context: MatchContext, swap: bool
+    ) -> MatchResult:
+        match = (
+            self.swapped._match(node, context)
+            if swap
+            else super()._match(node, context)
+        )
         if not isinstance(match, Match):
             return match
         operands = operands_of(original(node))[:: -1 if swap else 1]
@@ -87,8 +96,15 @@ class Op(CallFunction):
 
 
 def _commutes(node: Node) -> bool:
-    commutative = aten.add.Tensor, aten.mul.Tensor, aten.maximum.default, aten.minimum.default
-    return node.target in commutative and len(operands_of(node)) == 2 and not node.kwargs
+    commutative = (
+        aten.add.Tensor,
+        aten.mul.Tensor,
+        aten.maximum.default,
+        aten.minimum.default,
+    )
+    return (
+        node.target in commutative and len(operands_of(node)) == 2 and not node.kwargs
+    )
 
 
 class AnyOf(PatternExpr):
@@ -104,6 +120,8 @@ class AnyOf(PatternExpr):
         return FailedMatch("no alternative matches")
 
 
-def maybe(wrap: Callable[[PatternExpr], PatternExpr], inner: PatternExpr) -> PatternExpr:
+def maybe(
+    wrap: Callable[[PatternExpr], PatternExpr], inner: PatternExpr
+) -> PatternExpr:
     """Match ``wrap(inner)``, or else ``inner`` alone."""
     return AnyOf(wrap(inner), inner)

@@ -6,10 +6,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from ... import config
 from . import registry
+
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,7 +42,9 @@ def leaving_matches_unpadded(should_pad: Callable[..., bool]) -> Callable[..., b
         if config.builtin_candidates:
             from ...kernel.candidates import takes_rows_of
 
-            if takes_rows_of(mat1):  # bound by reading the weights, which padding cannot help
+            if takes_rows_of(
+                mat1
+            ):  # bound by reading the weights, which padding cannot help
                 return False
         if not should_pad(match, mat1, *args, **kwargs):
             return False
@@ -59,4 +62,8 @@ def _is_matched(node: Node) -> bool:
     from .skeleton import Skeleton
 
     skeleton = Skeleton(node.graph)
-    return any(node in site.work for handle in handles for site in handle.pattern.find(skeleton))
+    return any(
+        node in site.work
+        for handle in handles
+        for site in handle.pattern.find(skeleton)
+    )

@@ -25,12 +25,13 @@ from ..candidates import THE_OP
 from ..lowering import obstacle as call_obstacle
 from ..lowering import record_choice
 from ..registry import SETTINGS
-from ..sizes import Point, dispatch_of, guard_on_range
+from ..sizes import dispatch_of, guard_on_range, Point
 from ..tuner import Choice
 from . import padding, registry, sites
 from .sites import Site
-from .skeleton import Skeleton, same_size
-from .tuning import SiteCall, SiteTuner, copy_node, gain
+from .skeleton import same_size, Skeleton
+from .tuning import copy_node, gain, SiteCall, SiteTuner
+
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
@@ -85,22 +86,40 @@ class Rewriter:
 
     def _rewrite(self, gm: GraphModule) -> None:
         skeleton = Skeleton(gm.graph)
-        tuned = [t for handle in registry.registered() for t in self._tune_all(handle, skeleton)]
+        tuned = [
+            t
+            for handle in registry.registered()
+            for t in self._tune_all(handle, skeleton)
+        ]
         tuned.sort(key=lambda t: -gain(t.choice.outcomes, t.choice.implementation.name))
         taken: set[Node] = set()
         replaced: dict[Node, Node] = {}
         for entry in tuned:
             site, winner = entry.site_call.site, entry.choice.implementation
             if site.work & taken:
-                log.info("A match of %s gives way to one that gains more", entry.record["name"])
+                log.info(
+                    "A match of %s gives way to one that gains more",
+                    entry.record["name"],
+                )
                 continue
-            if winner.name != THE_OP or any(padding.POSTPONED in node.meta for node in site.work):
+            if winner.name != THE_OP or any(
+                padding.POSTPONED in node.meta for node in site.work
+            ):
                 inputs = [replaced.get(node, node) for node in entry.site_call.inputs]
-                now = Site(dict(zip(map(str, inputs), inputs, strict=True)), site.results)
-                if now.reads_own_result() or misreads_storage(winner.simplified, inputs):
-                    log.info("A match of %s cannot be replaced in its place", entry.record["name"])
+                now = Site(
+                    dict(zip(map(str, inputs), inputs, strict=True)), site.results
+                )
+                if now.reads_own_result() or misreads_storage(
+                    winner.simplified, inputs
+                ):
+                    log.info(
+                        "A match of %s cannot be replaced in its place",
+                        entry.record["name"],
+                    )
                     continue
-                new = splice(entry.site_call, winner.simplified, inputs, winner.config_patches)
+                new = splice(
+                    entry.site_call, winner.simplified, inputs, winner.config_patches
+                )
                 replaced |= dict(zip(site.results, new, strict=True))
                 taken |= site.work
             entry.record["calls"] += 1
@@ -108,7 +127,9 @@ class Rewriter:
             gm.graph.eliminate_dead_code()
             gm.recompile()
 
-    def _tune_all(self, handle: registry.PatternHandle, skeleton: Skeleton) -> Iterator[_Tuned]:
+    def _tune_all(
+        self, handle: registry.PatternHandle, skeleton: Skeleton
+    ) -> Iterator[_Tuned]:
         name = handle.options.name
         found = sites.largest(handle.pattern.find(skeleton))
         self.matches[name] = self.matches.get(name, 0) + len(found)
@@ -147,7 +168,15 @@ class Rewriter:
         first = options.configs[0].decomposition if options.configs else None
         arrange = handle.pattern.arrange
         tuner = SiteTuner(
-            *(options, site_call.call, entrants, node, first, replayed, site_call.matched_code),
+            *(
+                options,
+                site_call.call,
+                entrants,
+                node,
+                first,
+                replayed,
+                site_call.matched_code,
+            ),
             arrange=arrange and (lambda inputs: arrange(site_call.named(inputs))),
             is_builtin=isinstance(handle.pattern, sites.ExpressionPattern),
         )
@@ -165,7 +194,8 @@ def _as_one_call(site_call: SiteCall) -> Node:
     inputs = [env[node] for node in site_call.inputs]
     with graph.inserting_before(start):
         outputs = graph.graph_copy(
-            outline, dict(zip(outline.find_nodes(op="placeholder"), inputs, strict=True))
+            outline,
+            dict(zip(outline.find_nodes(op="placeholder"), inputs, strict=True)),
         )
     written = [env[site.arguments[name]] for name in site.writes]
     for old, new in zip(site.results, [*outputs, *written], strict=True):  # type: ignore[misc]
@@ -187,13 +217,19 @@ def copy_winner(
             if node.target is aten.copy_.default and node.args[0] in placeholders:
                 updates[env[node.args[0]]] = env[node] = env[node.args[1]]
             elif node.op == "get_attr":
-                name = next(s for n in itertools.count() if not hasattr(owner, s := f"tuned_{n}"))
+                name = next(
+                    s
+                    for n in itertools.count()
+                    if not hasattr(owner, s := f"tuned_{n}")
+                )
                 setattr(owner, name, _get_attr(winner, node.target))
                 env[node] = graph.get_attr(name)
                 env[node].meta.update(node.meta)
             elif node.op == "call_function":
                 env[node] = copy = copy_node(node, graph, env.__getitem__)
-                copy.meta |= {k: last.meta[k] for k in ("stack_trace", "custom") if k in last.meta}
+                copy.meta |= {
+                    k: last.meta[k] for k in ("stack_trace", "custom") if k in last.meta
+                }
                 launch_configs.mark([copy])
                 if settings:
                     copy.meta[SETTINGS] = settings
@@ -211,7 +247,9 @@ def splice(
     results += [updates.get(node, node) for node in written]
     for old, new in zip(site.results, results, strict=True):
         old.replace_all_uses_with(new)
-    if len(results) > 1:  # the first may be read before the last one's arguments are made
+    if (
+        len(results) > 1
+    ):  # the first may be read before the last one's arguments are made
         stable_topological_sort(results[0].graph)
     return results
 
@@ -227,8 +265,13 @@ def misreads_storage(winner: GraphModule, inputs: Sequence[Node]) -> bool:
 
     A candidate is traced on tensors that start their storage, which a slice may not.
     """
-    tensors = [node.meta["val"] for node in inputs if isinstance(node.meta["val"], torch.Tensor)]
+    tensors = [
+        node.meta["val"]
+        for node in inputs
+        if isinstance(node.meta["val"], torch.Tensor)
+    ]
     return not all(same_size(tensor.storage_offset(), 0) for tensor in tensors) and any(
-        "as_strided" in str(node.target) or any(k.endswith("_storage_offset") for k in node.kwargs)
+        "as_strided" in str(node.target)
+        or any(k.endswith("_storage_offset") for k in node.kwargs)
         for node in winner.graph.nodes
     )

@@ -15,16 +15,20 @@ from torch.utils._ordered_set import OrderedSet
 from ...cudagraph_partition import splits
 from ...pattern_matcher import Match, PatternExpr
 from .expressions import STAYS
-from .skeleton import Skeleton, holds_tensors, keeps_order, original
+from .skeleton import holds_tensors, keeps_order, original, Skeleton
 
 
 @dataclass(eq=False)
 class Site:
     """The code between some arguments and some results."""
 
-    arguments: dict[str, Any]  # nodes and constants, by the names that candidates take them by
+    arguments: dict[
+        str, Any
+    ]  # nodes and constants, by the names that candidates take them by
     outputs: list[Node]
-    writes: dict[str, Node] = field(default_factory=dict)  # the new value of a written argument
+    writes: dict[str, Node] = field(
+        default_factory=dict
+    )  # the new value of a written argument
 
     @property
     def results(self) -> list[Node]:
@@ -32,7 +36,9 @@ class Site:
 
     @property
     def tensors(self) -> OrderedSet[Node]:
-        return OrderedSet(value for value in self.arguments.values() if isinstance(value, Node))
+        return OrderedSet(
+            value for value in self.arguments.values() if isinstance(value, Node)
+        )
 
     @property
     def nodes(self) -> list[Node]:
@@ -49,7 +55,9 @@ class Site:
     @cached_property
     def work(self) -> frozenset[Node]:
         """Return the nodes that this site and another cannot both replace."""
-        return frozenset(n for n in self.nodes if n.all_input_nodes and not keeps_order(n))
+        return frozenset(
+            n for n in self.nodes if n.all_input_nodes and not keeps_order(n)
+        )
 
     def reads_own_result(self) -> bool:
         results, seen = OrderedSet(self.results), OrderedSet[Node]()
@@ -103,7 +111,10 @@ class ExpressionPattern(Pattern):
             return None
         try:
             site = self.site(match, original(root), skeleton)
-            if site is None or (needed := needed_elsewhere(site, match, skeleton)) is None:
+            if (
+                site is None
+                or (needed := needed_elsewhere(site, match, skeleton)) is None
+            ):
                 return site
         except MustStay as error:
             needed = error.node
@@ -126,8 +137,12 @@ def needed_elsewhere(site: Site, match: Match, skeleton: Skeleton) -> Node | Non
     nodes, kept = OrderedSet(site.nodes), site.tensors | OrderedSet(site.results)
     for node in reversed(nodes):
         # A constant, or a reshape of what stays, can stay too.
-        is_free = any(n in kept or not n.all_input_nodes for n in skeleton.upstream(node))
-        if not is_free and any(user not in nodes and _is_live(user) for user in node.users):
+        is_free = any(
+            n in kept or not n.all_input_nodes for n in skeleton.upstream(node)
+        )
+        if not is_free and any(
+            user not in nodes and _is_live(user) for user in node.users
+        ):
             return node
     return None
 
@@ -152,13 +167,19 @@ def obstacle(site: Site) -> str | None:
         return "it reads a tensor that is none of the pattern's arguments"
     if any(splits.may_split(node.target) for node in nodes):
         return "CUDA graphs may split at one of its ops"
-    if any(node.meta.get("custom") != max(site.work).meta.get("custom") for node in site.work):
+    if any(
+        node.meta.get("custom") != max(site.work).meta.get("custom")
+        for node in site.work
+    ):
         return "its ops have different annotations"
     if site.reads_own_result():
         return "one of its arguments is computed from one of its results"
     node = nodes[0]
     while node is not nodes[-1]:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if (
+            isinstance(node.target, torch._ops.OpOverload)
+            and node.target._schema.is_mutable
+        ):
             return "a tensor is written to in the middle of it"
         node = node.next
     return None

@@ -14,14 +14,25 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...op_arguments import bind
 
+
 aten = torch.ops.aten
 Size = int | torch.SymInt
 
 _CAST = torch.ops.prims.convert_element_type.default
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _RESHAPES = {
-    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.alias.default),
-    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
+    *(
+        aten.view.default,
+        aten.reshape.default,
+        aten._unsafe_view.default,
+        aten.alias.default,
+    ),
+    *(
+        aten.squeeze.default,
+        aten.squeeze.dim,
+        aten.squeeze.dims,
+        aten.unsqueeze.default,
+    ),
     aten.clone.default,
 }
 
@@ -38,7 +49,9 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 def shape_of(node: Node) -> list[Size]:
     """Return the shape, with a plain int for each size that is known."""
     return [
-        int(size.node.expr) if isinstance(size, torch.SymInt) and size.node.expr.is_number else size
+        int(size.node.expr)
+        if isinstance(size, torch.SymInt) and size.node.expr.is_number
+        else size
         for size in node.meta["val"].shape
     ]
 
@@ -61,7 +74,9 @@ def arguments_of(node: Node) -> dict[Any, Any]:
 
 def operands_of(node: Node) -> list[Node]:
     """Return the tensors that a call reads, in order and with repeats."""
-    return list(filter(holds_tensors, pytree.tree_leaves(list(arguments_of(node).values()))))
+    return list(
+        filter(holds_tensors, pytree.tree_leaves(list(arguments_of(node).values())))
+    )
 
 
 def _source(node: Node) -> Node:
@@ -84,13 +99,17 @@ def keeps_order(node: Node) -> bool:
 
 def rearranges(node: Node) -> bool:
     """Return whether the node is of a kind that keeps the order of elements at some sizes."""
-    return node.target in (aten.permute.default, aten.expand.default) or keeps_order(node)
+    return node.target in (aten.permute.default, aten.expand.default) or keeps_order(
+        node
+    )
 
 
 class Skeleton:
     """Each node stands for one of the graph's, and has its tensor operands as its arguments."""
 
-    def __init__(self, graph: Graph, is_dropped: Callable[[Node], bool] = keeps_order) -> None:
+    def __init__(
+        self, graph: Graph, is_dropped: Callable[[Node], bool] = keeps_order
+    ) -> None:
         self.graph = Graph()
         self.node_for: dict[Node, Node] = {}
         for node in filter(holds_tensors, graph.nodes):
@@ -100,7 +119,9 @@ class Skeleton:
                 self.node_for[node] = self.node_for[node.args[0]]
                 continue
             else:
-                operands = tuple(self.node_for[operand] for operand in operands_of(node))
+                operands = tuple(
+                    self.node_for[operand] for operand in operands_of(node)
+                )
                 own = self.graph.call_function(node.target, operands)
             own.meta["original"] = node
             self.node_for[node] = own

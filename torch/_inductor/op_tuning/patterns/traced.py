@@ -35,9 +35,8 @@ from ...virtualized import V
 from ..call import tensors_in
 from ..tracing import simplify
 from .expressions import Op, Step
-from .sites import Pattern, Site, needed_elsewhere
+from .sites import needed_elsewhere, Pattern, Site
 from .skeleton import (
-    Skeleton,
     arguments_of,
     holds_tensors,
     operands_of,
@@ -46,7 +45,9 @@ from .skeleton import (
     same_shape,
     same_size,
     shape_of,
+    Skeleton,
 )
+
 
 log = logging.getLogger(__name__)
 
@@ -70,27 +71,37 @@ class _Layout:
         return _Layout(tuple(value.shape), value.stride(), value.dtype, value.device)
 
     def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return torch.empty_strided(
+            self.shape, self.strides, dtype=self.dtype, device=self.device
+        )
 
 
 class _Trace:
     """The pattern's functional graph for one set of arguments."""
 
     def __init__(self, fn: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
-        names = [name for name, value in arguments.items() if isinstance(value, _Layout)]
+        names = [
+            name for name, value in arguments.items() if isinstance(value, _Layout)
+        ]
 
         def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            return tensors_in(fn(*{**arguments, **dict(zip(names, tensors, strict=True))}.values()))
+            return tensors_in(
+                fn(*{**arguments, **dict(zip(names, tensors, strict=True))}.values())
+            )
 
         with torch.no_grad(), enable_python_dispatcher():
-            tracer = make_fx(lambda *x: run_with_writes_last(call, *x), select_decomp_table())
+            tracer = make_fx(
+                lambda *x: run_with_writes_last(call, *x), select_decomp_table()
+            )
             self.gm: GraphModule = tracer(*[arguments[name].empty() for name in names])
         self.gm.graph.eliminate_dead_code()
         self.names = names
 
     @property
     def name_of(self) -> dict[Node, str]:
-        return dict(zip(self.gm.graph.find_nodes(op="placeholder"), self.names, strict=True))
+        return dict(
+            zip(self.gm.graph.find_nodes(op="placeholder"), self.names, strict=True)
+        )
 
     @property
     def outputs(self) -> list[Node]:
@@ -98,7 +109,9 @@ class _Trace:
 
     @property
     def writes(self) -> dict[str, Node]:
-        copies = self.gm.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        copies = self.gm.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.copy_.default
+        )
         return {self.name_of[copy.args[0]]: copy.args[1] for copy in copies}
 
     @property
@@ -114,7 +127,9 @@ class _Trace:
         return Skeleton(self.gm.graph, rearranges)
 
     def expressions(
-        self, skeleton: Skeleton, check: Callable[[Node, Step], Mapping[str, Any] | None]
+        self,
+        skeleton: Skeleton,
+        check: Callable[[Node, Step], Mapping[str, Any] | None],
     ) -> list[Any]:
         """Return an expression for each result. ``check`` gets our node, and the graph's step."""
         made: dict[Node, PatternExpr] = {}
@@ -123,7 +138,9 @@ class _Trace:
             if own.op == "placeholder":
                 made[node] = KeywordArg(self.name_of[own])
             else:
-                operands = [made[operand] for operand in cast("tuple[Node, ...]", node.args)]
+                operands = [
+                    made[operand] for operand in cast("tuple[Node, ...]", node.args)
+                ]
                 made[node] = Op(node.target, *operands, check=partial(check, own))
         return [made[skeleton.node_for[result]] for result in self.results]
 
@@ -140,7 +157,9 @@ class TracedPattern(Pattern):
                     "numbers, strings, dtypes and None; write anything else into its body."
                 )
         try:
-            with fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+            with fake_tensor.FakeTensorMode(
+                shape_env=ShapeEnv(), allow_non_fake_inputs=True
+            ):
                 trace = _Trace(fn, self.examples)
         except Exception as error:
             raise ValueError(
@@ -166,12 +185,18 @@ class TracedPattern(Pattern):
             for root in loose.graph.nodes:
                 if isinstance(match := expression.match(root), Match):
                     roots = [
-                        n for n in loose.downstream(original(root)) if not skeleton.is_dropped(n)
+                        n
+                        for n in loose.downstream(original(root))
+                        if not skeleton.is_dropped(n)
                     ]
                     for arguments in self._bindings(match, loose):
-                        layouts = {k: _Layout.of(_value(v)) for k, v in arguments.items()}
+                        layouts = {
+                            k: _Layout.of(_value(v)) for k, v in arguments.items()
+                        }
                         trace = trace_on(layouts)
-                        if trace and (site := self._confirm(trace, arguments, roots, skeleton)):
+                        if trace and (
+                            site := self._confirm(trace, arguments, roots, skeleton)
+                        ):
                             yield site
                             break
 
@@ -202,12 +227,16 @@ class TracedPattern(Pattern):
             except Exception as error:
                 log.debug("%s does not take %s: %s", self.name, arguments, error)
                 return None
-            device = next(x.device for x in arguments.values() if isinstance(x, _Layout))
+            device = next(
+                x.device for x in arguments.values() if isinstance(x, _Layout)
+            )
             with config.patch(shape_padding=False):
                 trace.gm = simplify(trace.gm, device)
         return None if _problem(trace) else trace
 
-    def _capture(self, sketch: _Trace, own: Node, step: Step) -> Mapping[str, Any] | None:
+    def _capture(
+        self, sketch: _Trace, own: Node, step: Step
+    ) -> Mapping[str, Any] | None:
         """Note the graph's operand for each tensor argument, and its constant for each number."""
         if own.target is operator.getitem and own.args[1] != step.node.args[1]:
             return None
@@ -219,7 +248,11 @@ class TracedPattern(Pattern):
             self.examples.items(), arguments_of(own).items()
         ):
             number = step.arguments.get(key)
-            if type(example) in (int, float) and value == example and type(number) in (int, float):
+            if (
+                type(example) in (int, float)
+                and value == example
+                and type(number) in (int, float)
+            ):
                 captured[f"{name} {own.name} {key}"] = number
         return captured
 
@@ -227,23 +260,40 @@ class TracedPattern(Pattern):
         """Yield the arguments that the matched code may have had, the likeliest first."""
         choices = []
         for name, example in self.examples.items():
-            seen = [value for key, value in match.kwargs.items() if key.startswith(f"{name} ")]
+            seen = [
+                value
+                for key, value in match.kwargs.items()
+                if key.startswith(f"{name} ")
+            ]
             if isinstance(example, _Layout):
                 chains = [list(loose.upstream(operand)) for operand in seen]
-                choices.append([n for n in chains[0][::-1] if all(n in chain for chain in chains)])
+                choices.append(
+                    [n for n in chains[0][::-1] if all(n in chain for chain in chains)]
+                )
             else:
                 choices.append(list(dict.fromkeys([*seen, example])))
-        ranks = sorted(itertools.product(*(range(len(choice)) for choice in choices)), key=sum)
+        ranks = sorted(
+            itertools.product(*(range(len(choice)) for choice in choices)), key=sum
+        )
         for rank in ranks[:_MAX_BINDINGS]:
-            values = (choice[index] for choice, index in zip(choices, rank, strict=True))
+            values = (
+                choice[index] for choice, index in zip(choices, rank, strict=True)
+            )
             yield dict(zip(self.examples, values, strict=True))
 
     def _confirm(
-        self, trace: _Trace, arguments: dict[str, Any], roots: Sequence[Node], skeleton: Skeleton
+        self,
+        trace: _Trace,
+        arguments: dict[str, Any],
+        roots: Sequence[Node],
+        skeleton: Skeleton,
     ) -> Site | None:
         def check(own: Node, step: Step) -> Mapping[str, Any] | None:
             for mine, theirs in zip(operands_of(own), step.operands, strict=True):
-                my_chain, chain = list(trace.exact.upstream(mine)), list(skeleton.upstream(theirs))
+                my_chain, chain = (
+                    list(trace.exact.upstream(mine)),
+                    list(skeleton.upstream(theirs)),
+                )
                 if name := trace.name_of.get(my_chain[-1]):
                     if arguments[name] not in chain:
                         return None
@@ -273,7 +323,9 @@ class TracedPattern(Pattern):
             site = Site(arguments, results[:count], writes)
             if (needed := needed_elsewhere(site, match, skeleton)) is None:
                 return site
-            log.info("A match of %s stays, because %s is used outside it", self.name, needed)
+            log.info(
+                "A match of %s stays, because %s is used outside it", self.name, needed
+            )
         return None
 
 
@@ -285,9 +337,15 @@ def _names(fn: Callable[..., Any], example_inputs: Sequence[Any]) -> list[str]:
     try:
         signature.bind(*example_inputs)
     except TypeError as error:
-        raise TypeError(f"example_inputs do not fit the pattern's parameters: {error}") from None
+        raise TypeError(
+            f"example_inputs do not fit the pattern's parameters: {error}"
+        ) from None
     kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-    names = [name for name, parameter in signature.parameters.items() if parameter.kind in kinds]
+    names = [
+        name
+        for name, parameter in signature.parameters.items()
+        if parameter.kind in kinds
+    ]
     # An op's schema is in ASCII.
     return [
         names[i] if i < len(names) and names[i].isascii() else f"arg{i}"
@@ -301,7 +359,9 @@ def _problem(trace: _Trace) -> str | None:
     if not trace.results or not trace.names:
         return "neither returns a tensor made from its arguments nor writes to one"
     for node, name in trace.name_of.items():
-        if not any(user.target is not torch.ops.aten.copy_.default for user in node.users):
+        if not any(
+            user.target is not torch.ops.aten.copy_.default for user in node.users
+        ):
             return f"does not read {name}, so no graph can say what that is. Remove it"
     skeleton = Skeleton(trace.gm.graph, rearranges)
     if any(skeleton.node_for[result].op == "placeholder" for result in trace.results):
@@ -340,7 +400,9 @@ def _constants(node: Node) -> list[Any]:
         if holds_tensors(leaf):
             return "tensor"
         value = _value(leaf)
-        return str(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else value
+        return (
+            str(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else value
+        )
 
     return list(map(constant, pytree.tree_leaves(list(arguments_of(node).values()))))
 
@@ -351,7 +413,9 @@ def _broadcast_runs(operand: Node, result: Node) -> list[Any]:
     The list has the sizes of the runs of dimensions that the operand has and lacks, in turn.
     """
     runs: list[Any] = [1]
-    pairs = itertools.zip_longest(shape_of(result)[::-1], shape_of(operand)[::-1], fillvalue=1)
+    pairs = itertools.zip_longest(
+        shape_of(result)[::-1], shape_of(operand)[::-1], fillvalue=1
+    )
     for size, own_size in pairs:
         if not same_size(size, 1):
             if same_size(own_size, 1) == (len(runs) % 2 == 1):
@@ -360,10 +424,16 @@ def _broadcast_runs(operand: Node, result: Node) -> list[Any]:
     return runs
 
 
-def _counterpart(own: Node, ours: Skeleton, computed: Node, theirs: Skeleton) -> Node | None:
+def _counterpart(
+    own: Node, ours: Skeleton, computed: Node, theirs: Skeleton
+) -> Node | None:
     """Return the reshape or cast of ``computed`` that is the pattern's result ``own``."""
     dtypes = _dtypes(list(ours.upstream(own)))
-    alike = [n for n in theirs.downstream(computed) if _dtypes(list(theirs.upstream(n))) == dtypes]
+    alike = [
+        n
+        for n in theirs.downstream(computed)
+        if _dtypes(list(theirs.upstream(n))) == dtypes
+    ]
     for node in alike:
         is_only_use = all(len(n.users) == 1 for n in list(theirs.upstream(node))[1:])
         if is_only_use and same_shape(shape_of(node), shape_of(own)):

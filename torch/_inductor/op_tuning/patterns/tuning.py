@@ -23,7 +23,7 @@ from torch.utils._ordered_set import OrderedSet
 from ...virtualized import V
 from .. import candidates
 from ..call import Call, tensors_in
-from ..candidates import THE_OP, Candidate
+from ..candidates import Candidate, THE_OP
 from ..errors import Rejected
 from ..options import Registration
 from ..sizes import Point
@@ -32,14 +32,23 @@ from ..tuner import Tuner
 from .sites import Site
 from .skeleton import holds_tensors, same_shape, same_size
 
+
 _library = torch.library.Library("pattern", "FRAGMENT")
-_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str", torch.dtype: "ScalarType"}
+_SCHEMA_TYPES = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
 
 
 @functools.cache
 def define_op(name: str, signature: str) -> OpOverload:
     """Return an op that has a schema and no kernel. It never runs."""
-    stem = "match_" + re.sub(r"\W", "", name, flags=re.ASCII)  # which is never a keyword
+    stem = "match_" + re.sub(
+        r"\W", "", name, flags=re.ASCII
+    )  # which is never a keyword
     overload = "s" + hashlib.sha256((name + signature).encode()).hexdigest()[:8]
     _library.define(f"{stem}.{overload}{signature}")
     packet = getattr(torch.ops.pattern, stem)
@@ -52,15 +61,21 @@ class SiteCall:
 
     def __init__(self, site: Site, name: str) -> None:
         self.site = site
-        read = OrderedSet(source for node in site.nodes for source in node.all_input_nodes)
-        sizes = [node for node in read if isinstance(node.meta.get("val"), torch.SymInt)]
+        read = OrderedSet(
+            source for node in site.nodes for source in node.all_input_nodes
+        )
+        sizes = [
+            node for node in read if isinstance(node.meta.get("val"), torch.SymInt)
+        ]
         # A tensor that is passed twice is one input, under its first name or the written one.
         self.name_of: dict[Node, str] = {}
         for key in sorted(site.arguments, key=lambda key: key not in site.writes):
             if isinstance(site.arguments[key], Node):
                 self.name_of.setdefault(site.arguments[key], key)
         arguments = {
-            key: None if isinstance(value, Node) and self.name_of[value] != key else value
+            key: None
+            if isinstance(value, Node) and self.name_of[value] != key
+            else value
             for key, value in site.arguments.items()
         }
         arguments |= {f"matched_size{index}": size for index, size in enumerate(sizes)}
@@ -68,7 +83,10 @@ class SiteCall:
         results = [node.meta["val"] for node in site.outputs]
         self.as_found = Call(
             define_op(name, self._signature(len(sizes))),
-            {k: v.meta["val"] if isinstance(v, Node) else v for k, v in arguments.items()},
+            {
+                k: v.meta["val"] if isinstance(v, Node) else v
+                for k, v in arguments.items()
+            },
             results[0] if len(results) == 1 else tuple(results) or None,
         )
         with V.fake_mode:
@@ -82,20 +100,29 @@ class SiteCall:
             else:
                 parameters.append(f"{_SCHEMA_TYPES.get(type(value), 'Tensor?')} {key}")
         if size_count:
-            parameters += ["*", *(f"SymInt matched_size{index}" for index in range(size_count))]
+            parameters += [
+                "*",
+                *(f"SymInt matched_size{index}" for index in range(size_count)),
+            ]
         return f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(self.site.outputs))})"
 
     @cached_property
     def matched_code(self) -> Implementation:
         graph = Graph()
-        env: dict[Node, Any] = {n: graph.placeholder(f"arg{i}") for i, n in enumerate(self.inputs)}
+        env: dict[Node, Any] = {
+            n: graph.placeholder(f"arg{i}") for i, n in enumerate(self.inputs)
+        }
         for placeholder, value in zip(env.values(), self.call.inputs, strict=True):
             placeholder.meta["val"] = value
         for node in self.site.nodes:
-            env[node] = copy_node(node, graph, lambda n: env[n] if n in env else n.meta["val"])
+            env[node] = copy_node(
+                node, graph, lambda n: env[n] if n in env else n.meta["val"]
+            )
         for key, value in self.site.writes.items():
             target = env[self.site.arguments[key]]
-            copy = graph.call_function(torch.ops.aten.copy_.default, (target, env[value]))
+            copy = graph.call_function(
+                torch.ops.aten.copy_.default, (target, env[value])
+            )
             copy.meta["val"] = target.meta["val"]
         graph.output(tuple(env[node] for node in self.site.outputs))
         return Implementation(THE_OP, self.call, GraphModule({}, graph))
@@ -111,16 +138,25 @@ class SiteCall:
     def candidates(self, registration: Registration) -> list[Candidate]:
         whole = dataclasses.replace(self.call, arguments=self.named(self.call.inputs))
 
-        def adapt(run: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> list[Any]:
+        def adapt(
+            run: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]
+        ) -> list[Any]:
             outputs = tensors_in(run(whole.select_inputs(self.named(inputs))))
             if len(outputs) != len(whole.outputs):
                 return outputs  # which tracing reports
-            return [as_matched(x, y, inputs) for x, y in zip(outputs, whole.outputs, strict=True)]
+            return [
+                as_matched(x, y, inputs)
+                for x, y in zip(outputs, whole.outputs, strict=True)
+            ]
 
         configs = candidates.configs_for(registration, whole)
         return [
-            dataclasses.replace(entrant, run=functools.partial(adapt, cast(Any, entrant.run)))
-            for entrant in candidates.from_configs(registration.name, whole, configs, False)
+            dataclasses.replace(
+                entrant, run=functools.partial(adapt, cast(Any, entrant.run))
+            )
+            for entrant in candidates.from_configs(
+                registration.name, whole, configs, False
+            )
         ]
 
 
@@ -128,15 +164,21 @@ def copy_node(node: Node, graph: Graph, lookup: Callable[[Node], Any]) -> Node:
     """Copy a call, with a new fake value that aliases what the copy's own arguments do."""
     copy = graph.node_copy(node, lookup)
     if holds_tensors(node):
-        args, kwargs = map_arg((copy.args, copy.kwargs), lambda source: source.meta["val"])
+        args, kwargs = map_arg(
+            (copy.args, copy.kwargs), lambda source: source.meta["val"]
+        )
         with V.fake_mode, torch.no_grad(), enable_python_dispatcher():
             copy.meta["val"] = copy.target(*args, **kwargs)  # type: ignore[operator]
     return copy
 
 
-def as_matched(output: torch.Tensor, matched: torch.Tensor, inputs: Sequence[Any]) -> torch.Tensor:
+def as_matched(
+    output: torch.Tensor, matched: torch.Tensor, inputs: Sequence[Any]
+) -> torch.Tensor:
     """Give a result the shape and strides that it has in the graph, which may have reshaped it."""
-    if not same_shape(output.shape, matched.shape) and same_size(output.numel(), matched.numel()):
+    if not same_shape(output.shape, matched.shape) and same_size(
+        output.numel(), matched.numel()
+    ):
         output = output.reshape(matched.shape)
     if not same_shape(output.shape, matched.shape):
         return output
@@ -149,7 +191,9 @@ def as_matched(output: torch.Tensor, matched: torch.Tensor, inputs: Sequence[Any
 @dataclass(frozen=True)
 class SiteTuner(Tuner):
     matched_code: Implementation
-    arrange: Callable[[list[Any]], None] | None  # makes random inputs like real ones, in place
+    arrange: (
+        Callable[[list[Any]], None] | None
+    )  # makes random inputs like real ones, in place
     is_builtin: bool
 
     def _the_op(self) -> Implementation | Rejected:

@@ -24,7 +24,8 @@ from ..options import Registration
 from ..patterns import registry, sites
 from ..patterns.skeleton import Skeleton
 from ..tracing import simplify
-from .sites import Site, States, as_function, is_pure, like, nodes_in
+from .sites import as_function, is_pure, like, nodes_in, Site, States
+
 
 log = logging.getLogger(__name__)
 
@@ -56,50 +57,76 @@ def pattern_sites(gm: GraphModule, states: States) -> Iterator[Site]:
     Patterns match ATen ops. A match counts if it starts and ends where Dynamo's nodes
     do.
     """
-    handles = [handle for handle in registry.registered() if _can_check_gradients(handle.options)]
+    handles = [
+        handle
+        for handle in registry.registered()
+        if _can_check_gradients(handle.options)
+    ]
     if not handles or (traced := _in_aten_ops(gm, states)) is None:
         return
     skeleton, origins = traced
     for handle in handles:
         for found in sites.largest(handle.pattern.find(skeleton)):
-            casts = {n: n.args[0] for n in found.tensors if n.target is _CAST and n not in origins}
+            casts = {
+                n: n.args[0]
+                for n in found.tensors
+                if n.target is _CAST and n not in origins
+            }
             given = {node: origins.get(casts.get(node, node)) for node in found.tensors}
             results = [*map(origins.get, found.outputs)]
-            if all([*given.values(), *results]) and not (found.writes or sites.obstacle(found)):
+            if all([*given.values(), *results]) and not (
+                found.writes or sites.obstacle(found)
+            ):
                 yield Site(
                     handle.options,
                     {name: given.get(x, x) for name, x in found.arguments.items()},
                     cast("list[Node]", results),
-                    casts={cast(Node, given[node]): value_of(node).dtype for node in casts},
+                    casts={
+                        cast(Node, given[node]): value_of(node).dtype for node in casts
+                    },
                 )
 
 
-def _in_aten_ops(gm: GraphModule, states: States) -> tuple[Skeleton, dict[Node, Node]] | None:
+def _in_aten_ops(
+    gm: GraphModule, states: States
+) -> tuple[Skeleton, dict[Node, Node]] | None:
     """Trace the pure nodes. Also map each traced node to the first of them with its value."""
     pure = dict.fromkeys(filter(is_pure, gm.graph.nodes))
     inputs = [
-        n for n in dict.fromkeys(nodes_in([n.all_input_nodes for n in pure])) if n not in pure
+        n
+        for n in dict.fromkeys(nodes_in([n.all_input_nodes for n in pure]))
+        if n not in pure
     ]
     results = [node for node in pure if torch.is_tensor(value_of(node))]
     if not results:
         return None
     run = as_function([*pure], inputs, results, states)
     try:
-        with V.fake_mode, V.fake_mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        with (
+            V.fake_mode,
+            V.fake_mode.shape_env.suppress_guards(),
+            enable_python_dispatcher(),
+        ):
             with torch.no_grad(), config.patch(shape_padding=False):
                 trace = make_fx(
-                    lambda *values: run_with_writes_last(lambda *own: run(own), *values),
+                    lambda *values: run_with_writes_last(
+                        lambda *own: run(own), *values
+                    ),
                     select_decomp_table(),
                 )(*like([*map(value_of, inputs)]))
                 trace = simplify(trace, value_of(results[-1]).device)
     except Exception as error:
-        log.info("Patterns are not tuned with gradients in a graph, because of %r", error)
+        log.info(
+            "Patterns are not tuned with gradients in a graph, because of %r", error
+        )
         return None
     first_casts: dict[Any, Node] = {}  # autocast casts a tensor anew for each op
     for node in trace.graph.find_nodes(op="call_function", target=_CAST):
         if (first := first_casts.setdefault(node.args, node)) is not node:
             node.replace_all_uses_with(first)
-    traced = dict(zip([*inputs, *results], [*inputs_of(trace), *outputs_of(trace)], strict=True))
+    traced = dict(
+        zip([*inputs, *results], [*inputs_of(trace), *outputs_of(trace)], strict=True)
+    )
     needed = [node for node in results if not node.users.keys() <= pure.keys()]
     trace.graph.output_node().args = (tuple(traced[node] for node in needed),)
     return Skeleton(trace.graph), {new: node for node, new in reversed(traced.items())}

@@ -18,16 +18,17 @@ from torch.fx import Node
 
 from .. import candidates
 from ..call import Call, tensors_in
-from ..candidates import LEFT_OUT, THE_OP, Candidate
-from ..contest import PASSED, Outcome
+from ..candidates import Candidate, LEFT_OUT, THE_OP
+from ..contest import Outcome, PASSED
 from ..errors import Rejected
-from ..patterns.tuning import SiteTuner, as_matched, define_op
+from ..patterns.tuning import as_matched, define_op, SiteTuner
 from ..ranks import ALONE, has_peers
 from ..sizes import Point
 from ..tracing import Implementation
 from ..tuner import Choice
 from ..watching import watch
-from .sites import Site, States, as_function, like, nodes_in, running_in
+from .sites import as_function, like, nodes_in, running_in, Site, States
+
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,9 @@ def _op_for(name: str, arguments: dict[str, Any], results: int) -> OpOverload:
 
 
 def _cast(values: Sequence[Any], dtypes: Sequence[torch.dtype | None]) -> list[Any]:
-    return [x.to(dtype) if dtype else x for x, dtype in zip(values, dtypes, strict=True)]
+    return [
+        x.to(dtype) if dtype else x for x, dtype in zip(values, dtypes, strict=True)
+    ]
 
 
 class Joint:
@@ -62,10 +65,14 @@ class Joint:
     def __init__(self, site: Site, states: States) -> None:
         self.site, self.state = site, states[site.nodes[-1]]
         self.original = as_function(site.nodes, site.inputs, site.results, states)
-        self.trained = [getattr(value_of(node), "requires_grad", False) for node in site.inputs]
+        self.trained = [
+            getattr(value_of(node), "requires_grad", False) for node in site.inputs
+        ]
         self.outputs = tensors_in([*map(value_of, site.results)])
         self._dtypes = [*map(site.casts.get, site.inputs)]
-        self.examples = dict(zip(site.inputs, like([*map(value_of, site.inputs)]), strict=True))
+        self.examples = dict(
+            zip(site.inputs, like([*map(value_of, site.inputs)]), strict=True)
+        )
 
     @cached_property
     def _forward(self) -> Call:
@@ -73,7 +80,9 @@ class Joint:
         op = options.op or _op_for(options.name, arguments, len(self.outputs))
         values = _cast(list(self.examples.values()), self._dtypes)
         by_node = dict(zip(self.examples, values, strict=True))
-        return Call(op, pytree.tree_map_only(Node, by_node.get, arguments), self.outputs)
+        return Call(
+            op, pytree.tree_map_only(Node, by_node.get, arguments), self.outputs
+        )
 
     @cached_property
     def entrants(self) -> list[Candidate]:
@@ -81,22 +90,39 @@ class Joint:
         configs = candidates.configs_for(options, call)
         entrants = candidates.from_configs(options.name, call, configs, trace_body=True)
         # Settings could not follow a candidate's ops through autograd.
-        return [entrant for entrant in entrants if entrant.run and not entrant.config_patches]
+        return [
+            entrant
+            for entrant in entrants
+            if entrant.run and not entrant.config_patches
+        ]
 
     def function_of(self, entrant: Candidate) -> Run:
         positions = [*map(self.site.inputs.index, nodes_in(self.site.arguments))]
-        state, original, dtypes, compute = self.state, self.original, self._dtypes, entrant.run
+        state, original, dtypes, compute = (
+            self.state,
+            self.original,
+            self._dtypes,
+            entrant.run,
+        )
         assert compute is not None
 
         def run(inputs: Sequence[Any]) -> list[Tensor]:
-            with torch.no_grad():  # dead code, which gives the layouts at the sizes of this trace
+            with (
+                torch.no_grad()
+            ):  # dead code, which gives the layouts at the sizes of this trace
                 matched = tensors_in(original(inputs))
             with running_in(state):
                 values = _cast(inputs, dtypes)
-                outputs = tensors_in(compute([values[position] for position in positions]))
+                outputs = tensors_in(
+                    compute([values[position] for position in positions])
+                )
             if len(outputs) != len(matched):
-                raise Rejected("wrong", f"it returns {len(outputs)} tensors, not {len(matched)}")
-            return [as_matched(x, y, inputs) for x, y in zip(outputs, matched, strict=True)]
+                raise Rejected(
+                    "wrong", f"it returns {len(outputs)} tensors, not {len(matched)}"
+                )
+            return [
+                as_matched(x, y, inputs) for x, y in zip(outputs, matched, strict=True)
+            ]
 
         return run
 
@@ -104,11 +130,19 @@ class Joint:
     def call(self) -> Call:
         """Return a call that takes the site's inputs, and then the results' gradients."""
         unseen = dict(self.examples)
-        arguments = pytree.tree_map_only(Node, lambda n: unseen.pop(n, None), self.site.arguments)
+        arguments = pytree.tree_map_only(
+            Node, lambda n: unseen.pop(n, None), self.site.arguments
+        )
         if unseen:
             arguments["matched_sizes"] = list(unseen.values())
-        arguments["result_gradients"] = like([x for x in self.outputs if x.requires_grad])
-        trained = [x for x, own in zip(self.examples.values(), self.trained, strict=True) if own]
+        arguments["result_gradients"] = like(
+            [x for x in self.outputs if x.requires_grad]
+        )
+        trained = [
+            x
+            for x, own in zip(self.examples.values(), self.trained, strict=True)
+            if own
+        ]
         results = (*like(self.outputs), *map(torch.empty_like, trained))
         return Call(_op_for(self._title, arguments, len(results)), arguments, results)
 
@@ -116,7 +150,9 @@ class Joint:
     def _title(self) -> str:
         return f"{self.site.options.name} with backward"
 
-    def _with_backward(self, run: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
+    def _with_backward(
+        self, run: Callable[[Sequence[Any]], Any], values: Sequence[Any]
+    ) -> Any:
         count = len(self.trained)
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             inputs = [
@@ -124,14 +160,22 @@ class Joint:
                 for x, is_trained in zip(values[:count], self.trained, strict=True)
             ]
             outputs = tensors_in(run(inputs))
-            roots = [x for x, own in zip(outputs, self.outputs, strict=True) if own.requires_grad]
+            roots = [
+                x
+                for x, own in zip(outputs, self.outputs, strict=True)
+                if own.requires_grad
+            ]
             if not all(root.requires_grad for root in roots):
                 raise Rejected(LEFT_OUT, "it has no backward")
             outputs = [x.detach() for x in outputs]
             one = _one_after(outputs)
             gradients = torch.autograd.grad(
                 roots,
-                [x for x, is_trained in zip(inputs, self.trained, strict=True) if is_trained],
+                [
+                    x
+                    for x, is_trained in zip(inputs, self.trained, strict=True)
+                    if is_trained
+                ],
                 [gradient * one.to(gradient.dtype) for gradient in values[count:]],
                 materialize_grads=True,
             )
@@ -179,4 +223,8 @@ class Joint:
         if self.site.untimed is None:
             return tuner.choose(Point())
         first = next(x for x in tuner.traced.values() if isinstance(x, Implementation))
-        return Choice(first, f"not timed, since {self.site.untimed}", [Outcome(first.name, PASSED)])
+        return Choice(
+            first,
+            f"not timed, since {self.site.untimed}",
+            [Outcome(first.name, PASSED)],
+        )

@@ -34,7 +34,8 @@ from ..sizes import Point
 from ..tuner import Choice
 from .finders import op_sites, pattern_sites
 from .joint import Joint, Run
-from .sites import Site, States, running_in
+from .sites import running_in, Site, States
+
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,9 @@ def _run_winner(tensors: list[Tensor], sizes: list[Any], key: str) -> list[Tenso
 
 # The key stands for what the winner computes, so AOTAutograd can cache a graph with this call.
 _library = torch.library.Library("inductor", "FRAGMENT")
-_library.define("tuned_with_backward(Tensor[] tensors, SymInt[] sizes, str key) -> Tensor[]")
+_library.define(
+    "tuned_with_backward(Tensor[] tensors, SymInt[] sizes, str key) -> Tensor[]"
+)
 _library.impl("tuned_with_backward", _run_winner, "CompositeImplicitAutograd")
 
 
@@ -78,7 +81,9 @@ def tune_with_gradients(gm: GraphModule) -> None:
     with V.set_graph_handler(host), DebugContext(), _without_autocast():
         for graph, own in states.items():
             joints = [Joint(site, own) for site in _sites(graph, own)]
-            _replace_winners(graph, [t for joint in joints if (t := _tune(joint, chosen))])
+            _replace_winners(
+                graph, [t for joint in joints if (t := _tune(joint, chosen))]
+            )
     decisions.publish_for(host)
 
 
@@ -89,11 +94,16 @@ def _follow_states(gm: GraphModule, states: dict[GraphModule, States]) -> None:
     switches: dict[Node, Any] = {}
     for node in gm.graph.nodes:
         own[node] = state
-        if node.target in (torch.ops.higher_order.invoke_subgraph, tag_activation_checkpoint):
+        if node.target in (
+            torch.ops.higher_order.invoke_subgraph,
+            tag_activation_checkpoint,
+        ):
             if (body := attribute_of(node.all_input_nodes[0])) not in states:
                 _follow_states(body, states)
         elif node.target in _SWITCHES:
-            switches[node] = node.target(*map_arg(node.args, switches.get), **node.kwargs)
+            switches[node] = node.target(
+                *map_arg(node.args, switches.get), **node.kwargs
+            )
             state = AmbientState.current()
 
 
@@ -115,7 +125,9 @@ def _sites(gm: GraphModule, states: States) -> Iterator[Site]:
     for site in found:
         if any(x.requires_grad for x in tensors_in([*map(value_of, site.results)])):
             if cause := site.obstacle():
-                log.info("Not tuning %s with backward, because %s", site.options.name, cause)
+                log.info(
+                    "Not tuning %s with backward, because %s", site.options.name, cause
+                )
             else:
                 yield site
 
@@ -127,10 +139,19 @@ def _tune(joint: Joint, chosen: dict[object, Any]) -> _Tuned | None:
     once.
     """
     if isinstance(joint.matched_code, Rejected):
-        log.info("Not tuning %s with backward: %s", joint.site.options.name, joint.matched_code)
+        log.info(
+            "Not tuning %s with backward: %s",
+            joint.site.options.name,
+            joint.matched_code,
+        )
         return None
     sizes = repr([getattr(x, "shape", x) for x in joint.call.inputs])
-    key = id(joint.site.options), Point().describe(joint.call), sizes, joint.matched_code.digest
+    key = (
+        id(joint.site.options),
+        Point().describe(joint.call),
+        sizes,
+        joint.matched_code.digest,
+    )
     if key not in chosen:
         chosen[key] = None
         if tuner := joint.tuner():
@@ -171,10 +192,17 @@ def _register(joint: Joint, choice: Choice) -> tuple[str, Run]:
         tensors, sizes = map(iter, arguments)
         inputs = [next(tensors if kind else sizes) for kind in is_tensor]
         needs = [getattr(x, "requires_grad", False) for x in inputs]
-        is_checked = all(map(operator.le, needs, trained)) and autocast_state() == autocast
+        is_checked = (
+            all(map(operator.le, needs, trained)) and autocast_state() == autocast
+        )
         return run(inputs) if is_checked else tensors_in(original(inputs))
 
-    content = Point().describe(joint.call), winner.digest, joint.matched_code.digest, autocast  # type: ignore[union-attr]
+    content = (
+        Point().describe(joint.call),
+        winner.digest,
+        joint.matched_code.digest,
+        autocast,
+    )  # type: ignore[union-attr]
     key = hashlib.sha256(repr(content).encode()).hexdigest()[:32]
     return key, _winners.setdefault(key, run_if_checked)
 
@@ -196,7 +224,11 @@ def _replace(site: Site, key: str, winner: Run, replaced: dict[Node, Any]) -> No
         arguments = tensors, [node for node in inputs if node not in tensors], key
         call = add(torch.ops.inductor.tuned_with_backward.default, arguments, values)
         call.meta["tuned_winner"] = winner
-        items = [add(operator.getitem, (call, index), x) for index, x in enumerate(values)]
-    for old, new in zip(site.results, pytree.tree_unflatten(items, structure), strict=True):
+        items = [
+            add(operator.getitem, (call, index), x) for index, x in enumerate(values)
+        ]
+    for old, new in zip(
+        site.results, pytree.tree_unflatten(items, structure), strict=True
+    ):
         replace_node(old, new)
         replaced[old] = new

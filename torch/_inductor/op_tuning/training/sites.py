@@ -24,18 +24,23 @@ from ...virtualized import V
 from ..call import tensors_in
 from ..options import Registration
 
+
 States = Mapping[Node, AmbientState]
 
 
 @dataclass(eq=False)
 class Site:
     options: Registration
-    arguments: dict[str, Any]  # nodes and constants, by the names that candidates take them by
+    arguments: dict[
+        str, Any
+    ]  # nodes and constants, by the names that candidates take them by
     results: list[Node]
     is_builtin: bool = False
     arrange: Callable[[dict[str, Any]], None] | None = None  # as a pattern's
     untimed: str | None = None  # why the first candidate is taken without a contest
-    casts: dict[Node, torch.dtype] = field(default_factory=dict)  # of arguments, by autocast
+    casts: dict[Node, torch.dtype] = field(
+        default_factory=dict
+    )  # of arguments, by autocast
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -51,7 +56,12 @@ class Site:
     @cached_property
     def inputs(self) -> list[Node]:
         """Return the distinct argument nodes, and then the other sizes that are read."""
-        read = [n for node in self.nodes for n in node.all_input_nodes if n not in self.nodes]
+        read = [
+            n
+            for node in self.nodes
+            for n in node.all_input_nodes
+            if n not in self.nodes
+        ]
         return list(dict.fromkeys([*nodes_in(self.arguments), *read]))
 
     def obstacle(self) -> str | None:
@@ -62,10 +72,19 @@ class Site:
             return "it works on more than plain tensors and sizes"
         if unbacked_symbols(values) or not all(map(is_pure, self.nodes)):
             return "it writes to a tensor, or reads one that is no argument, or a size from data"
-        if storages([*map(value_of, self.results)]) & storages([*map(value_of, self.inputs)]):
+        if storages([*map(value_of, self.results)]) & storages(
+            [*map(value_of, self.inputs)]
+        ):
             return "it returns a view of an argument"
-        users = (user for node in self.results for user in node.users if user not in self.nodes)
-        if any(node < last for node in users) or any(node > last for node in self.inputs):
+        users = (
+            user
+            for node in self.results
+            for user in node.users
+            if user not in self.nodes
+        )
+        if any(node < last for node in users) or any(
+            node > last for node in self.inputs
+        ):
             return "a result is used in the middle of it"
         read, node = set(), first
         while node is not last:
@@ -100,7 +119,10 @@ def running_in(state: AmbientState) -> Iterator[None]:
 
 
 def as_function(
-    nodes: Sequence[Node], inputs: Sequence[Node], results: Sequence[Node], states: States
+    nodes: Sequence[Node],
+    inputs: Sequence[Node],
+    results: Sequence[Node],
+    states: States,
 ) -> Callable[[Sequence[Any]], list[Any]]:
     """Return a function that runs the nodes as they are now, each under its own autocast state."""
     steps = [(node, node.op, node.target, node.args, node.kwargs) for node in nodes]
@@ -128,7 +150,9 @@ class _RefusingWrites(TorchDispatchMode):
         super().__init__()
         self.memory = storages(inputs)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if not isinstance(op, OpOverload) or (
             op._schema.is_mutable and storages((args, kwargs)) & self.memory
         ):
@@ -148,7 +172,11 @@ def is_pure(node: Node) -> bool:
         return False
     args, kwargs = like(map_arg((node.args, node.kwargs), value_of))
     try:
-        with V.fake_mode, V.fake_mode.shape_env.suppress_guards(), enable_python_dispatcher():
+        with (
+            V.fake_mode,
+            V.fake_mode.shape_env.suppress_guards(),
+            enable_python_dispatcher(),
+        ):
             with _RefusingWrites((args, kwargs)):
                 _call(node.op, node.target, args, kwargs)
     except Exception:

@@ -17,6 +17,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from ..saved_values import paired_calls
 
+
 _KEY = "planned_call"
 
 Halves = tuple[GraphModule, GraphModule]
@@ -39,9 +40,13 @@ def planned_call(call: Node) -> PlannedCall | None:
     return call.meta.get(_KEY)
 
 
-def plan_calls(joint: GraphModule, budgets: Sequence[float | None]) -> list[PlannedCall]:
+def plan_calls(
+    joint: GraphModule, budgets: Sequence[float | None]
+) -> list[PlannedCall]:
     """Label the calls that have a backward, in forward's order. No budgets means the usual ones."""
-    pairs = sorted((forward, backward) for backward, forward in paired_calls(joint).items())
+    pairs = sorted(
+        (forward, backward) for backward, forward in paired_calls(joint).items()
+    )
     planned = []
     for number, (forward, backward) in enumerate(pairs):
         budget = budgets[number] if budgets else None
@@ -49,7 +54,9 @@ def plan_calls(joint: GraphModule, budgets: Sequence[float | None]) -> list[Plan
         planned.append(PlannedCall(number, identifier_of(backward), budget, operands))
         forward.meta[_KEY] = backward.meta[_KEY] = planned[-1]
         if budget is not None:  # calls share a partition by their backward's identifier
-            backward.update_arg(1, f"{identifier_of(backward)}budget{round(budget * 100)}")
+            backward.update_arg(
+                1, f"{identifier_of(backward)}budget{round(budget * 100)}"
+            )
     return planned
 
 
@@ -60,7 +67,9 @@ def forget_plans(*graphs: GraphModule) -> None:
 
 def copy_with_subgraphs(gm: GraphModule) -> GraphModule:
     """Return a copy that passes may change at any depth. Constants are shared."""
-    copies: dict[Any, GraphModule] = {x: copy_body(x, _LazyGraphModule) for x in graphs_in(gm)}
+    copies: dict[Any, GraphModule] = {
+        x: copy_body(x, _LazyGraphModule) for x in graphs_in(gm)
+    }
     for duplicate in copies.values():
         for name, child in list(duplicate._modules.items()):
             duplicate._modules[name] = copies.get(child, child)

@@ -30,6 +30,7 @@ from torch.utils.flop_counter import flop_registry
 from ...random_ops import is_random
 from .sizes import Sizes
 
+
 # How many operations of a matmul take as long as moving a byte. Only plans are compared by it.
 _FLOPS_A_BYTE = {"cpu": 10}
 _FLOPS_A_BYTE_ON_GPUS = 200
@@ -61,7 +62,9 @@ class Estimate:
     @functools.cached_property
     def peaks(self) -> tuple[int, int]:
         """Return those of forward and of backward."""
-        return max(self.levels[: self.backward_from + 1]), max(self.levels[self.backward_from :])
+        return max(self.levels[: self.backward_from + 1]), max(
+            self.levels[self.backward_from :]
+        )
 
 
 def estimate_step(
@@ -80,7 +83,9 @@ def estimate_step(
     step, inputs = _Step(sizes, fuses), inputs_of(forward)
     shared = step.uncounted = {inputs[position] for position in shared_inputs}
     for node in forward.graph.nodes if shared else ():
-        if isinstance(node.target, OpOverload) and shared.issuperset(node.all_input_nodes):
+        if isinstance(node.target, OpOverload) and shared.issuperset(
+            node.all_input_nodes
+        ):
             shared.update([] if is_random(node) else [node])
     operands = [_NOTHING] * len(inputs)
     for position in own_inputs:
@@ -148,7 +153,10 @@ class _Step:
         if node.target is operator.getitem:
             return read[0][index_of(node)] if isinstance(read[0], tuple) else read[0]
         if node.target is torch.ops.higher_order.invoke_subgraph:
-            start, operands = self.advance(), [values.get(x, _NOTHING) for x in operands_of(node)]
+            start, operands = (
+                self.advance(),
+                [values.get(x, _NOTHING) for x in operands_of(node)],
+            )
             results = self.run(attribute_of(node.all_input_nodes[0]), operands)
             self.hold([] if self.fuses else operands)
             self.spans[node] = range(start, self.advance())
@@ -160,7 +168,9 @@ class _Step:
         result = self.allocate(value_of(node))
         if is_measurable(node.target):
             self.buffers.append(_Buffer(self._working_bytes(node), self.now, self.now))
-        self.work += sum(self.sizes.bytes_of(value_of(source)) for source in node.all_input_nodes)
+        self.work += sum(
+            self.sizes.bytes_of(value_of(source)) for source in node.all_input_nodes
+        )
         self.work += self._arithmetic(node)
         self.work += sum(buffer.size for buffer in _buffers_in([result]))
         return result
@@ -169,7 +179,9 @@ class _Step:
         def sized(source: Node) -> Any:
             if not isinstance(x := value_of(source), torch.Tensor):
                 return self.sizes(x)
-            return x.new_empty_strided([*map(self.sizes, x.shape)], [*map(self.sizes, x.stride())])
+            return x.new_empty_strided(
+                [*map(self.sizes, x.shape)], [*map(self.sizes, x.stride())]
+            )
 
         results = pytree.tree_leaves(value_of(node))
         made = sum(map(self.sizes.bytes_of, results))
@@ -177,14 +189,18 @@ class _Step:
         return working_bytes(node.target, args, kwargs, results[0].device, made)
 
     def _is_fused(self, node: Node) -> bool:
-        return self.fuses and node.op == "call_function" and self.op_types.is_fusible(node)
+        return (
+            self.fuses and node.op == "call_function" and self.op_types.is_fusible(node)
+        )
 
     def _is_stored(self, node: Node) -> bool:
         """Return whether the node gets a buffer, and is not computed inside its users' kernels."""
         if node not in self._stored:
             is_reduction = torch.Tag.reduction in getattr(node.target, "tags", ())
             is_inlined = (
-                self._is_fused(node) and not is_reduction and self._only_feeds_kernels(node)
+                self._is_fused(node)
+                and not is_reduction
+                and self._only_feeds_kernels(node)
             )
             self._stored[node] = not is_inlined
         return self._stored[node]
@@ -197,7 +213,9 @@ class _Step:
         )
 
     def _arithmetic(self, node: Node) -> float:
-        if (count := flop_registry.get(getattr(node.target, "overloadpacket", None))) is None:
+        if (
+            count := flop_registry.get(getattr(node.target, "overloadpacket", None))
+        ) is None:
             return 0
         args, kwargs = map_arg((node.args, node.kwargs), value_of)
         flops = self.sizes(count(*args, **kwargs, out_val=value_of(node)))
@@ -213,4 +231,6 @@ def _is_view(node: Node) -> bool:
 
 
 def _buffers_in(values: Iterable[_Value]) -> frozenset[_Buffer]:
-    return _NOTHING.union(*(_buffers_in(x) if isinstance(x, tuple) else x for x in values))
+    return _NOTHING.union(
+        *(_buffers_in(x) if isinstance(x, tuple) else x for x in values)
+    )

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING
 
 from torch._functorch import config
 
+
 if TYPE_CHECKING:
     from ...schemas import ViewAndMutationMeta
 
 _PREFIXES = "kmgt"
-_SIZE = re.compile(rf"\s*(\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?:([{_PREFIXES}])(i?)b|b?)\s*", re.I)
+_SIZE = re.compile(
+    rf"\s*(\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?:([{_PREFIXES}])(i?)b|b?)\s*", re.IGNORECASE
+)
 
 
 class MemoryLimitError(RuntimeError):
@@ -31,7 +34,11 @@ def limit_in_bytes() -> int | None:
         number, prefix, is_binary = match.groups()
         power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
         size = float(number) * (1024 if is_binary else 1000) ** power
-    if isinstance(size, bool) or not isinstance(size, (int, float)) or not 1 <= size < math.inf:
+    if (
+        isinstance(size, bool)
+        or not isinstance(size, (int, float))
+        or not 1 <= size < math.inf
+    ):
         raise ValueError(
             f"memory_limit={value!r} is no size. Give a number of bytes, or a text such as "
             '"8GiB" or "500MB". For a share of the activations, use activation_memory_budget.'
@@ -50,7 +57,9 @@ def announce_plan(metadata: ViewAndMutationMeta) -> None:
     decisions.publish([record])
     translator = getattr(tls, "current_tx", None)
     is_cut_short = translator and translator.output.compile_subgraph_reason.graph_break
-    if is_cut_short or any(x.requires_grad and not x.is_leaf for x in metadata.input_info):
+    if is_cut_short or any(
+        x.requires_grad and not x.is_leaf for x in metadata.input_info
+    ):
         warn_once(
             "This step is not one graph, so memory_limit holds for each of its graphs and not for "
             "their sum. Compile the whole step with fullgraph=True, or lower the limit."

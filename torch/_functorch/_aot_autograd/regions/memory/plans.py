@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .estimate import Estimate
 
+
 # None stands for the budget that holds without a limit.
 Budget = float | None
 
@@ -37,8 +38,14 @@ class Body:
     def options(self) -> list[tuple[Budget, Estimate]]:
         """Return the budgets worth having, so that each frees bytes at a higher price."""
         hull: list[tuple[Budget, Estimate]] = [(None, self.estimate(None))]
-        others = [(budget, self.estimate(budget)) for budget in _REGION_BUDGETS if self.is_free]
-        while others := [option for option in others if option[1].saved < hull[-1][1].saved]:
+        others = [
+            (budget, self.estimate(budget))
+            for budget in _REGION_BUDGETS
+            if self.is_free
+        ]
+        while others := [
+            option for option in others if option[1].saved < hull[-1][1].saved
+        ]:
             hull.append(min(others, key=lambda option: _price(hull[-1][1], option[1])))
         return hull
 
@@ -52,14 +59,18 @@ class Outline:
     """The whole step under one budget for the graph, with every region at its usual one."""
 
     estimate: Estimate
-    spans: Sequence[tuple[int, bool, range]]  # a call's number, whether it is backward, its steps
+    spans: Sequence[
+        tuple[int, bool, range]
+    ]  # a call's number, whether it is backward, its steps
 
     @functools.cached_property
     def stretches(self) -> list[tuple[int, int | None, bool]]:
         """Return the peak of each call, and of the ops between two calls."""
         levels, start = self.estimate.levels, 0
         found: list[tuple[int, int | None, bool]] = []
-        for number, is_backward, span in sorted(self.spans, key=lambda entry: entry[2].start):
+        for number, is_backward, span in sorted(
+            self.spans, key=lambda entry: entry[2].start
+        ):
             found.append((max(levels[start : span.start], default=0), None, False))
             found.append((max(levels[span.start : span.stop]), number, is_backward))
             start = span.stop
@@ -68,7 +79,10 @@ class Outline:
 
 class Planner:
     def __init__(
-        self, bodies: Sequence[Body], outline: Callable[[Budget], Outline], is_free: bool
+        self,
+        bodies: Sequence[Body],
+        outline: Callable[[Budget], Outline],
+        is_free: bool,
     ) -> None:
         """``bodies`` has the body of each call, in forward's order."""
         self.bodies, self.outline = bodies, functools.cache(outline)
@@ -77,14 +91,22 @@ class Planner:
     @property
     def usual(self) -> Plan:
         estimate = self.outline(None).estimate
-        return Plan(None, (None,) * len(self.bodies), max(estimate.levels), estimate.work)
+        return Plan(
+            None, (None,) * len(self.bodies), max(estimate.levels), estimate.work
+        )
 
     @functools.cached_property
     def smallest(self) -> Plan:
         budgets = None, *self.graph_budgets[-1:]
-        plans = (self._plan(budget, choice) for budget in budgets for choice in self._ladder())
+        plans = (
+            self._plan(budget, choice)
+            for budget in budgets
+            for choice in self._ladder()
+        )
         # The estimate's peak may be one that no plan lowers, where the real peak is elsewhere.
-        return min(plans, key=lambda plan: (plan.peak, plan.graph is not None, -plan.work))
+        return min(
+            plans, key=lambda plan: (plan.peak, plan.graph is not None, -plan.work)
+        )
 
     def within(self, limit: int) -> Plan:
         """Return the plan with the least work that fits, or else the smallest."""
@@ -95,7 +117,9 @@ class Planner:
         if self.smallest.peak > limit:
             return self.smallest
         fits = functools.cache(lambda budget: self._fit_calls(budget, limit))
-        index = bisect.bisect_left(self.graph_budgets, True, key=lambda x: bool(fits(x)))
+        index = bisect.bisect_left(
+            self.graph_budgets, True, key=lambda x: bool(fits(x))
+        )
         return next(filter(None, map(fits, self.graph_budgets[index:])), self.smallest)
 
     def _ladder(self) -> Iterator[dict[int, int]]:
@@ -110,24 +134,34 @@ class Planner:
             yield (choice := choice | {number: rank})
 
     def _fit_calls(self, budget: Budget, limit: int) -> Plan | None:
-        choice = next((c for c in self._ladder() if self._plan(budget, c).peak <= limit), None)
+        choice = next(
+            (c for c in self._ladder() if self._plan(budget, c).peak <= limit), None
+        )
         if choice is None:
             return None
         # What a call saves does not matter once its backward has run, and the peak may come later.
         for number, body in reversed(list(enumerate(self.bodies))):
             for rank in range(choice[number]):
                 eased = choice | {number: rank}
-                ranks = {eased[n] for n, other in enumerate(self.bodies) if other is body}
-                if len(ranks) <= _MOST_PLANS_A_BODY and self._plan(budget, eased).peak <= limit:
+                ranks = {
+                    eased[n] for n, other in enumerate(self.bodies) if other is body
+                }
+                if (
+                    len(ranks) <= _MOST_PLANS_A_BODY
+                    and self._plan(budget, eased).peak <= limit
+                ):
                     choice = eased
                     break
         return self._plan(budget, choice)
 
     def _plan(self, budget: Budget, choice: Mapping[int, int]) -> Plan:
         outline = self.outline(budget)
-        chosen = [body.options[choice[number]] for number, body in enumerate(self.bodies)]
+        chosen = [
+            body.options[choice[number]] for number, body in enumerate(self.bodies)
+        ]
         pairs = [
-            (body.options[0][1], new) for body, (_, new) in zip(self.bodies, chosen, strict=True)
+            (body.options[0][1], new)
+            for body, (_, new) in zip(self.bodies, chosen, strict=True)
         ]
         peak = shift = 0
         changed: set[int] = set()
@@ -137,8 +171,12 @@ class Planner:
                 continue
             usual, new = pairs[number]
             shift -= (new.saved - usual.saved) * (number in changed)
-            peak = max(peak, level + shift + new.peaks[is_backward] - usual.peaks[is_backward])
+            peak = max(
+                peak, level + shift + new.peaks[is_backward] - usual.peaks[is_backward]
+            )
             shift += (new.saved - usual.saved) * (not is_backward)
             (changed.discard if is_backward else changed.add)(number)
-        work = outline.estimate.work + sum(new.work - usual.work for usual, new in pairs)
+        work = outline.estimate.work + sum(
+            new.work - usual.work for usual, new in pairs
+        )
         return Plan(budget, tuple(budget for budget, _ in chosen), peak, work)

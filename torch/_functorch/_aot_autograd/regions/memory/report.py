@@ -13,6 +13,7 @@ from .calls import planned_call
 from .plans import Plan
 from .sizes import Sizes
 
+
 _MOST_POINTS = 400
 _MOST_TENSORS = 5
 
@@ -38,14 +39,23 @@ def record_of(
             for label, info in bodies
         ],
         "sizes": [sizes(size) for size in sizes.open_ended],
-        "largest": [{"what": what, "bytes": size} for what, size in usage.at_peak[:_MOST_TENSORS]],
-        "levels": [max(usage.levels[i : i + stride]) for i in range(0, len(usage.levels), stride)],
+        "largest": [
+            {"what": what, "bytes": size}
+            for what, size in usage.at_peak[:_MOST_TENSORS]
+        ],
+        "levels": [
+            max(usage.levels[i : i + stride])
+            for i in range(0, len(usage.levels), stride)
+        ],
         "backward_from": usage.backward_from // stride,
     }
 
 
 def describe_excess(limit: int, least: Usage) -> str:
-    largest = [f"{what} ({size / 2**20:,.1f} MiB)" for what, size in least.at_peak[:_MOST_TENSORS]]
+    largest = [
+        f"{what} ({size / 2**20:,.1f} MiB)"
+        for what, size in least.at_peak[:_MOST_TENSORS]
+    ]
     return (
         f"memory_limit is {limit:,} bytes, and the smallest limit that this step can meet is "
         f"{least.peak:,} bytes. Raise it, or use a smaller batch."

@@ -9,17 +9,34 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import config, partitioners
-from torch._higher_order_ops.regions.graphs import direct_calls, identifier_of, inputs_of
+from torch._higher_order_ops.regions.graphs import (
+    direct_calls,
+    identifier_of,
+    inputs_of,
+)
 from torch._higher_order_ops.regions.info import region_info
 from torch._inductor import decisions
-from torch._inductor.dry_run import CannotDryRun, Compiled, Usage, dry_run, saved_positions
+from torch._inductor.dry_run import (
+    CannotDryRun,
+    Compiled,
+    dry_run,
+    saved_positions,
+    Usage,
+)
 from torch.fx import GraphModule
 
-from .calls import Halves, PlannedCall, copy_with_subgraphs, forget_plans, plan_calls, planned_call
+from .calls import (
+    copy_with_subgraphs,
+    forget_plans,
+    Halves,
+    plan_calls,
+    planned_call,
+    PlannedCall,
+)
 from .estimate import Estimate, estimate_step
 from .limit import MemoryLimitError
 from .plans import Body, Budget, Outline, Plan, Planner
@@ -27,12 +44,15 @@ from .report import describe_excess, record_of
 from .segments import save_segment_borders
 from .sizes import Sizes
 
+
 if TYPE_CHECKING:
     from ...schemas import AOTGraphCapture, AOTState
 
 log = logging.getLogger(__name__)
 
-_FIRST_AIM = 0.985  # of the limit, since an estimate that is too low costs a second compile
+_FIRST_AIM = (
+    0.985  # of the limit, since an estimate that is too low costs a second compile
+)
 _MOST_CORRECTIONS = 3
 _WORTH_COMPILING_AGAIN = 0.98  # of the work
 _LARGER_SIZES = 2, 4, 8
@@ -45,7 +65,9 @@ class _PlanAgain(BaseException):
 class Search:
     """One graph's way through AOTAutograd's second stage, as often as it takes."""
 
-    def __init__(self, limit: int, stage: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, limit: int, stage: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> None:
         from torch._inductor.compile_fx import partition_fn
 
         self.limit, self.stage = limit, stage
@@ -71,7 +93,9 @@ class Search:
     def _attempt(self) -> Any:
         state: AOTState = self.arguments["aot_state"]
         self.metadata = copy.copy(state.fw_metadata)
-        self.metadata.dynamic_saved_tensors_idxs = dict(self.metadata.dynamic_saved_tensors_idxs)
+        self.metadata.dynamic_saved_tensors_idxs = dict(
+            self.metadata.dynamic_saved_tensors_idxs
+        )
         eager_backward = dataclasses.replace(
             state.aot_config, force_non_lazy_backward_lowering=True
         )
@@ -99,7 +123,9 @@ class Search:
             duplicate = copy_with_subgraphs(joint)
             if budget is None:
                 return self.partition(duplicate, *args, **kwargs)
-            _save_borders(duplicate, halves(None), kwargs["num_fwd_outputs"], self.sizes)
+            _save_borders(
+                duplicate, halves(None), kwargs["num_fwd_outputs"], self.sizes
+            )
             with config.patch(activation_memory_budget=budget):
                 return self.partition(duplicate, *args, **kwargs)
 
@@ -110,7 +136,9 @@ class Search:
                 [bodies[c.body] for c in self.calls], outline, self.takes_budgets
             )
             is_roomy = self.planner.usual.peak <= self.limit
-            self.plan = self.planner.within(int(self.limit * (1 if is_roomy else _FIRST_AIM)))
+            self.plan = self.planner.within(
+                int(self.limit * (1 if is_roomy else _FIRST_AIM))
+            )
             if any(budget is not None for budget in self.plan.calls):
                 raise _PlanAgain
         forward, backward = map(copy_with_subgraphs, halves(self.plan.graph))
@@ -121,14 +149,26 @@ class Search:
     def _body(self, call: PlannedCall) -> Body:
         usual, partition = call.halves, call.partition
         assert usual is not None
-        columns = zip(*(c.operands for c in self.calls if c.body == call.body), strict=True)
-        shared = {i for i, names in enumerate(columns) if len(set(names)) == 1 < len(names)}
-        own = set(range(len(call.operands))) - shared - set(region_info(usual[0]).static_inputs)
+        columns = zip(
+            *(c.operands for c in self.calls if c.body == call.body), strict=True
+        )
+        shared = {
+            i for i, names in enumerate(columns) if len(set(names)) == 1 < len(names)
+        }
+        own = (
+            set(range(len(call.operands)))
+            - shared
+            - set(region_info(usual[0]).static_inputs)
+        )
 
         def estimate(budget: Budget) -> Estimate:
             halves = usual if budget is None or partition is None else partition(budget)
             return estimate_step(
-                *halves, self.sizes, fuses=self.is_inductor, own_inputs=own, shared_inputs=shared
+                *halves,
+                self.sizes,
+                fuses=self.is_inductor,
+                own_inputs=own,
+                shared_inputs=shared,
             )
 
         return Body(estimate, is_free=self.takes_budgets and partition is not None)
@@ -136,7 +176,11 @@ class Search:
     def _outline(self, forward: GraphModule, backward: GraphModule) -> Outline:
         estimate = estimate_step(forward, backward, self.sizes, fuses=self.is_inductor)
         spans = [
-            (label.number, identifier_of(call).startswith("partitioned_bw"), estimate.spans[call])
+            (
+                label.number,
+                identifier_of(call).startswith("partitioned_bw"),
+                estimate.spans[call],
+            )
             for call in (*direct_calls(forward), *direct_calls(backward))
             if (label := planned_call(call))
         ]
@@ -182,10 +226,15 @@ class Search:
         may_correct = len(self.usages) <= _MOST_CORRECTIONS
         if may_correct and (usage.peak > self.limit or plan != self.planner.usual):
             corrected = self.planner.within(self.limit - (usage.peak - plan.peak))
-            gains = usage.peak > self.limit or corrected.work < plan.work * _WORTH_COMPILING_AGAIN
+            gains = (
+                usage.peak > self.limit
+                or corrected.work < plan.work * _WORTH_COMPILING_AGAIN
+            )
             if gains and corrected not in self.usages:
                 return corrected
-        if fitting := [tried for tried, seen in self.usages.items() if seen.peak <= self.limit]:
+        if fitting := [
+            tried for tried, seen in self.usages.items() if seen.peak <= self.limit
+        ]:
             return min(fitting, key=lambda tried: (tried.work, tried != plan))
         if (smallest := self.planner.smallest) not in self.usages:
             return smallest
@@ -204,9 +253,13 @@ class Search:
         return fitting
 
 
-def _save_borders(joint: GraphModule, usual: Halves, num_fwd_outputs: int, sizes: Sizes) -> None:
+def _save_borders(
+    joint: GraphModule, usual: Halves, num_fwd_outputs: int, sizes: Sizes
+) -> None:
     """Regions are borders already, since their results are always saved."""
     if not direct_calls(joint):
-        required = partitioners.classify_nodes(joint, [], num_fwd_outputs).required_fw_nodes
+        required = partitioners.classify_nodes(
+            joint, [], num_fwd_outputs
+        ).required_fw_nodes
         saved = {node.name for node in inputs_of(usual[1])}
         save_segment_borders(list(required), saved, sizes)

@@ -18,7 +18,9 @@ from ...random_ops import never_recompute
 from .sizes import Sizes
 
 
-def save_segment_borders(forward: Sequence[Node], saved: set[str], sizes: Sizes) -> None:
+def save_segment_borders(
+    forward: Sequence[Node], saved: set[str], sizes: Sizes
+) -> None:
     """Mark the values to save where little crosses from the ops before to those after.
 
     ``saved`` names what a budget of 1 saves. Segments of equal shares of that need least when
@@ -29,7 +31,9 @@ def save_segment_borders(forward: Sequence[Node], saved: set[str], sizes: Sizes)
         return sizes.bytes_of(value_of(node)) if node.op == "call_function" else 0
 
     position = {node: index for index, node in enumerate(forward)}
-    last_use = {n: max(position.get(user, 0) for user in [n, *n.users]) for n in forward}
+    last_use = {
+        n: max(position.get(user, 0) for user in [n, *n.users]) for n in forward
+    }
     changes = [0.0] * len(forward)
     for node in forward:
         # Several results of one op can only be saved one by one.
@@ -37,7 +41,9 @@ def save_segment_borders(forward: Sequence[Node], saved: set[str], sizes: Sizes)
         changes[position[node]] += size
         changes[last_use[node]] -= size
     crossing = list(itertools.accumulate(changes))
-    weights = list(itertools.accumulate(size_of(n) * (n.name in saved) for n in forward))
+    weights = list(
+        itertools.accumulate(size_of(n) * (n.name in saved) for n in forward)
+    )
 
     def narrowest(count: int) -> list[int]:
         windows = itertools.groupby(

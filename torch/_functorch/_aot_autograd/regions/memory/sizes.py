@@ -8,11 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
+
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import inputs_of, value_of
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, StrictMinMaxConstraint, free_symbols
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    ShapeEnv,
+    StrictMinMaxConstraint,
+)
 from torch.utils._sympy.numbers import int_oo
 
 from .limit import MemoryLimitError
@@ -31,16 +36,27 @@ class Sizes:
             size.node.expr: size
             for x in map(value_of, inputs_of(joint))
             for size in (x.shape if isinstance(x, torch.Tensor) else [x])
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint
+            if isinstance(size, torch.SymInt)
+            and size.node.expr.is_Symbol
+            and size.node.hint
         }
         if not symbols:
             return Sizes({}, ())
         declared = dict(_declared_bounds(next(iter(symbols.values())).node.shape_env))
         leaves = pytree.tree_leaves([value_of(node) for node in joint.graph.nodes])
-        in_shapes = free_symbols([x.shape for x in leaves if isinstance(x, torch.Tensor)])
+        in_shapes = free_symbols(
+            [x.shape for x in leaves if isinstance(x, torch.Tensor)]
+        )
         return Sizes(
-            {symbol: declared.get(symbol, size.node.hint) for symbol, size in symbols.items()},
-            tuple(x for symbol, x in symbols.items() if symbol in in_shapes - declared.keys()),
+            {
+                symbol: declared.get(symbol, size.node.hint)
+                for symbol, size in symbols.items()
+            },
+            tuple(
+                x
+                for symbol, x in symbols.items()
+                if symbol in in_shapes - declared.keys()
+            ),
         )
 
     def __call__(self, value: Any) -> Any:
@@ -48,7 +64,9 @@ class Sizes:
         if not isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
             return value
         node = value.node
-        expression = node.expr.xreplace({k: sympy.Integer(v) for k, v in self.values.items()})
+        expression = node.expr.xreplace(
+            {k: sympy.Integer(v) for k, v in self.values.items()}
+        )
         if not expression.free_symbols:
             return node.pytype(expression)
         if node.hint is not None:
@@ -78,8 +96,12 @@ def _declared_bounds(shape_env: ShapeEnv) -> Iterator[tuple[sympy.Expr, int]]:
     """A guard would break the promise of ``mark_dynamic(..., max=)``."""
     for tracked in shape_env.tracked_fakes or ():
         constraints = getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
-        for size, constraint in zip(getattr(tracked.fake, "shape", ()), constraints, strict=False):
-            if isinstance(constraint, StrictMinMaxConstraint) and isinstance(size, torch.SymInt):
+        for size, constraint in zip(
+            getattr(tracked.fake, "shape", ()), constraints, strict=False
+        ):
+            if isinstance(constraint, StrictMinMaxConstraint) and isinstance(
+                size, torch.SymInt
+            ):
                 if constraint.vr.upper == int_oo:
                     raise MemoryLimitError(
                         "memory_limit cannot hold for a size that mark_dynamic gives a min and no "

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TYPE_CHECKING
 
 from .limit import limit_in_bytes
+
 
 if TYPE_CHECKING:
     from ...schemas import AOTState
