@@ -101,4 +101,4 @@ with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) 
         else:  # without a hook, nothing imports the new files yet
             states = [snapshot()] if options.tests or feature.patches else []
         checks.append(pool.submit(check, name, feature, lines, states))
-    sys.exit(not all([future.result() for future in checks]))
+sys.exit(not all(future.result() for future in checks))

@@ -39,7 +39,10 @@ class Backend:
 
     def causal(self):
         """Return, for each graph, whether each attention in it is causal."""
-        is_attention = lambda node: node.target is F.scaled_dot_product_attention
+
+        def is_attention(node):
+            return node.target is F.scaled_dot_product_attention
+
         found = [
             [n for g in graphs_in(gm) for n in g.graph.nodes] for gm in self.graphs
         ]
@@ -151,7 +154,9 @@ def test_each_batch_takes_the_graph_that_its_mask_allows(dynamic):
 
 
 def test_a_window_is_causal_while_the_sequence_fits_in_it():
-    fn = lambda x: attend(x, lower(x.shape[-2]) & ~lower(x.shape[-2]).tril(-9))
+    def fn(x):
+        return attend(x, lower(x.shape[-2]) & ~lower(x.shape[-2]).tril(-9))
+
     backend = Backend(fn, dynamic=True)
     for length in 8, 9, 10, 7:
         backend.check(queries(length))
@@ -194,7 +199,10 @@ def test_a_transformers_model_with_plain_padded_and_packed_batches(device):
         torch.randint(64, (2, 32), device=device),
         list(model.parameters()),
     )
-    loss = lambda **more: model(tokens, labels=tokens, **more).loss
+
+    def loss(**more):
+        return model(tokens, labels=tokens, **more).loss
+
     compiled, places = (
         torch.compile(loss, mode=MODE, fullgraph=True),
         torch.arange(32).to(device),

@@ -60,7 +60,10 @@ def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
             return x + 1
 
     step = guarded if body is raises else call
-    fn = lambda x: step(step(x))
+
+    def fn(x):
+        return step(step(x))
+
     with pytest.raises(
         Exception, match=f"{body.__name__} cannot be kept, because .*{cause}"
     ):

@@ -248,7 +248,10 @@ def test_a_deep_copy_runs_its_own_weights(holder, options):
     average, x = copy.deepcopy(model), torch.ones(4)
     torch.nn.init.zeros_(average.inner.weight)
     backend = torch._dynamo.testing.EagerAndRecordGraphs()
-    both = lambda x: (model(model(x)), average(average(x)))
+
+    def both(x):
+        return (model(model(x)), average(average(x)))
+
     for original, copied in (
         both(x),
         torch.compile(both, backend=backend, fullgraph=True)(x),

@@ -57,7 +57,10 @@ FAULTS = [(call, "snapshot_values"), (boundary, "writes_and_effects")]
 @pytest.mark.parametrize("where", FAULTS, ids=["tracing", "boundary"])
 def test_an_internal_error_asks_for_a_report_and_fails_a_test(where):
     block, x = region(lambda x: x.sin()), torch.randn(4)
-    fn = lambda x: block(block(x))
+
+    def fn(x):
+        return block(block(x))
+
     with mock.patch.object(*where, side_effect=KeyError("planted")):
         with pytest.raises(Exception, match=r"KeyError: 'planted'.*Please report it"):
             with torch._dynamo.config.patch(verify_compile_regions=True):
@@ -114,7 +117,10 @@ def test_an_inlined_region_stays_out_of_cuda_graphs(cause):
         for settings in ({}, {"triton.cudagraphs": False}):
             torch.compiler.reset()
             inner = with_settings(block, settings)
-            fn = lambda x, inner=inner: probe_op(inner(probe_op(x, "before")), "after")
+
+            def fn(x, inner=inner):
+                return probe_op(inner(probe_op(x, "before")), "after")
+
             assert_matches_eager(fn, torch.randn(4, 4), fullgraph=False)
             inside = dict.fromkeys(["first", "write", "second"], not settings)
             assert captured == {"before": True, **inside, "after": True}

@@ -227,7 +227,9 @@ def test_layers_that_share_a_slot(name, indices):
 
 
 def test_a_layer_that_also_reads_a_fixed_slot():
-    body = lambda layer, y, state: update_slot(layer, y, state) + state[2].past.sum()
+    def body(layer, y, state):
+        return update_slot(layer, y, state) + state[2].past.sum()
+
     compare(stack(body), slots())
 
 

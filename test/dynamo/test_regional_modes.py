@@ -201,9 +201,12 @@ def test_a_block_is_kept_under_a_checkpoint_and_inlined_under_another_operator()
         backend = AotEagerAndRecordGraphs()
         assert not check(model, fn, backend=backend)
         assert sum(len(direct_calls(gm)) for gm in graphs_in(backend.graphs[0])) == 3
-        branches = lambda x: torch.cond(
-            x.sum() > 0, lambda y: model[0](y), lambda y: model[1](y), (x,)
-        )
+
+        def branches(x):
+            return torch.cond(
+                x.sum() > 0, lambda y: model[0](y), lambda y: model[1](y), (x,)
+            )
+
         records = check(model, lambda x: branches(x) + 1, backend="aot_eager")
     # Eager's cond compiles its branches too, and may add a record of its own.
     (cause,) = {record["cause"] for record in records}

@@ -82,7 +82,10 @@ def test_a_decomposed_export_keeps_a_regions_writes(strict, nested):
         return x.sin() + state
 
     block = region(lambda x, state: update(x.cos(), state) * 2) if nested else update
-    fn = lambda x, state: block(block(x, state), state)
+
+    def fn(x, state):
+        return block(block(x, state), state)
+
     model = type(
         "Model", (nn.Module,), {"forward": lambda self, x, state: fn(x, state)}
     )()

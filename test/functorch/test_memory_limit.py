@@ -194,9 +194,10 @@ def test_what_a_checkpoint_must_save_is_saved():
         Job(),
         functools.partial(create_selective_checkpoint_contexts, policy),
     )
-    selective = lambda fn, x: checkpoint(
-        fn, x, use_reentrant=False, context_fn=contexts
-    )
+
+    def selective(fn, x):
+        return checkpoint(fn, x, use_reentrant=False, context_fn=contexts)
+
     job.x.requires_grad_()  # or the first block has a body of its own, which may be inlined
     for block in job.model[:3]:
         block.run = selective

@@ -28,7 +28,10 @@ def rand(*shape, grad=True, device="cpu"):
 @on_each_device
 def test_a_saved_view_keeps_the_callers_buffer_alive(device):
     loss = region(lambda x, w: (x @ w).tanh().sum())
-    fn = lambda x, w: loss(x[0] * 2, w) + loss(x[1] * 2, w)
+
+    def fn(x, w):
+        return loss(x[0] * 2, w) + loss(x[1] * 2, w)
+
     assert_matches_eager(fn, rand(2, 4, 8, device=device), rand(device=device))
 
 
@@ -52,7 +55,9 @@ def test_saved_slices_of_one_buffer_keep_their_offsets(device):
             *(t.view(1, 1, 4, 8) for t in (q, k, v))
         ).view(4, 8)
 
-    fn = lambda x, w: attend(attend(x, w), w)
+    def fn(x, w):
+        return attend(attend(x, w), w)
+
     assert_matches_eager(fn, rand(4, 8, device=device), rand(8, 24, device=device) / 4)
 
 
@@ -140,7 +145,9 @@ def test_writes_by_keyword_by_custom_op_and_by_an_inner_region():
         op(b, x)
         return inner(a, x)
 
-    fn = lambda a, b, x: outer(a, b, outer(a, b, x))
+    def fn(a, b, x):
+        return outer(a, b, outer(a, b, x))
+
     assert_matches_eager(fn, *(rand(grad=False) for _ in range(3)))
 
 
@@ -148,7 +155,10 @@ def test_batch_norm_updates_its_statistics_in_training():
     block = region(
         lambda x, mean, var: F.batch_norm(x, mean, var, training=True).tanh()
     )
-    fn = lambda x, mean, var: block(block(x, mean, var), mean, var)
+
+    def fn(x, mean, var):
+        return block(block(x, mean, var), mean, var)
+
     assert_matches_eager(fn, rand(), torch.zeros(8), torch.ones(8))
 
 

@@ -53,7 +53,10 @@ def inputs(device="cpu"):
 def cost(fn):
     """Return the bytes that a step saves beside its inputs, and how many matmuls it runs."""
     torch.compiler.reset()
-    boxed = lambda gm, _: torch._functorch.aot_autograd.make_boxed_func(gm)
+
+    def boxed(gm, _):
+        return torch._functorch.aot_autograd.make_boxed_func(gm)
+
     backend = aot_autograd(
         fw_compiler=boxed, partition_fn=min_cut_rematerialization_partition
     )
@@ -105,7 +108,9 @@ def test_a_checkpoint_around_a_region_costs_what_it_does_without(block, call):
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_checkpoint_around_several_calls_saves_only_its_input(nested):
     def twice(block):
-        pair = lambda x, up, down: block(block(x, up, down), up, down)
+        def pair(x, up, down):
+            return block(block(x, up, down), up, down)
+
         return region(pair) if nested and block is not mlp else pair
 
     wanted, got = (

@@ -93,7 +93,10 @@ def test_a_write_that_returns_a_list_of_its_arguments(write):
 @torch._inductor.config.patch(force_layout_optimization=True)
 def test_convolutions_whose_saved_values_become_channels_last():
     block = region(lambda x, w: F.conv2d(x, w, padding=1).tanh())
-    fn = lambda x, w: block(block(block(x, w), w), w) + F.conv2d(x, w, padding=1)
+
+    def fn(x, w):
+        return block(block(block(x, w), w), w) + F.conv2d(x, w, padding=1)
+
     x, w = (torch.randn(n, 4, 3, 3) / 4 for n in (2, 4))
     assert_matches_eager(fn, x.requires_grad_(), w.requires_grad_())
 
@@ -144,7 +147,10 @@ def test_a_torch_function_mode_sees_the_ops_inside():
 def test_a_conjugated_gradient():
     block = region(lambda z: z * z)
     z = torch.randn(4, dtype=torch.cfloat, requires_grad=True)
-    fn = lambda z: (block(block(z).conj() * z).conj() * 2).real
+
+    def fn(z):
+        return (block(block(z).conj() * z).conj() * 2).real
+
     assert_matches_eager(fn, z, backend="aot_eager")
 
 

@@ -57,7 +57,10 @@ def test_a_callable_partitions_its_region_once(backend):
         region(chain, partitioner=partition),
         nested_compile_region(torch.nn.GELU()),
     )
-    fn = lambda x: block(block(block(other(other(x))))).sum()
+
+    def fn(x):
+        return block(block(block(other(other(x))))).sum()
+
     assert_matches_eager(fn, leaf(), backend=backend)
     assert len(seen) == 1 and "aten.tanh.default" in seen[0]
 
@@ -136,23 +139,34 @@ def test_a_partitioner_is_told_which_inputs_are_weights_in_every_call():
         torch.nn.Parameter(torch.randn(8)),
     )
     block = region(lambda x, w, b: (x @ w + b).sin(), partitioner=partition)
-    fn = lambda x: block(block(x, weight, bias), weight, bias * 2)
+
+    def fn(x):
+        return block(block(x, weight, bias), weight, bias * 2)
+
     assert_matches_eager(fn, torch.randn(4, 8, requires_grad=True), backend="aot_eager")
     assert seen == [(8, 8)]
 
 
 def test_a_memory_budget_makes_its_region_alone_recompute():
     def saved_activations(first, second):
-        mlp = lambda x, w: (((x @ w).tanh() @ w).tanh() @ w).tanh()
+        def mlp(x, w):
+            return (((x @ w).tanh() @ w).tanh() @ w).tanh()
+
         a, b = (
             region(mlp, activation_memory_budget=budget) for budget in (first, second)
         )
-        fn = lambda x, w: b(a(x, w), w)
+
+        def fn(x, w):
+            return b(a(x, w), w)
+
         x, shapes = torch.randn(64, 8, requires_grad=True), []
         torch.compiler.reset()
         compiled = torch.compile(fn, fullgraph=True)
         assert_matches_eager(fn, x, leaf(), compiled=compiled)
-        note = lambda saved: shapes.append(saved.numel()) or saved
+
+        def note(saved):
+            return shapes.append(saved.numel()) or saved
+
         with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
             compiled(x, leaf())
         return shapes.count(x.numel())
@@ -200,7 +214,10 @@ def test_backward_recomputes_the_floats_and_bools_made_from_sizes(backend):
         return (x.sin() * ((rows + 1) / columns**2)).cos() * (rows > columns) + x
 
     block = region(scale, partitioner="default_partition")
-    fn = lambda x: block(block(x))
+
+    def fn(x):
+        return block(block(x))
+
     compiled = torch.compile(fn, backend=backend, dynamic=True, fullgraph=True)
     for shape in ((6, 4), (9, 2), (3, 7)):
         assert_matches_eager(

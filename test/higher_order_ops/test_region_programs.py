@@ -293,7 +293,10 @@ def compare(program, mark, device, context=contextlib.nullcontext, mode=None):
     )
     budget = torch._functorch.config.patch(activation_memory_budget=program.budget[1])
     kept, verify = [0], boundary.verify_boundaries
-    counting = lambda gm: (verify(gm), kept.append(count_calls(gm)))
+
+    def counting(gm):
+        return (verify(gm), kept.append(count_calls(gm)))
+
     with (
         exact_masks,
         budget,

@@ -56,14 +56,17 @@ def test_graphs_that_differ_only_in_a_keyword_a_length_or_a_type():
     clamp = region(lambda x, bound: x.clamp(**{bound: 0}))
     join = region(lambda x, n: torch.cat([x] * n))
     scale = region(lambda x, factor: x.long() * factor)
-    fn = lambda x: (
-        clamp(x, "min"),
-        clamp(x, "max"),
-        join(x, 2),
-        join(x, 3),
-        scale(x, 2),
-        scale(x, 2.0),
-    )
+
+    def fn(x):
+        return (
+            clamp(x, "min"),
+            clamp(x, "max"),
+            join(x, 2),
+            join(x, 3),
+            scale(x, 2),
+            scale(x, 2.0),
+        )
+
     assert_matches_eager(fn, rand(grad=False))
 
 
@@ -116,7 +119,10 @@ def test_the_grad_mode_and_attention_backend_follow_each_call():
 @pytest.mark.parametrize("wrapper", ["none", "checkpoint", "region", "budget"])
 def test_backward_uses_the_mask_that_forward_drew(wrapper, device):
     drop = region(lambda x: F.dropout(x, 0.5))
-    twice = lambda x: drop(x) * drop(x)
+
+    def twice(x):
+        return drop(x) * drop(x)
+
     call = {
         "checkpoint": lambda x: checkpoint(twice, x, use_reentrant=False),
         "region": region(twice),
@@ -209,7 +215,9 @@ def test_one_tensor_in_two_parts_is_not_assumed_of_later_calls(twice, grad):
     block = region(lambda layer, x, y: (x - 2 * y).sin() + layer.weight)
     if twice == "in the closure":
         closed = region(lambda x, y: (x - 2 * y).sin() + layer.weight)
-        block = lambda layer, x, y: closed(x, y)
+
+        def block(layer, x, y):
+            return closed(x, y)
 
     def fn(x, y):
         first = block(layer, x, x if twice == "as two arguments" else layer.weight)
@@ -241,7 +249,10 @@ def test_unused_results_of_an_inner_region_whose_caller_is_called_twice(grad):
 
 def test_sizes_that_were_equal_when_traced_may_differ_later():
     block = region(lambda x: x.cumsum(0) / x.shape[0])
-    fn = lambda x, y: (block(x), block(y))
+
+    def fn(x, y):
+        return (block(x), block(y))
+
     compiled = torch.compile(fn, fullgraph=True)
     for rows in ((2, 2), (3, 3), (4, 4), (4, 6), (7, 5)):
         assert_matches_eager(
@@ -262,13 +273,20 @@ def test_a_size_from_data_differs_between_calls(use, grad):
         region(lambda x: x[x > 0].sin()),
     )
     count = region(lambda x: (x.sin(), (x > 0).sum().item()))
+
+    def with_ones(y, n):
+        return y, torch.ones(n)
+
     once = {
         "inside": total,
         "as a result": lambda x: positive(x) * 2,
         "in another region": lambda x: total(positive(x)),
-        "as a number": lambda x: (lambda y, n: (y, torch.ones(n)))(*count(x)),
+        "as a number": lambda x: with_ones(*count(x)),
     }[use]
-    fn = lambda x: (once(x), once(x - 1))
+
+    def fn(x):
+        return (once(x), once(x - 1))
+
     compiled = torch.compile(fn, fullgraph=True)
     for _ in range(2):
         assert_matches_eager(fn, rand(grad=grad), compiled=compiled)
@@ -312,7 +330,9 @@ def test_nested_regions_with_keywords_containers_and_none(grad):
             "nothing"
         ]
 
-    fn = lambda x, w: outer(outer(x, w)[0], w)[0]
+    def fn(x, w):
+        return outer(outer(x, w)[0], w)[0]
+
     assert_matches_eager(fn, rand(grad=grad), rand(grad=grad))
 
 

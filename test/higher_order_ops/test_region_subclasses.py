@@ -24,7 +24,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 @torch._dynamo.config.patch(strict_compile_regions=True)
 def test_tensor_subclasses(grad):
     block = region(lambda x, w: (x @ w).tanh())
-    fn = lambda x, w: block(block(x, w), w)
+
+    def fn(x, w):
+        return block(block(x, w), w)
+
     results = []
     for run in (fn, torch.compile(fn, fullgraph=True)):
         torch.manual_seed(0)

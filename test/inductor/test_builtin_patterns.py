@@ -228,7 +228,10 @@ def test_generate_with_padding_and_then_at_other_sizes(device, dtype):
 @wherever_kernels_run
 def test_weights_that_are_updated_in_place_are_used(device, dtype):
     x, *weights = tensors(device, dtype, (1, 64), (32, 64), (16, 64), (16, 64))
-    fn = lambda x, weights: [F.linear(x, weight) for weight in weights]
+
+    def fn(x, weights):
+        return [F.linear(x, weight) for weight in weights]
+
     assert "weight2" in compare(fn, x, weights)[0]
     weights[1].neg_()
     assert compare(fn, x, weights) == []  # and nothing was compiled again
@@ -269,9 +272,10 @@ def test_attention_alone_gains_and_what_is_no_decoding_is_left(device, dtype):
     q, k, v, two = tensors(
         device, dtype, (2, 4, 1, 64), (2, 2, 21, 64), (2, 2, 21, 64), (2, 4, 2, 64)
     )
-    attention = lambda q, k, v, **options: F.scaled_dot_product_attention(
-        q, k, v, enable_gqa=True, **options
-    )
+
+    def attention(q, k, v, **options):
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+
     assert len(compare(lambda *args: attention(*args, scale=0.5), q, k, v)) == 1
     assert compare(lambda *args: attention(*args), two, k, v) == []
     assert (

@@ -72,7 +72,10 @@ def test_a_rule_is_asked_again_and_so_are_its_limits_on_sizes(monkeypatch):
     seen = []
     for limit in (4, 8, 32, 8):
         with partitioned_on_cpu() as partitions:
-            fn = lambda x: op(x.sin()).cos()
+
+            def fn(x):
+                return op(x.sin()).cos()
+
             _, was_cached = start(fn, torch.ones(16), limit, monkeypatch, dynamic=True)
         seen.append((len(partitions.runs), was_cached))
     assert seen == [(2, False), (2, False), (1, False), (2, True)]

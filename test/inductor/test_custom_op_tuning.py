@@ -53,7 +53,10 @@ from torch.testing._internal.tuned_ops import (
 @on_each_device
 def test_the_fastest_wins_and_fuses_and_equal_calls_are_tuned_once(device):
     op = tune(slow_op(rms), rms_slowly, rms)
-    fn = lambda x, w: F.silu(op(F.silu(op(x + 1, w)) + 1, w))
+
+    def fn(x, w):
+        return F.silu(op(F.silu(op(x + 1, w)) + 1, w))
+
     (record,) = tuned(fn, *norm_inputs(device))
     assert (record["winner"], record["calls"]) == ("rms", 2)
     assert record["name"] == f"{op._qualname}_autotuned"
@@ -339,7 +342,10 @@ def by_size(mutating):
 @pytest.mark.parametrize("mutating", [False, True])
 def test_each_range_gets_its_winner_from_one_compile(device, mutating):
     op = by_size(mutating)
-    fn = lambda w, x, y: op(w, x, y.sin()) + 1
+
+    def fn(w, x, y):
+        return op(w, x, y.sin()) + 1
+
     compiled = torch.compile(fn, fullgraph=True)
     for rows, used in ((5, "many"), (2, "many"), (8, "many"), (9, "few"), (100, "few")):
         w, x, y = (
@@ -357,7 +363,10 @@ def test_each_range_gets_its_winner_from_one_compile(device, mutating):
 @gpu
 def test_ranges_are_replayed_from_cuda_graphs():
     op = by_size(mutating=False)
-    fn = lambda w, x: op(w, x, x.sin()) + 1
+
+    def fn(w, x):
+        return op(w, x, x.sin()) + 1
+
     compiled = torch.compile(fn, fullgraph=True, dynamic=True, mode="reduce-overhead")
     w = torch.randn(16, device="cuda")
     for rows in (5, 20) * 3:

@@ -127,7 +127,10 @@ def test_a_graph_from_the_cache_knows_its_sizes(replay):
 @gpu
 def test_results_last_and_keep_their_aliases(replay):
     model = Stack()
-    fn = lambda x, state: (y := model(x + state.add_(1)), y[1:], y.t() @ x)
+
+    def fn(x, state):
+        return (y := model(x + state.add_(1)), y[1:], y.t() @ x)
+
     run, got, want = torch.compile(fn, options=DIRECT), [], []
     states = [torch.zeros(32, device="cuda") for _ in "ab"]
     for host["step"] in range(6):
@@ -143,7 +146,10 @@ def test_results_last_and_keep_their_aliases(replay):
 @gpu
 def test_training_is_left_to_cuda_graph_trees():
     linear, x = nn.Linear(32, 32, device="cuda"), torch.randn(8, 32, device="cuda")
-    fn = lambda x: linear(x).sin().sum()
+
+    def fn(x):
+        return linear(x).sin().sum()
+
     with torch.enable_grad():
         run, want = (
             torch.compile(fn, options=DIRECT),
@@ -157,7 +163,9 @@ def test_training_is_left_to_cuda_graph_trees():
 
 @gpu
 def test_only_the_listed_sizes_are_captured(replay):
-    fn = lambda x: x.sum(1).sin()
+    def fn(x):
+        return x.sum(1).sin()
+
     run = torch.compile(fn, options=DIRECT | {"triton.cudagraph_capture_sizes": (4,)})
 
     def dynamic(x):
@@ -215,7 +223,10 @@ def test_two_models_that_share_a_weight_both_replay(replay):
 def test_graphs_share_a_pool_and_may_run_in_any_order(replay):
     first, second = Stack(), lambda x: (x @ x.t() @ x).tanh()
     runs = compiled(first), compiled(second)
-    both = lambda fns: lambda x: (a := fns[0](x), fns[1](a), fns[0](fns[1](x)))
+
+    def both(fns):
+        return lambda x: (a := fns[0](x), fns[1](a), fns[0](fns[1](x)))
+
     assert (
         steps(both((first, second)), both(runs), [8] * 4, replay)[-1]
         == 2 * PARTITIONS + 2
@@ -257,7 +268,9 @@ def test_the_hundredth_request_through_generate_is_replayed(replay):
 
 @gpu
 def test_a_partition_that_is_not_captured_is_logged():
-    fn = lambda x, state: state.add_(x).sin()
+    def fn(x, state):
+        return state.add_(x).sin()
+
     x, states = torch.randn(8, device="cuda"), torch.zeros(2, 8, device="cuda")
     run = torch.compile(fn, options=DIRECT)
     for _ in range(3):
@@ -301,7 +314,10 @@ def test_a_graph_that_is_dropped_during_a_capture_does_not_spoil_it(replay):
         return x + 1
 
     op = define_op(collect, fake=torch.empty_like)
-    fn = lambda x: op(x.sin()) * 2
+
+    def fn(x):
+        return op(x.sin()) * 2
+
     assert steps(fn, compiled(fn), [8] * 3, replay) == [0, 1, 1] and not doomed
 
 

@@ -132,7 +132,10 @@ def test_lifted_ops_are_in_the_outermost_graph(kind):
     weights = [
         torch.randn(8, 8).div(4).requires_grad_(kind == "training") for _ in range(3)
     ]
-    fn = lambda x, w: layer(layer(layer(x, w[0]), w[1]), w[2])
+
+    def fn(x, w):
+        return layer(layer(layer(x, w[0]), w[1]), w[2])
+
     x = dynamic(5, 8).requires_grad_(kind == "training")
     tol = 0.05 if kind == "autocast" else 1e-4
     assert_matches_eager(fn, x, weights, backend=backend, tol=tol)
@@ -144,7 +147,10 @@ def test_lifted_ops_are_in_the_outermost_graph(kind):
 def test_a_setting_lifts_ops_before_any_backend():
     op, graphs = define_op(halve), []
     layer = nested_compile_region(lambda x: op(x.sin()).cos() + x)
-    backend = lambda gm, inputs: graphs.append(gm.graph) or gm
+
+    def backend(gm, inputs):
+        return graphs.append(gm.graph) or gm
+
     with torch._dynamo.config.patch(ops_outside_regions=[op._qualname]):
         assert_matches_eager(lambda x: layer(layer(x)), torch.randn(8), backend=backend)
     assert len(graphs[0].find_nodes(op="call_function", target=op._opoverload)) == 2

@@ -77,10 +77,16 @@ def recordings():
     return found
 
 
-flat = lambda fn: fn
-nested = lambda fn: nested_compile_region(
-    lambda *a, inner=nested_compile_region(fn): inner(*a) * 1.5
-)
+def flat(fn):
+    return fn
+
+
+def nested(fn):
+    return nested_compile_region(
+        lambda *a, inner=nested_compile_region(fn): inner(*a) * 1.5
+    )
+
+
 everywhere = pytest.mark.parametrize(
     "wrap", [flat, nested_compile_region, nested], ids=["flat", "region", "nested"]
 )

@@ -21,8 +21,14 @@ from torch.testing._internal.compile_controls import (
 
 
 registry = scheduler._custom_should_partition_fns
-always = lambda *args, **kwargs: True
-never = lambda *args, **kwargs: False
+
+
+def always(*args, **kwargs):
+    return True
+
+
+def never(*args, **kwargs):
+    return False
 
 
 @pytest.fixture
@@ -269,7 +275,9 @@ def test_a_size_from_a_split_op_enters_no_partition(partitions, wrap):
     def select(x: Tensor) -> Tensor:
         return x[x > 0]
 
-    fake = lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size())
+    def fake(x):
+        return x.new_empty(torch.library.get_ctx().new_dynamic_size())
+
     op = define_op(select, fake=fake)
     register_should_partition_rule(op, always)
     pick = wrap(lambda x: op(x.sin()))
@@ -292,7 +300,10 @@ def test_regions_split_at_any_depth_in_both_directions(partitions, by):
         register_should_partition_rule(op, always)
     inner = region(lambda x, w: op((x @ w).t()[1:]).sin())
     outer = region(lambda x, w: x + torch.cat([inner(x.cos(), w), x[:1]]))
-    fn = lambda x, w: outer(outer(outer(x, w), w), w)
+
+    def fn(x, w):
+        return outer(outer(outer(x, w), w), w)
+
     with (
         config.patch(custom_should_partition_ops=[op._qualname] * (by == "name")),
         decisions.collect() as records,
@@ -326,7 +337,10 @@ def test_a_split_op_that_writes_to_the_regions_inputs(partitions):
         return out[1:].sum(0) + cache
 
     with decisions.collect() as records:
-        fn = lambda x, a, b: layer(layer(x, a), b) + a
+
+        def fn(x, a, b):
+            return layer(layer(x, a), b) + a
+
         run(fn, captured, *(torch.randn(4, 4) for _ in range(3)))
     assert captured == [False, False]
     text = decisions.describe(records[1])

@@ -92,11 +92,16 @@ def test_a_graph_with_nothing_to_capture(wants_error):
 @either_replay
 def test_a_region_may_read_a_cpu_scalar(direct, monkeypatch):
     layer = nested_compile_region(lambda x, w, scale: x + (x @ w).sin() * scale)
-    fn = lambda x, w, scale: layer(layer(x, w, scale), w, scale)
-    arguments = lambda step: (
-        *torch.randn(2, 8, 8, device="cuda"),
-        torch.tensor(step + 0.5),
-    )
+
+    def fn(x, w, scale):
+        return layer(layer(x, w, scale), w, scale)
+
+    def arguments(step):
+        return (
+            *torch.randn(2, 8, 8, device="cuda"),
+            torch.tensor(step + 0.5),
+        )
+
     assert replays(fn, arguments, direct, monkeypatch)
     assert not counters["inductor"]["cudagraph_skips"]
 

@@ -107,7 +107,9 @@ def test_a_pattern_matches_at_other_sizes_and_ranks(device, shape):
 
 
 def test_a_pattern_matches_in_another_dtype_and_with_swapped_operands():
-    swapped = lambda x, gate, up: F.linear(x, up) * F.softplus(F.linear(x, gate))
+    def swapped(x, gate, up):
+        return F.linear(x, up) * F.softplus(F.linear(x, gate))
+
     with winning(one_matmul):
         assert (
             uses(
@@ -134,7 +136,10 @@ def test_one_graph_serves_all_dynamic_sizes():
 def test_a_match_in_a_region_serves_all_of_its_calls():
     block = nested_compile_region(lambda x, gate, up: x + gated(x, gate, up).tanh())
     with winning(one_matmul):
-        fn = lambda x, a, b: block(block(block(x, a, b), b, a), a, b)
+
+        def fn(x, a, b):
+            return block(block(block(x, a, b), b, a), a, b)
+
         assert uses(fn, *randn((3, 8), (8, 8), (8, 8))) == 3
 
 
@@ -191,7 +196,9 @@ def test_numbers_among_the_examples_match_other_values():
         seen.append(shift)
         return noted((x + shift).sin(), "candidate")
 
-    pattern = lambda x, shift: (x + shift).sin()
+    def pattern(x, shift):
+        return (x + shift).sin()
+
     with winning(candidate, pattern=pattern, examples=(torch.randn(3), 0.5)):
         assert uses(lambda x: pattern(x, 2.0) * pattern(x, 3.0), torch.randn(4, 4)) == 2
     assert set(seen) == {2.0, 3.0}
@@ -221,7 +228,10 @@ def test_a_pattern_may_write_to_a_tensor(in_region):
         return cache.sum(0)
 
     step = nested_compile_region(append) if in_region else append
-    fn = lambda cache, index, token: (cache.sum(), step(cache, index, token), cache * 3)
+
+    def fn(cache, index, token):
+        return (cache.sum(), step(cache, index, token), cache * 3)
+
     examples = torch.randn(4, 2), torch.tensor([1]), torch.randn(1, 2)
     with winning(candidate, pattern=append, examples=examples), torch.no_grad():
         assert uses(fn, torch.randn(9, 5), torch.tensor([7, 2]), torch.randn(2, 5)) == 1
@@ -280,7 +290,9 @@ def test_of_two_overlapping_matches_the_one_that_gains_more_is_kept(order):
     def quick_too(x):
         return noted(x.sin(), "other")
 
-    fn = lambda x: longer(noted(x, "matched", True))
+    def fn(x):
+        return longer(noted(x, "matched", True))
+
     pairs = [(stalled_sine, quick_too), (longer, quick_sine)][::order]
     with contextlib.ExitStack() as stack:
         for pattern, candidate in pairs:
@@ -300,7 +312,9 @@ def test_each_range_of_a_size_is_tuned_apart():
 
 
 def test_a_winners_settings_apply_while_it_is_lowered():
-    pattern = lambda x: x.sin() * x
+    def pattern(x):
+        return x.sin() * x
+
     candidate = CustomOpConfig(pattern, config_patches={"fallback_by_default": True})
     with winning(candidate, pattern=pattern, examples=randn((3,))):
         got, codes = run_and_get_code(
@@ -338,7 +352,9 @@ def test_a_parameter_named_supports_is_still_passed():
     def candidate(x, supports):
         return noted(supports(x), "candidate").cos()
 
-    pattern = lambda x: x.sin().cos()
+    def pattern(x):
+        return x.sin().cos()
+
     with winning(
         CustomOpConfig(candidate, supports=torch.sin),
         pattern=pattern,

@@ -18,6 +18,9 @@ from torch.testing._internal.compile_controls import (
 def test_cpp_wrapper(grad, device):
     inner = region(lambda x, ids: x[ids].sin())
     block = region(lambda x, w, ids: x + inner(inner(x @ w, ids), ids))
-    fn = lambda x, w, ids: block(block(x, w, ids), w, ids)
+
+    def fn(x, w, ids):
+        return block(block(x, w, ids), w, ids)
+
     x, w = (torch.randn(8, 8, device=device, requires_grad=grad) for _ in "xw")
     assert_matches_eager(fn, x, w, torch.randperm(8, device=device))

@@ -19,7 +19,7 @@ def scaled(x):
 
 
 @pytest.mark.parametrize(
-    "first, second",
+    ("first", "second"),
     [(region(noise), scaled), (noise, region(scaled)), (region(noise), region(scaled))],
     ids=["region-then-op", "op-then-region", "two-regions"],
 )

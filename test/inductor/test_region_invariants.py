@@ -42,7 +42,9 @@ def rotate(x, angles):
 
 
 def test_what_all_calls_compute_alike_is_computed_once():
-    fn = lambda x, angles: rotate(rotate(rotate(x, angles), angles), angles)
+    def fn(x, angles):
+        return rotate(rotate(rotate(x, angles), angles), angles)
+
     outer, body = graphs_of(fn, torch.randn(4, 8), torch.randn(8))
     assert outer.count("aten.cos.default") == 1 and "aten.cos.default" not in body
 
@@ -86,7 +88,9 @@ def test_each_call_returns_a_tensor_of_its_own_and_draws_its_own_numbers():
     def block(angles):
         return angles.cos(), torch.rand_like(angles)
 
-    fn = lambda angles: [*block(angles), *block(angles)]
+    def fn(angles):
+        return [*block(angles), *block(angles)]
+
     with torch.no_grad():
         table, noise, same_table, other_noise = torch.compile(
             fn, options={"hoist_from_regions": True}
@@ -103,7 +107,9 @@ def counts(x, length):
 
 
 def test_the_counters_of_all_calls_advance_in_one_kernel():
-    fn = lambda x, a, b, c: counts(counts(counts(x, a), b), c)
+    def fn(x, a, b, c):
+        return counts(counts(counts(x, a), b), c)
+
     outer, body = graphs_of(fn, torch.randn(4), *map(torch.tensor, (3, 5, 7)))
     assert "aten._foreach_add_.Scalar" in outer and "aten.copy_.default" not in body
 

@@ -50,7 +50,9 @@ def test_tracing_marks_where_to_round_in_the_region_alone(grad):
 @gpu
 @training
 def test_only_the_region_rounds_as_eager_does(grad):
-    body = lambda x, y: (x * y + x) * y - x
+    def body(x, y):
+        return (x * y + x) * y - x
+
     inner = region(body, {"emulate_precision_casts": True})
     x, y = (torch.randn(256).cuda().bfloat16().requires_grad_(grad) for _ in range(2))
     inside, outside = torch.compile(lambda x, y: (inner(x, y), body(x, y)))(x, y)
@@ -60,7 +62,10 @@ def test_only_the_region_rounds_as_eager_does(grad):
 @gpu
 def test_coordinate_descent_decomposes_a_matmul_of_one_row_in_the_region_alone():
     inner = region(lambda x, w: (x @ w).sin(), {"coordinate_descent_tuning": True})
-    fn = lambda x, w: inner(inner(x, w), w) @ w
+
+    def fn(x, w):
+        return inner(inner(x, w), w) @ w
+
     x, w = torch.randn(1, 256, device="cuda"), torch.randn(256, 256, device="cuda") / 16
     result, (code,) = run_and_get_code(torch.compile(fn), x, w)
     torch.testing.assert_close(result, fn(x, w), atol=1e-3, rtol=1e-3)
@@ -70,7 +75,10 @@ def test_coordinate_descent_decomposes_a_matmul_of_one_row_in_the_region_alone()
 @config.patch(cpp_cache_precompile_headers=False)
 def test_only_the_regions_kernels_are_built_with_its_flags(tmp_path):
     salt = hash(tmp_path) % 10**6  # so that no kernel is in a cache
-    body = lambda x: x * salt
+
+    def body(x):
+        return x * salt
+
     inner = region(body, {"cpp.enable_floating_point_contract_flag": "fast"})
     with mock.patch.object(
         cpp_builder, "run_compile_cmd", wraps=cpp_builder.run_compile_cmd

@@ -44,7 +44,10 @@ def functions(code):
 @on_each_device
 def test_a_lowering_setting_applies_to_forward_and_backward_and_nothing_else(device):
     block = region(lambda x: x.sin(), {"fallback_by_default": True})
-    fn = lambda x: block(block(x.sin())).sin()
+
+    def fn(x):
+        return block(block(x.sin())).sin()
+
     _, (forward, backward) = run_fw_bw_and_get_code(
         lambda: torch.compile(fn)(leaf(device))
     )
@@ -59,7 +62,10 @@ def test_a_backward_setting_applies_to_backward_alone():
         backward_inductor_configs={"fallback_by_default": True}
     )
     block = nested_compile_region(lambda x: x.sin(), backend_options=options)
-    fn = lambda x: block(block(x.sin())).sin()
+
+    def fn(x):
+        return block(block(x.sin())).sin()
+
     _, (forward, backward) = run_fw_bw_and_get_code(lambda: torch.compile(fn)(leaf()))
     (body,), caller = functions(backward)
     assert "= torch.ops.aten.cos" in body and "= torch.ops" not in caller
@@ -88,7 +94,10 @@ def test_a_scheduling_setting_applies_to_its_region_alone():
         return x.sin(), x.cos()
 
     seen = []
-    spy = lambda nodes: seen.append(len(nodes)) or nodes
+
+    def spy(nodes):
+        return seen.append(len(nodes)) or nodes
+
     block = region(two_results, {"_pre_fusion_custom_pass": spy})
     assert_matches_eager(lambda x: [y.sum() for y in block(x + 1)], torch.randn(64))
     assert seen == [2]
@@ -123,7 +132,10 @@ def test_decompositions_apply_inside_a_region_on_top_of_the_callers(training):
     block = nested_compile_region(
         lambda x: F.hardswish(inherits(inherits(x)).tanh()), backend_options=options
     )
-    fn = lambda x: block(block(x.tanh()))
+
+    def fn(x):
+        return block(block(x.tanh()))
+
     x = leaf().requires_grad_(training)
     _, (code, *_) = run_and_get_code(torch.compile(fn), x)
     kernels = [

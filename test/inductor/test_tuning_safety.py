@@ -121,7 +121,10 @@ def test_a_check_is_not_emptied_by_nan_or_by_constant_indices():
 
     roots = tune(slow_op(root), lambda x: x.log().sum(0) * 2)
     gathers = tune(slow_op(gather), lambda t, i: t[i * 0], lambda t, i: t[i])
-    fn = lambda x, ids: (roots(x), gathers(x, ids))
+
+    def fn(x, ids):
+        return (roots(x), gathers(x, ids))
+
     with quietly():
         records = tuned(fn, torch.rand(40, 8) + 1, torch.randint(40, (100,)))
     assert [verdicts(record)["<lambda>"] for record in records] == ["wrong", "wrong"]
@@ -213,7 +216,10 @@ def test_tuning_leaves_the_users_tensors_and_random_state_alone(device):
         x.add_(1)
 
     op = tune(slow_op(bump, ["x"]), bump, input_gen_fns={"x": torch.randn_like})
-    fn = lambda x: op(x) or stall(x, "", False)
+
+    def fn(x):
+        return op(x) or stall(x, "", False)
+
     x = torch.zeros(8, device=device)
     torch.manual_seed(3)
     torch.compile(fn)(x)

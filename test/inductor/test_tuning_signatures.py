@@ -59,7 +59,10 @@ def test_several_outputs_lists_optionals_and_scalars_anywhere(device):
         return mix(a, times, others, offset, eps=epsilon)
 
     op = tune(slow_op(mix), renamed)
-    fn = lambda x, w: (op(x, 3, [x, x.sin()]), op(x, 2, [w], w, eps=0.25))
+
+    def fn(x, w):
+        return (op(x, 3, [x, x.sin()]), op(x, 2, [w], w, eps=0.25))
+
     assert winners(fn, *norm_inputs(device)) == ["renamed"] * 2
 
 
@@ -72,7 +75,10 @@ def test_symbolic_scalars_and_constants_made_inside():
         slow_op(shift),
         lambda x, n: x + n + table + torch.tensor([i / 2 for i in range(12)]),
     )
-    fn = lambda x: op(op(x, x.shape[0] * 2), 1)
+
+    def fn(x):
+        return op(op(x, x.shape[0] * 2), 1)
+
     x = torch.randn(5, 12)
     torch._dynamo.mark_dynamic(x, 0)
     compiled = torch.compile(fn, fullgraph=True)
@@ -214,7 +220,10 @@ def test_a_tuned_op_that_a_rule_matches_stays_out_whoever_wins():
 
 def test_names_stay_text():
     op = slow_op(double)
-    candidate = lambda x, note: x * 2
+
+    def candidate(x, note):
+        return x * 2
+
     candidate.__name__ = text = '"""\nraise SystemExit #../'
     tune(op, CustomOpConfig(candidate, note=text), name=text)
     assert tuned(op, torch.randn(8))[0]["name"] == text

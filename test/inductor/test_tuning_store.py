@@ -20,7 +20,7 @@ from torch._inductor.op_tuning.results import Result, TuningKey
 from torch._inductor.op_tuning.store import device_name, Store, versions
 from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
-    )
+)
 
 
 def result(n=0, winner="a", device=None):

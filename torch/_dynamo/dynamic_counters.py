@@ -9,7 +9,6 @@ that layers which each keep their own still share a region's body.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
 from torch.fx.experimental.symbolic_shapes import DimDynamic, TrackedFake
@@ -20,6 +19,8 @@ from .source import AttrSource, ChainedSource, DictGetItemSource, GenericAttrSou
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from .side_effects import SideEffects
     from .variables.base import VariableTracker
     from .variables.builder import VariableBuilder

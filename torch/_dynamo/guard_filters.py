@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TYPE_CHECKING
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
 
 
 _UNKNOWN = object()
@@ -32,7 +35,7 @@ def size_guards_are_checked() -> bool:
 
     if (keeps := _filter.get()) is None or keeps is _UNKNOWN:
         return keeps is None
-    guard = Guard(ShapeEnvSource(), GuardBuilder.SHAPE_ENV)
+    guard = Guard(ShapeEnvSource(), GuardBuilder.SHAPE_ENV)  # type: ignore[arg-type]
     try:
         return all(
             keeps([GuardFilterEntry("", False, None, "SHAPE_ENV", (), False, guard)])

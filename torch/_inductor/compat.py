@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 
 from . import config, utils
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
 
 
 _RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])

@@ -13,7 +13,6 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
 from typing import Any, TYPE_CHECKING
 
 from torch._logging import getArtifactLogger, trace_structured
@@ -22,6 +21,8 @@ from .virtualized import V
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
     from .graph import GraphLowering
 
 Record = dict[str, Any]

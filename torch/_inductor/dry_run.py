@@ -11,18 +11,23 @@ import collections
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import inputs_of, outputs_of, value_of
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
 
 from .working_memory import working_bytes
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from torch.fx import GraphModule
 
 
 _NOT_SAVED = "tangents", "bwd_", "backward_state"
@@ -280,7 +285,7 @@ def _load(code: Any, tracker: _Tracker) -> Callable[[list[Any]], Sequence[Any]]:
         raise CannotDryRun("it is no Python wrapper of Inductor's")
     names: dict[str, Any] = {"__name__": "dry_run"}
     for statement in ast.parse(source).body:
-        before = set(names)
+        before = OrderedSet(names)
         exec(compile(ast.Module([statement], []), "<dry run>", "exec"), names)
         names.update(
             {

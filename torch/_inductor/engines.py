@@ -8,6 +8,7 @@ import uuid
 from typing import TYPE_CHECKING
 
 from torch._dynamo.regions.lifting_ops import lift_ops_out_of_regions
+from torch.utils._ordered_set import OrderedSet
 
 from . import lowering
 from .cudagraph_partition.rules import _custom_should_partition_fns
@@ -40,7 +41,7 @@ def controls_hash() -> str:
     rules = sorted(
         _custom_should_partition_fns.items(), key=lambda entry: str(entry[0])
     )
-    names = {*map(_name, ops)}
+    names = OrderedSet(map(_name, ops))
     winners = [
         (result.key.digest, result.winner)
         for result in (Store.current().all() if ops or registered() else ())

@@ -23,16 +23,19 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OperatorBase, OpOverloadPacket
+from torch.utils._ordered_set import OrderedSet
 
 
 # Their versions are in the cache keys already, so a name identifies their code.
-_LIBRARIES = sys.stdlib_module_names | {
-    "torch",
-    "triton",
-    "sympy",
-    "numpy",
-    "typing_extensions",
-}
+_LIBRARIES = sys.stdlib_module_names | frozenset(
+    [
+        "torch",
+        "triton",
+        "sympy",
+        "numpy",
+        "typing_extensions",
+    ]
+)
 LITERALS = (
     *(
         type(None),
@@ -49,14 +52,16 @@ LITERALS = (
     ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_CLASS_BOOKKEEPING = {
-    "__dict__",
-    "__weakref__",
-    "__doc__",
-    "__annotations__",
-    "_abc_impl",
-}
-_CLASS_BOOKKEEPING |= {"__annotate_func__"}
+_CLASS_BOOKKEEPING = frozenset(
+    [
+        "__dict__",
+        "__weakref__",
+        "__doc__",
+        "__annotations__",
+        "_abc_impl",
+    ]
+)
+_CLASS_BOOKKEEPING |= frozenset(["__annotate_func__"])
 _MAX_TOKENS = 200_000
 _MAX_TENSOR_BYTES = 16 << 20
 
@@ -171,7 +176,7 @@ class _Walker:
         )
         self.each(closure_of(fn), names)
         self.each(_globals_read(fn, codes), names)
-        if self.state and {"environ", "getenv"} & set(names):
+        if self.state and OrderedSet(["environ", "getenv"]) & OrderedSet(names):
             texts = [
                 text
                 for code in codes
@@ -218,7 +223,7 @@ class _Walker:
             self.each(value)
         elif isinstance(value, Mapping):
             self.each(value.items())
-        elif isinstance(value, (set, frozenset)):
+        elif isinstance(value, (set, frozenset)):  # noqa: set_linter
             self.tokens.extend(sorted(map(fingerprint, value)))
         elif isinstance(value, torch.Tensor):
             plain = (

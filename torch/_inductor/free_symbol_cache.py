@@ -22,8 +22,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _CACHE = "_free_symbol_cache"
 _FIELDS_WITH_SYMBOLS = frozenset(
-    {"inputs", "data", "layout", "view", "_size", "_stride", "_offset"}
-    | {"constant_args", "kwargs", "grid", "subgraph_inps", "subgraph_outs"}
+    frozenset(["inputs", "data", "layout", "view", "_size", "_stride", "_offset"])
+    | frozenset(["constant_args", "kwargs", "grid", "subgraph_inps", "subgraph_outs"])
 )
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from torch.utils._ordered_set import OrderedSet
 
 from . import ir
+
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
 
 
 def cat_buffers(

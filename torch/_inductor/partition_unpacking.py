@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from . import ir
-from .utils import is_using_cudagraph_partition
+from . import config, ir
+from .utils import _unstable_customized_partition_wrapper
 
 
 if TYPE_CHECKING:
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 def unpack_before_splits(scheduler: Scheduler) -> list[BaseSchedulerNode]:
     """Return the nodes in order, with each result taken from its tuple before the next split."""
+    wrapper = _unstable_customized_partition_wrapper.wrapper
+    is_captured = config.triton.cudagraphs or wrapper is not None
     tuples = (isinstance(node.node, ir.MultiOutput) for node in scheduler.nodes)
-    if not (is_using_cudagraph_partition() and any(tuples)):
+    if not (config.graph_partition and is_captured and any(tuples)):
         return scheduler.nodes
     runs: list[list[BaseSchedulerNode]] = []
     captured_in: dict[str, list[BaseSchedulerNode]] = {}

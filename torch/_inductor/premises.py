@@ -14,7 +14,6 @@ import functools
 import logging
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
@@ -25,6 +24,8 @@ from .virtualized import V
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
     from torch._subclasses.fake_tensor import FakeTensorMode
 
 log = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OperatorBase, OpOverloadPacket
+from torch.utils._ordered_set import OrderedSet
 
 from .fingerprint import (
     closure_of,
@@ -26,16 +27,18 @@ from .fingerprint import (
 
 log = logging.getLogger(__name__)
 
-_PURE = {
-    "torch",
-    "builtins",
-    "math",
-    "operator",
-    "_operator",
-    "functools",
-    "itertools",
-    "copy",
-}
+_PURE = frozenset(
+    [
+        "torch",
+        "builtins",
+        "math",
+        "operator",
+        "_operator",
+        "functools",
+        "itertools",
+        "copy",
+    ]
+)
 _IMPURE_BUILTINS = [
     "eval",
     "exec",
@@ -49,15 +52,17 @@ _IMPURE_BUILTINS = [
     "__import__",
 ]
 # The ways from torch to the state of the process.
-_DOORS = {
-    "os",
-    "sys",
-    "environ",
-    "distributed",
-    "__globals__",
-    "__builtins__",
-    "__subclasses__",
-}
+_DOORS = frozenset(
+    [
+        "os",
+        "sys",
+        "environ",
+        "distributed",
+        "__globals__",
+        "__builtins__",
+        "__subclasses__",
+    ]
+)
 
 
 def cache_key_part(what: str, value: object, affects_results: bool = True) -> str:
@@ -95,7 +100,7 @@ def _is_pure(module_name: str | None) -> bool:
 
 def _parts(value: Any) -> Iterator[object]:
     kind = type(value)
-    if kind in (tuple, list, set, frozenset, torch.Size):
+    if kind in (tuple, list, set, frozenset, torch.Size):  # noqa: set_linter
         yield from value
     elif isinstance(value, Mapping) and _is_pure(kind.__module__):
         yield from value.items()
@@ -129,7 +134,7 @@ def _read_by(fn: types.FunctionType) -> Iterator[object]:
     yield from closure_of(fn)
     if _is_pure(fn.__globals__.get("__name__")):
         return
-    if vars(fn).keys() - {"__wrapped__"}:
+    if vars(fn).keys() - OrderedSet(["__wrapped__"]):
         raise NotFingerprintable(f"the function {fn.__name__} has attributes")
     yield from (fn.__defaults__, fn.__kwdefaults__)
     for code in nested_code(fn.__code__):

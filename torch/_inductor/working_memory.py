@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch._C._profiler import ProfilerConfig, ProfilerState
 from torch._ops import OpOverload
 from torch._prims_common import compute_required_storage_length
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .op_tuning.inputs import private_random_state
 
 
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+
 aten = torch.ops.aten
 
 # Made-up integers could trip a device-side assert in any other op. These are valid with zeros.
-_TAKE_ZEROS = {
-    aten.index_put_,
-    aten.index_put,
-    aten.embedding_dense_backward,
-    aten.randint,
-}
+_TAKE_ZEROS = frozenset(
+    [
+        aten.index_put_,
+        aten.index_put,
+        aten.embedding_dense_backward,
+        aten.randint,
+    ]
+)
 
 _measured: dict[str, int] = {}
-_measurable: set[OpOverload] = set()
+_measurable: OrderedSet[OpOverload] = OrderedSet()
 
 
 def allow_measuring(op: OpOverload) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
 import torch
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..library import Library
 
 _libraries: weakref.WeakSet[Library] = weakref.WeakSet()

@@ -174,7 +174,9 @@ def _inlined(record: Record) -> Iterator[Finding]:
         refusal.fix
         for refusal in refusals["Refusal"]
         if re.fullmatch(
-            ".*".join(map(re.escape, refusal.cause.split("{}"))), record["cause"], re.DOTALL
+            ".*".join(map(re.escape, refusal.cause.split("{}"))),
+            record["cause"],
+            re.DOTALL,
         )
     )
     yield Finding(

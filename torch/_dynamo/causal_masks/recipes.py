@@ -16,7 +16,6 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._higher_order_ops.regions.info import region_info
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -26,6 +25,7 @@ from ..guards import _get_closure_vars
 
 if TYPE_CHECKING:
     from torch._guards import Source
+    from torch._ops import OpOverload
 
 # For each input of a subgraph, its caller's operand and the caller's own scope.
 Scope = Mapping[Node, tuple[Any, "Scope"]]

@@ -112,9 +112,14 @@ class _Rewriter:
 
             def CAUSAL_MASKS(builder: GuardBuilder, guard: Guard) -> None:
                 reason = "an attention mask is causal and was not, or the reverse"
-                holds: Any = lambda frame_locals: evaluate(frame_locals) == expected
+
+                def holds(frame_locals: dict[str, Any]) -> bool:
+                    return evaluate(frame_locals) == expected
+
                 builder.guard_manager.root.add_epilogue_lambda_guard(
-                    holds, [reason], None
+                    holds,  # type: ignore[arg-type]
+                    [reason],
+                    None,
                 )
 
             self.output.guards.add(GlobalStateSource().make_guard(CAUSAL_MASKS))

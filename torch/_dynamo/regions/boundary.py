@@ -38,7 +38,6 @@ from torch._higher_order_ops.regions.surgery import (
     take_result,
 )
 from torch._higher_order_ops.regions.verify import verify_boundaries
-from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..backend_settings import backend_setting
@@ -53,6 +52,7 @@ from .trial_runs import inputs_without_gradient, needs_gradient, writes_and_effe
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx import GraphModule, Node
 
     from ..symbolic_convert import InstructionTranslatorBase
 
@@ -86,7 +86,8 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
     if not calls_by_body(gm):
         return
     fake_mode, strict_export = tx.fake_mode, tx.output.export
-    assert fake_mode is not None
+    if fake_mode is None:
+        raise AssertionError("expected fake_mode to be set")
     exporting = strict_export or torch.compiler.is_exporting()
     is_for_cpp = exporting or backend_setting(tx.output, "cpp_wrapper")
     if not exporting:
@@ -129,7 +130,8 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
 def normalize_piece(piece: GraphModule, call: Node, fake_mode: FakeTensorMode) -> None:
     """Do the same for a piece that was cut from a body, or inline it if it is refused."""
     state = region_info(piece).state
-    assert state is not None
+    if state is None:
+        raise AssertionError("expected state to be set")
     boundary = _Boundary(piece, [call], fake_mode, False, False, state.grad_enabled)
     boundary.trains = boundary.grad_enabled and any(
         map(needs_gradient, boundary.inputs)

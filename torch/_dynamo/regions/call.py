@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -15,7 +14,6 @@ from torch._higher_order_ops.regions.refusals import (
     internal_error,
     Refusal,
 )
-from torch.fx import GraphModule, Proxy
 
 from .. import config, exc
 from .frame import frame_regions
@@ -25,6 +23,10 @@ from .traced_values import snapshot_values
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch.fx import GraphModule, Proxy
+
     from ..output_graph import OutputGraph
     from ..symbolic_convert import InstructionTranslator
     from ..variables.base import VariableTracker

@@ -8,7 +8,6 @@ when it is about to inline ``forward``.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -24,6 +23,8 @@ from .inlining import record_inlined
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
     from torch._guards import Source
 
     from ..symbolic_convert import InstructionTranslatorBase

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any, NoReturn, TYPE_CHECKING
 
 import torch
@@ -20,6 +19,8 @@ from .frame import frame_regions, name_of, Region
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from ..symbolic_convert import InstructionTranslatorBase
 
 _warned: set[tuple[str, str]] = set()

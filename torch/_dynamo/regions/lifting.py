@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -24,7 +23,6 @@ from torch._higher_order_ops.regions.graphs import (
 )
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import retarget
-from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ..backend_settings import backend_setting, is_inductor
@@ -32,6 +30,10 @@ from .literals import ARITHMETIC, Literal, literals_of, Role
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import GraphModule, Node
+
     from ..output_graph import OutputGraph
 
 _FEWEST_BODIES = 3

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -22,9 +21,14 @@ from torch._higher_order_ops.regions.info import region_info, update_info
 from torch._higher_order_ops.regions.surgery import splice
 from torch._higher_order_ops.regions.verify import verify_boundaries
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx import GraphModule, Node
 
 from .boundary import normalize_piece
+
+
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+    from torch.fx import GraphModule, Node
 
 
 def lift_ops_out_of_regions(gm: GraphModule, ops: Collection[str]) -> None:

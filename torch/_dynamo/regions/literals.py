@@ -5,12 +5,15 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import value_of
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
+
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
 
 
 # Each spelling of arithmetic: its operator, and whether it writes to its first operand.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import types
-from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -20,7 +19,6 @@ from torch._higher_order_ops.regions.graphs import (
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import retarget
 from torch._higher_order_ops.regions.tensor_metadata import subclass_metadata
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -28,7 +26,10 @@ from .traced_values import traced_input_metadata
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx import GraphModule, Node
 
 
 def share_closures(body: GraphModule, known: list[types.FunctionType]) -> None:

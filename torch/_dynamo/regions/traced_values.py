@@ -6,10 +6,15 @@ gradient in place.
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch._higher_order_ops.regions.graphs import inputs_of, value_of
 from torch._higher_order_ops.regions.info import region_info, TracedValues, update_info
-from torch.fx import GraphModule, Node
+
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
 
 
 def snapshot_values(body: GraphModule) -> TracedValues:
@@ -37,7 +42,8 @@ def traced_input_metadata(body: GraphModule) -> list[object]:
 def restore_values(body: GraphModule) -> set[Node]:
     """Give the inputs their traced values back, and return the nodes that needed a gradient."""
     traced = region_info(body).traced_values
-    assert traced is not None
+    if traced is None:
+        raise AssertionError("expected traced to be set")
     update_info(body, traced_values=None)
     changed = {}
     for node in inputs_of(body):

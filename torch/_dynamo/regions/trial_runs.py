@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,13 +15,15 @@ from torch._higher_order_ops.regions.refusals import (
     Refusal,
 )
 from torch._subclasses.functional_tensor import FunctionalTensorMode
-from torch.fx import GraphModule
 
 from ..utils import _disable_saved_tensors_hooks_during_tracing
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx import GraphModule
 
 
 def needs_gradient(value: object) -> bool:
@@ -32,7 +33,8 @@ def needs_gradient(value: object) -> bool:
 @contextlib.contextmanager
 def _running(body: GraphModule, fake_mode: FakeTensorMode) -> Iterator[None]:
     state = region_info(body).state
-    assert state is not None and fake_mode.shape_env is not None
+    if state is None or fake_mode.shape_env is None:
+        raise AssertionError("expected state and fake_mode.shape_env to be set")
     with (
         fake_mode,
         fake_mode.shape_env.ignore_fresh_unbacked_symbols(),

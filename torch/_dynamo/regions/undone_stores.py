@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any, TYPE_CHECKING
 
 from .. import exc
@@ -16,6 +15,8 @@ from .frame import frame_regions
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
     from ..output_graph import OutputGraph, SubgraphTracer
     from ..side_effects import SideEffects
     from ..symbolic_convert import InstructionTranslator

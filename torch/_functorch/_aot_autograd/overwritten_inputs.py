@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 
 def save_copies_of_overwritten_inputs(

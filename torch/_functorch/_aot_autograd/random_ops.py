@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -20,6 +19,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..partitioners import NodeInfo
 
     ChooseSavedValues = Callable[..., list[Node]]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._ops import HigherOrderOperator
@@ -15,6 +14,10 @@ from torch.fx.node import map_arg
 from .graphs import index_of, inputs_of, operands_of, outputs_of, storages, value_of
 from .refusals import CannotKeepRegion, Refusal
 from .surgery import replace_node, set_outputs, take_result
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
 
 
 def _aliased_source(node: Node) -> Node | None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._prims_common import suggest_memory_format
@@ -20,6 +19,10 @@ from .ambient import AmbientState, autocast_state
 from .functional import run_with_writes_last, with_node_meta
 from .graphs import calls_by_body
 from .info import settings_in_force
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
 
 
 _variants: weakref.WeakKeyDictionary[Any, dict[str, dict[object, int]]] = (

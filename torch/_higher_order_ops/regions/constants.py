@@ -5,11 +5,10 @@ An exported program takes its constants as inputs, and has no place for those of
 
 from __future__ import annotations
 
-from typing import cast
+from typing import cast, TYPE_CHECKING
 
 import torch
 from torch._guards import detect_fake_mode
-from torch.fx import GraphModule, Node
 
 from .graphs import (
     attribute_of,
@@ -22,13 +21,17 @@ from .graphs import (
 from .surgery import adopt
 
 
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+
 def lift_constants_out_of_regions(gm: GraphModule) -> None:
     for body, calls in calls_by_body(gm).items():
         attributes = body.graph.find_nodes(op="get_attr")
         constants = [
             node for node in attributes if isinstance(attribute_of(node), torch.Tensor)
         ]
-        names = {cast(str, node.target) for node in constants}
+        names = {cast("str", node.target) for node in constants}
         for node in constants:
             _make_input(node, calls)
         for name in names:
@@ -41,7 +44,8 @@ def lift_constants_out_of_regions(gm: GraphModule) -> None:
 def _make_input(node: Node, calls: list[Node]) -> None:
     body, constant = owner_of(node), attribute_of(node)
     fake_mode = detect_fake_mode([*map(value_of, calls)])
-    assert fake_mode is not None
+    if fake_mode is None:
+        raise AssertionError("expected fake_mode to be set")
     fake = fake_mode.from_tensor(constant, static_shapes=True)
     first_step = next(step for step in body.graph.nodes if step not in inputs_of(body))
     with body.graph.inserting_before(first_step):

@@ -150,7 +150,7 @@ def outline(
                 copier.copy(node)
             continue
         name = f"{stem}{len(pieces)}"
-        arguments = graph.get_attr(name), name, *map(copier.get, piece.operands)
+        arguments: Any = graph.get_attr(name), name, *map(copier.get, piece.operands)
         call = graph.call_function(torch.ops.higher_order.invoke_subgraph, arguments)
         call.meta["stack_trace"] = nodes[0].meta.get("stack_trace")
         made_by.update(dict.fromkeys(nodes, (piece, call)))

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
-from torch._ops import HigherOrderOperator
 from torch.fx import Proxy
 
 from .info import settings_in_force
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch._ops import HigherOrderOperator
 
 
 def calling_region(dispatch: Callable[..., Any]) -> Callable[..., Any]:

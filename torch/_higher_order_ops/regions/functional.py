@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._ops import HigherOrderOperator
 from torch._subclasses.functional_tensor import (
     dispatch_functionalize,
     FunctionalTensorMode,
@@ -17,6 +15,12 @@ from torch.fx import GraphModule, Interpreter
 from ..utils import FunctionalizeCtxWrapper
 from .graphs import outputs_of, value_of
 from .info import region_info, update_info
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch._ops import HigherOrderOperator
 
 
 _schemas: weakref.WeakKeyDictionary[GraphModule, Any] = weakref.WeakKeyDictionary()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from typing import Any, cast, TYPE_CHECKING
 
 import torch
@@ -16,6 +15,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     import sympy
 
 
@@ -48,21 +49,21 @@ def operands_of(call: Node) -> list[Node]:
 
 def identifier_of(call: Node) -> str:
     """Return the name under which the stages cache what they make of the call's body."""
-    return cast(str, call.args[1])
+    return cast("str", call.args[1])
 
 
 def index_of(result: Node) -> int:
     """Return the position that a ``getitem`` takes."""
-    return cast(int, result.args[1])
+    return cast("int", result.args[1])
 
 
 def owner_of(node: Node) -> GraphModule:
-    return cast(GraphModule, node.graph.owning_module)
+    return cast("GraphModule", node.graph.owning_module)
 
 
 def attribute_of(node: Node) -> Any:
     """Return what a ``get_attr`` reads."""
-    return _get_attr(owner_of(node), cast(str, node.target))
+    return _get_attr(owner_of(node), cast("str", node.target))
 
 
 def graphs_in(gm: torch.nn.Module) -> Iterator[GraphModule]:
@@ -84,7 +85,7 @@ def body_of(owner: GraphModule, node: Node) -> GraphModule | None:
     if node.target is hop or any(argument is hop for argument in node.args[:2]):
         for source in node.all_input_nodes:
             if source.op == "get_attr":
-                body = _get_attr(owner, cast(str, source.target))
+                body = _get_attr(owner, cast("str", source.target))
                 if isinstance(body, GraphModule):
                     return body
     return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING, TypeVar
 
 from torch import nn
@@ -12,6 +11,8 @@ from .options import finalized, pick_options
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ..invoke_subgraph import NestedCompileRegionOptions
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 import warnings
-from typing import Any
-
-from torch.fx import GraphModule, Node
+from typing import Any, TYPE_CHECKING
 
 from ..invoke_subgraph import NestedCompileRegionOptions
 from .graphs import body_of, calls_in, graphs_in, owner_of
 from .info import region_info, update_info
 from .options import annotations_for, finalized, OPTIONS
+
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
 
 
 def encode_annotations(node: Node) -> dict[str, Any]:

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._C import DispatchKey
 from torch._guards import detect_fake_mode
-from torch._ops import HigherOrderOperator
-from torch.fx import GraphModule
 from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
     transform_subclass,
@@ -21,6 +19,11 @@ from ..utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
 from .functional import run_with_writes_last, with_node_meta
 from .info import inherit_info
 from .tensor_metadata import subclass_metadata
+
+
+if TYPE_CHECKING:
+    from torch._ops import HigherOrderOperator
+    from torch.fx import GraphModule
 
 
 Rebuild = Callable[[Iterator[Any]], list[Any]]
@@ -40,7 +43,7 @@ def example(value: Any) -> Any:
     if not is_traceable_wrapper_subclass(value):
         return _from_fun(value)
     copy = transform_subclass(value, lambda _, inner: example(inner))
-    return copy.requires_grad_(cast(torch.Tensor, value).requires_grad)
+    return copy.requires_grad_(cast("torch.Tensor", value).requires_grad)
 
 
 def must_unwrap(operands: Sequence[Any]) -> bool:
@@ -152,7 +155,7 @@ def _flatten(
     for value in values:
         if is_traceable_wrapper_subclass(value):
             inner, build = _unwrap(
-                value, track_grad and cast(torch.Tensor, value).requires_grad
+                value, track_grad and cast("torch.Tensor", value).requires_grad
             )
             flat.extend(inner)
             builders.append(build)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 from torch.fx import CodeGen, GraphModule, Node
 from torch.fx.node import map_arg
@@ -20,6 +19,10 @@ from .graphs import (
     value_key,
     value_of,
 )
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 
 def take_result(call: Node, index: int, like: Node) -> Node:
@@ -70,7 +73,7 @@ def copy_body(
 
 def splice(call: Node, replacement: GraphModule) -> None:
     """Replace a call by the nodes of a graph with the body's signature, such as the body."""
-    gm, body_node = owner_of(call), cast(Node, call.args[0])
+    gm, body_node = owner_of(call), cast("Node", call.args[0])
     env = dict(zip(inputs_of(replacement), operands_of(call), strict=True))
     with gm.graph.inserting_before(call):
         for node in replacement.graph.find_nodes(op="get_attr"):
@@ -86,7 +89,7 @@ def splice(call: Node, replacement: GraphModule) -> None:
 
 def retarget(call: Node, body: GraphModule, identifier: str) -> None:
     """Make a call run another body with the same signature."""
-    old = cast(Node, call.args[0])
+    old = cast("Node", call.args[0])
     with call.graph.inserting_before(call):
         new = call.graph.get_attr(adopt(owner_of(call), identifier, body))
     call.args = new, identifier, *operands_of(call)
@@ -111,4 +114,4 @@ def drop_if_unused(attribute: Node) -> None:
             node.target != attribute.target
             for node in gm.graph.find_nodes(op="get_attr")
         ):
-            gm.delete_submodule(cast(str, attribute.target))
+            gm.delete_submodule(cast("str", attribute.target))

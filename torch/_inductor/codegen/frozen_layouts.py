@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +12,8 @@ from ..virtualized import V
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from .subgraph import SubgraphChoiceCaller
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TYPE_CHECKING, TypeVar
 
 from ..virtualized import V
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 _T = TypeVar("_T")

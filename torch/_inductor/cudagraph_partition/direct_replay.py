@@ -15,13 +15,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import threading
-from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
 import sympy
 
 import torch
 from torch._higher_order_ops.regions.graphs import storages
+from torch.utils._ordered_set import OrderedSet
 
 from .. import compat, config
 from ..cudagraph_utils import log_cudagraph_skip_and_bump_counter
@@ -32,6 +32,8 @@ from .replay_pool import ReplayPool
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from ..ir import GraphPartitionSignature
     from ..output_code import CompiledFxGraph
 
@@ -93,13 +95,13 @@ class DirectReplay:
         self.program = Program(
             compiled.compiled_fn_runner,
             [entry.input_index_mapping for entry in maps],
-            set(compiled.fx_kwargs["static_input_idxs"] or ()),
-            set(compiled.mutated_input_idxs),
+            OrderedSet(compiled.fx_kwargs["static_input_idxs"] or ()),
+            OrderedSet(compiled.mutated_input_idxs),
             config.triton.cudagraph_capture_sizes,
         )
         self.size_limit = compat.recorded_sizes_limit()
         self.sizes = sorted(
-            {position for entry in maps for position in entry.size_inputs}
+            OrderedSet(position for entry in maps for position in entry.size_inputs)
         )
         self.weights: list[int] = []
         self.pool = ReplayPool.of(
@@ -109,7 +111,7 @@ class DirectReplay:
         # Both have the least recently used first, and the lists have it last.
         self.histories = collections.OrderedDict[tuple[int, ...], _History]()
         self.recordings = collections.OrderedDict[tuple[int, ...], list[Recording]]()
-        self.logged: set[str] = set()
+        self.logged: OrderedSet[str] = OrderedSet()
 
     def drop_recordings(self) -> None:
         self.recordings.clear()
@@ -167,7 +169,8 @@ class DirectReplay:
 
     def _warm_up(self, inputs: list[Any]) -> tuple[Sequence[Any], _History]:
         """Run without graphs, which compiles and tunes the kernels, and watch what is kept."""
-        made, given, before = set(), storages(inputs), self._allocated_so_far()
+        made: OrderedSet[Any] = OrderedSet()
+        given, before = storages(inputs), self._allocated_so_far()
 
         def watched(_: int, partition: Boxed) -> Boxed:
             def run(args: list[Any]) -> Sequence[Any]:

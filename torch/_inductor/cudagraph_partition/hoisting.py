@@ -8,24 +8,28 @@ partition indices need no second treatment.
 from __future__ import annotations
 
 import operator
-from typing import cast
+from typing import cast, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.cutting import outline
 from torch._higher_order_ops.regions.graphs import attribute_of, operands_of, value_of
 from torch._higher_order_ops.regions.surgery import splice
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node  # type: ignore[attr-defined]
 from torch.fx.graph_module import _get_attr
+from torch.utils._ordered_set import OrderedSet
 
 from .. import config
 from ..utils import is_cudagraph_unsafe_fx_node
 from .splits import captures_graphs, may_split, opaque_reason, region_wants_graphs
 
 
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+
 invoke_subgraph = torch.ops.higher_order.invoke_subgraph
-_CONTROL_FLOW = {"cond", "switch", "while_loop", "while_loop_stack_output"}
+_CONTROL_FLOW = frozenset(["cond", "switch", "while_loop", "while_loop_stack_output"])
 
 
 def hoist_split_ops(gm: GraphModule) -> None:
@@ -53,19 +57,23 @@ def _may_split(owner: GraphModule, node: Node) -> bool:
         return False
     if node.target is not invoke_subgraph:
         return node.target.name() in _CONTROL_FLOW
-    body = _get_attr(owner, cast(str, node.all_input_nodes[0].target))
+    body = _get_attr(owner, cast("str", node.all_input_nodes[0].target))
     return region_wants_graphs(body) is not None or bool(_splitting_nodes(body))
 
 
-def _splitting_nodes(body: GraphModule) -> set[Node]:
+def _splitting_nodes(body: GraphModule) -> OrderedSet[Node]:
     """Work on the host counts too, as when a CPU scalar is copied to the device."""
     tensors = [node for node in body.graph.nodes if torch.is_tensor(value_of(node))]
-    on_host = {node for node in tensors if value_of(node).is_cpu}
-    copies = {n for n in tensors if n.target is torch.ops.prims.device_put.default}
-    elsewhere = (on_host | copies) if len(on_host) < len(tensors) else set()
-    found = {node for node in elsewhere if isinstance(node.target, OpOverload)}
-    found |= {node for node in body.graph.nodes if _may_split(body, node)}
-    return {node for node in found if not _is_free(node)}
+    on_host = OrderedSet(node for node in tensors if value_of(node).is_cpu)
+    copies = OrderedSet(
+        n for n in tensors if n.target is torch.ops.prims.device_put.default
+    )
+    elsewhere = (on_host | copies) if len(on_host) < len(tensors) else OrderedSet()
+    found = OrderedSet(
+        node for node in elsewhere if isinstance(node.target, OpOverload)
+    )
+    found |= OrderedSet(node for node in body.graph.nodes if _may_split(body, node))
+    return OrderedSet(node for node in found if not _is_free(node))
 
 
 def _is_divisible(body: GraphModule) -> bool:
@@ -91,7 +99,9 @@ def _is_free(node: Node) -> bool:
 def _outline(body: GraphModule) -> GraphModule:
     from ..compile_fx import record_original_output_strides
 
-    is_op = lambda node: isinstance(node.target, OpOverload)
+    def is_op(node: Node) -> bool:
+        return isinstance(node.target, OpOverload)
+
     cuts = _splitting_nodes(body)
     replacement, calls = outline(body, cuts.__contains__, _is_free, "piece", is_op)
     for call in calls:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._ordered_set import OrderedSet
 
 from ..utils import clone_preserve_strides
 from .replay_pool import release, ReplayPool
@@ -73,7 +74,7 @@ class Recording:
         ]
         self._storages = [StorageWeakRef(x.untyped_storage()) for x in weights.values()]
         self._weight_at = {_address(x): position for position, x in weights.items()}
-        self._in_pool: set[int] = set()
+        self._in_pool: OrderedSet[int] = OrderedSet()
         self._results_in_pool: list[list[int]] = []  # grouped by storage
         self._results_in_weights: list[tuple[int, int]] = []
         self.graphs: list[torch.cuda.CUDAGraph] = []
@@ -106,8 +107,9 @@ class Recording:
             results = list(program.with_partitions(recorder)(inputs))
         groups: dict[int, list[int]] = {}
         for position, result in enumerate(results):
-            address = _address(result) if isinstance(result, torch.Tensor) else None
-            if address in self._weight_at:
+            if not isinstance(result, torch.Tensor):
+                continue
+            if (address := _address(result)) in self._weight_at:
                 self._results_in_weights.append((position, self._weight_at[address]))
             elif address in self._in_pool:
                 groups.setdefault(address, []).append(position)
@@ -172,7 +174,7 @@ class Recording:
                 args[i] = tensor.new_empty_strided(tensor.shape, tensor.stride())
             buffers = [(i, _borrow(args[i])) for i in copied]
             outputs = partition(args)
-        made = {_address(x) for x in outputs if isinstance(x, torch.Tensor)}
+        made = OrderedSet(_address(x) for x in outputs if isinstance(x, torch.Tensor))
         self._in_pool |= made - self._weight_at.keys()
         kept = tuple(_borrow(x) if isinstance(x, torch.Tensor) else x for x in outputs)
         same_addresses, launch = (

@@ -6,12 +6,16 @@ import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, TYPE_CHECKING
 
 import torch
+from torch.utils._ordered_set import OrderedSet
 
 from .. import compat
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
 
 _LONGEST_WAIT = 1.0  # seconds; the holder may itself be waiting for this thread
@@ -21,7 +25,7 @@ _pools: weakref.WeakValueDictionary[torch.device, ReplayPool] = (
     weakref.WeakValueDictionary()
 )
 _pools_lock = threading.Lock()
-_captures: set[object] = set()
+_captures: OrderedSet[object] = OrderedSet()
 _retired: list[list[torch.cuda.CUDAGraph]] = []
 
 

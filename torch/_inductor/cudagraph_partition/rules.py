@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
+from typing_extensions import Self
 
 import torch
 import torch.utils._pytree as pytree
@@ -16,7 +17,6 @@ from torch._library.custom_ops import CustomOpDef
 from torch._library.utils import lookup_op
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     GuardOnDataDependentSymNode,
@@ -26,6 +26,10 @@ from .. import premises
 from ..frozen_arguments import FrozenArguments
 from ..op_arguments import bind
 from ..virtualized import V
+
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
 
 
 log = logging.getLogger(__name__)
@@ -51,7 +55,7 @@ class PartitionRuleHandle:
         """Removes the rule, unless a later registration has replaced it."""
         self._undo(restore=False)
 
-    def __enter__(self) -> PartitionRuleHandle:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast, TYPE_CHECKING
 
 import sympy
@@ -32,6 +31,8 @@ from .rules import ask_rule, has_rule, is_from_uncaptured_region
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator, Sequence
+
     from ..graph import GraphLowering
     from ..output_code import CompiledFxGraph
     from ..scheduler import BaseSchedulerNode, Scheduler
@@ -76,7 +77,9 @@ def with_cudagraphs_for_regions(
 def listed_reason(op: object) -> str | None:
     """The reasons to split at an op that do not depend on its arguments."""
     if isinstance(op, OpOverload):
-        if set(get_op_names(op)).intersection(config.custom_should_partition_ops):
+        if OrderedSet(get_op_names(op)).intersection(
+            config.custom_should_partition_ops
+        ):
             return "named in custom_should_partition_ops"
         if torch.Tag.cudagraph_unsafe in op.tags:
             return "tagged cudagraph_unsafe"
@@ -120,7 +123,9 @@ def depends_on_dynamic_sizes(operation: Any) -> bool:
         V.graph.try_get_buffer(read.name) for read in producer.get_read_writes().reads
     ]
     buffers += [*producer.get_outputs(), *operation.get_outputs()]
-    symbols = {*producer.get_free_symbol_uses(), *operation.get_free_symbol_uses()}
+    symbols = OrderedSet(
+        [*producer.get_free_symbol_uses(), *operation.get_free_symbol_uses()]
+    )
     for layout in (
         buffer.maybe_get_layout() for buffer in buffers if buffer is not None
     ):
@@ -260,7 +265,7 @@ def _bodies(operation: Any) -> list[GraphLowering]:
 def _reason_inside(
     body: GraphLowering, device: torch.device, enabled: bool
 ) -> str | None:
-    wanted = region_wants_graphs(cast(GraphModule, body.module))
+    wanted = region_wants_graphs(cast("GraphModule", body.module))
     if wanted is False:
         return "its region sets triton.cudagraphs to False"
     for operation in body.operations:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+if TYPE_CHECKING:
+    from torch.fx import Node
 
 
 # These find the memory to update with as_strided, at the offsets that they were traced with.

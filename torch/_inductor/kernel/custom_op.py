@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast, TYPE_CHECKING
 
-import torch
 from torch._inductor import compat
 from torch._inductor.op_tuning import registry
 from torch._inductor.op_tuning.checking import Accuracy, Checker
@@ -25,6 +24,7 @@ from torch._ops import OpOverload
 
 
 if TYPE_CHECKING:
+    import torch
     from torch._inductor.op_tuning.patterns.registry import PatternHandle
     from torch._inductor.op_tuning.patterns.sites import Pattern
 
@@ -175,7 +175,7 @@ def register_pattern_autotuning(
             )
         pattern = TracedPattern(pattern, example_inputs)
     options = Registration(
-        cast(OpOverload, None),  # each match of the pattern supplies its own
+        cast("OpOverload", None),  # each match of the pattern supplies its own
         f"{pattern.name}_autotuned" if name is None else name,
         candidates,
         config_generator,

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+from torch.utils._ordered_set import OrderedSet
 
 from .. import decisions
 from . import results
@@ -75,7 +76,9 @@ def _check_replaceable(file: Path) -> None:
 
 def import_(store: Store, options: argparse.Namespace) -> None:
     imported, devices = results.load(options.file), _devices()
-    foreign = sorted({result.key.device for result in imported} - devices.keys())
+    foreign = sorted(
+        OrderedSet(result.key.device for result in imported) - devices.keys()
+    )
     if foreign and all(result.key.device in foreign for result in imported):
         raise InvalidResults(
             f"{options.file} was tuned on {' and '.join(foreign)}, but this machine has "
@@ -85,12 +88,12 @@ def import_(store: Store, options: argparse.Namespace) -> None:
     print(
         f"Imported {len(imported)} results, {changed} of them new, into {store.directory}"
     )
-    unused = {
+    unused = OrderedSet(
         result.key.versions
         for result in imported
         if result.key.device in devices
         and result.key.versions != versions(devices[result.key.device])
-    }
+    )
     for other in sorted(unused):
         print(
             f"Those from {other} are kept, but only used with those versions.",

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from torch._library.utils import lookup_op
 
@@ -14,11 +13,16 @@ from ..fingerprint import fingerprint
 from . import candidates
 from .call import Call
 from .marks import registration_for
-from .options import Registration
-from .results import Result
 from .store import Store
 from .tracing import behaviour_digest, op_body, op_fingerprint
 from .triton_launches import with_traceable_launches
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from .options import Registration
+    from .results import Result
 
 
 def body_runner(call: Call) -> Callable[[Sequence[Any]], Any] | None:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
-
-import sympy
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._library.utils import is_builtin
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    import sympy
+
+    from torch._ops import OpOverload
 
 
 _Parameter = inspect.Parameter
@@ -57,9 +61,9 @@ class Call:
     @cached_property
     def mutated(self) -> list[int]:
         """Return the positions in ``inputs`` that the op writes to."""
-        written = {
+        written = OrderedSet(
             a.name for a in self.op._schema.arguments if a.alias_info and a.is_write
-        }
+        )
         return [i for i, name in enumerate(self.input_names) if name in written]
 
     @cached_property
@@ -177,7 +181,9 @@ class Call:
         ):
             args, kwargs = self.spread(values)
             return fn(*args, **kwargs, **knobs)
-        optional = {n for n in values if not self.was_passed(n) and n not in params}
+        optional = OrderedSet(
+            n for n in values if not self.was_passed(n) and n not in params
+        )
         named = _match(list(signature.parameters.values()), values, knobs, optional)
         leading = [
             p for p in signature.parameters.values() if p.kind is p.POSITIONAL_ONLY
@@ -189,13 +195,13 @@ def _match(
     parameters: list[_Parameter],
     values: dict[str, Any],
     knobs: dict[str, Any],
-    optional: set[str],
+    optional: OrderedSet[str],
 ) -> dict[str, Any]:
     """Bind the values to a candidate's parameters.
 
     Names go first. The arguments left over fill the parameters left over, in order.
     """
-    names = {parameter.name for parameter in parameters}
+    names = OrderedSet(parameter.name for parameter in parameters)
     matched = knobs | {name: value for name, value in values.items() if name in names}
     free = [
         p

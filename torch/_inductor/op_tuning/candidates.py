@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._library.triton import triton_ops_to_kernels
 
 from .. import compat
 from ..virtualized import V
-from .call import Call
 from .errors import Rejected, warn
 from .options import (
     checked_candidates,
@@ -24,6 +22,12 @@ from .options import (
 )
 from .tracing import Implementation, op_body, trace
 from .triton_launches import with_traceable_launches
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from .call import Call
 
 
 THE_OP = "the op itself"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 from torch._library.utils import is_builtin
-from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
 
 from ..op_arguments import bind
 from ..utils import clone_preserve_strides
@@ -21,9 +21,13 @@ from .sizes import other_points, Point
 from .watching import watch
 
 
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+
 aten = torch.ops.aten
 _MOST_SCALED_INPUTS = 3
-_ORDERING = {aten.topk, aten.sort, aten.argmax, aten.argmin, aten.kthvalue}
+_ORDERING = frozenset([aten.topk, aten.sort, aten.argmax, aten.argmin, aten.kthvalue])
 
 MakeInputs = Callable[..., list[Any]]
 
@@ -104,7 +108,9 @@ class FurtherCases:
                 )
 
     def _padded(self, make: MakeInputs) -> Iterator[Case]:
-        integers = {position for position, x in self._made_up.items() if is_integer(x)}
+        integers = OrderedSet(
+            position for position, x in self._made_up.items() if is_integer(x)
+        )
         if integers and self.run_body:
             if padded := integers & watch(self.call, [self.run_body]).padded:
                 yield Case(

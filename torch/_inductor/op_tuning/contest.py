@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TYPE_CHECKING, TypeVar
+
+from torch.utils._ordered_set import OrderedSet
 
 from .errors import Rejected
 from .ranks import ALONE, Ranks
 from .timing import race, Sampler
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
 
 
 _T = TypeVar("_T")
@@ -129,7 +134,7 @@ class Contest:
         if baseline in self.seconds and best is not None:
             times = (
                 self._launch_seconds
-                if {baseline, best} <= tied.keys()
+                if OrderedSet([baseline, best]) <= tied.keys()
                 else self.seconds
             )
             gains_enough = times[baseline] >= times[best] * min_speedup

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch.fx import GraphModule
+from torch.utils._ordered_set import OrderedSet
 
 from .call import Call, tensors_in
 from .candidates import THE_OP
-from .cases import Case
 from .checking import Accuracy, Allowance, default_tolerance, typical_sizes
 from .contest import Contest
 from .errors import Rejected
 from .inputs import random_state
 from .trial import Trial
+
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    import torch
+    from torch.fx import GraphModule
+
+    from .cases import Case
 
 
 class Examination:
@@ -47,7 +54,7 @@ class Examination:
             tensors_in([call.inputs, call.outputs]), convolves
         )
         self._typical: dict[str, float] = {}  # of each result, in the main case
-        self._telling: set[str] = set()
+        self._telling: OrderedSet[str] = OrderedSet()
 
     def run(self, mains: Sequence[Case], others: Sequence[Case]) -> Case:
         """Return the main case: of ``mains``, the first in whose results the fewest NaNs are.
@@ -62,7 +69,9 @@ class Examination:
         self.contest.errors = self._check(trial, None)
         del trial
         for case in others:
-            if case is not main and set(self.contest.remaining) - {THE_OP}:
+            if case is not main and OrderedSet(self.contest.remaining) - OrderedSet(
+                [THE_OP]
+            ):
                 if isinstance(found := self._run_the_op(case), Trial):
                     self._check(found, case.label)
                 del found
@@ -70,7 +79,7 @@ class Examination:
 
     def blank_results(self) -> list[str]:
         """Return the results in which no case had anything to compare."""
-        telling = set().union(*self.contest.ranks.gather(self._telling))
+        telling = OrderedSet[str]().union(*self.contest.ranks.gather(self._telling))
         return [name for name in self._typical if name not in telling]
 
     @property

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import index_of, value_of
-from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .. import config, decisions, premises
@@ -17,13 +15,20 @@ from ..op_arguments import bind
 from ..virtualized import V
 from . import behaviour, candidates, sizes
 from .call import Call, tensors_in
-from .candidates import Candidate
 from .lowering import obstacle, record_choice
 from .marks import CHOSEN, registration_for
-from .options import Registration
 from .patterns.rewrite import copy_winner, host_graph, misreads_storage
 from .patterns.tuning import as_matched
 from .tuner import Choice, Tuner
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import Graph, Node
+
+    from .candidates import Candidate
+    from .options import Registration
 
 
 def tune_custom_ops(graph: Graph, size: int | None = None) -> None:

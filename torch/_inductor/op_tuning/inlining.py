@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -17,11 +16,16 @@ from ..op_arguments import bind
 from ..utils import is_pointwise_use
 from ..virtualized import V
 from .marks import not_tuning, SETTINGS
-from .tracing import Implementation
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from .tracing import Implementation
 
 
 aten = torch.ops.aten
-_READS_STORAGE = {aten.as_strided, aten.as_strided_, aten.as_strided_scatter}
+_READS_STORAGE = frozenset([aten.as_strided, aten.as_strided_, aten.as_strided_scatter])
 
 
 def lower_as(implementation: Implementation, args: Any, kwargs: Any) -> Any:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._prims_common import compute_required_storage_length
 
-from .call import Call
 from .opaque import real_copy
-from .options import InputGenerator
+
+
+if TYPE_CHECKING:
+    from .call import Call
+    from .options import InputGenerator
 
 
 # Gives a possibly symbolic size its value for one tuning run.

@@ -6,35 +6,46 @@ An index out of range is fatal on a GPU, so this is read from traces and never f
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
 
 from ..op_arguments import bind
 from .call import Call, tensors_in
-from .inputs import Resolve
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from .inputs import Resolve
 
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_COPIES = {aten.clone, aten._to_copy, aten._unsafe_view, prims.convert_element_type}
-_BITWISE = {
-    *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.__and__),
-    *(aten.bitwise_right_shift, aten.__rshift__),
-}
-_ARITHMETIC = {
-    aten.cat,
-    aten.sum,
-    aten.amax,
-    aten.amin,
-    aten.mm,
-    aten.bmm,
-    aten._int_mm,
-    prims.rev,
-}
+_COPIES = frozenset(
+    [aten.clone, aten._to_copy, aten._unsafe_view, prims.convert_element_type]
+)
+_BITWISE = frozenset(
+    [
+        *(aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.__and__),
+        *(aten.bitwise_right_shift, aten.__rshift__),
+    ]
+)
+_ARITHMETIC = frozenset(
+    [
+        aten.cat,
+        aten.sum,
+        aten.amax,
+        aten.amin,
+        aten.mm,
+        aten.bmm,
+        aten._int_mm,
+        prims.rev,
+    ]
+)
 
 
 def is_integer(value: object) -> bool:
@@ -135,7 +146,7 @@ def _follow(placeholder: Node) -> _Use:
             for source in filter(indices.__contains__, sources):
                 use.indexed.append(indices[source])
                 use.is_unclear |= not reached[source]
-            if not indices.keys() >= set(sources):
+            if not indices.keys() >= OrderedSet(sources):
                 reached[node] = False
         elif torch.Tag.pointwise in op.tags or op.overloadpacket in _ARITHMETIC:
             reached[node] = False
@@ -163,7 +174,7 @@ def _indices(node: Node) -> dict[Node, Any]:
         return {}
     used = [index for index in indices if index is not None]
     has_mask = any(index.meta["val"].dtype.itemsize == 1 for index in used)
-    if has_mask or len(set(used)) < len(used):
+    if has_mask or len(OrderedSet(used)) < len(used):
         return {}
     return {
         index: size

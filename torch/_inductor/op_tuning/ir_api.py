@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._ops import OpOverload
-from torch.fx import GraphModule
 
 from ..cudagraph_partition import splits
 from ..op_arguments import bind
@@ -23,6 +20,13 @@ from .options import label, Registration
 from .sizes import Point
 from .triton_launches import with_traceable_launches
 from .tuner import Tuner
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from torch._ops import OpOverload
+    from torch.fx import GraphModule
 
 
 @dataclass(frozen=True)

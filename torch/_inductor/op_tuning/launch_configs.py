@@ -6,12 +6,16 @@ device, that measures the host, so a kernel could be configured one way in tunin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-
-from torch.fx import Node
+from typing import TYPE_CHECKING
 
 from ..virtualized import V
 from .timing import queued_sampler
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from torch.fx import Node
 
 
 # In a node's meta, and in the inductor_meta of the kernels that it ends up in.

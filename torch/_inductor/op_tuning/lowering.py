@@ -6,9 +6,8 @@ import dataclasses
 import logging
 import math
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import sympy
 
@@ -16,7 +15,6 @@ import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import may_overlap
 from torch._library.fake_class_registry import FakeScriptObject
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
@@ -29,12 +27,19 @@ from .call import Call, INPUT_TYPES, tensors_in
 from .errors import warn
 from .marks import CHOSEN
 from .opaque import can_be_copied
-from .options import Registration
 from .probes import Neighbourhood
 from .size_dispatch import lower_by_size, picks_at_run_time
 from .sizes import Point
-from .tracing import Implementation
 from .tuner import Choice, Tuner
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import Node
+
+    from .options import Registration
+    from .tracing import Implementation
 
 
 log = logging.getLogger(__name__)

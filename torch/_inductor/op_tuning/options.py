@@ -9,14 +9,18 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.options import checked_configs
-from torch._ops import OpOverload
+from torch.utils._ordered_set import OrderedSet
 
 from ..fingerprint import fingerprint
 from .checking import Accuracy
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 
 InputGenerator = Callable[[torch.Tensor], torch.Tensor]
@@ -142,7 +146,7 @@ class Dispatch:
             )
         if (
             not isinstance(dispatch_on, dict)
-            or not {"tensor_name", "dim"} <= dispatch_on.keys()
+            or not OrderedSet(["tensor_name", "dim"]) <= dispatch_on.keys()
         ):
             raise ValueError(
                 "dispatch_on must be a dict like {'tensor_name': 'x', 'dim': 0}, "

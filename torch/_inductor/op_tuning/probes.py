@@ -6,10 +6,9 @@ import contextvars
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._ops import OpOverload
@@ -27,19 +26,26 @@ from .call import Call, symbols_in, tensors_in
 from .candidates import THE_OP
 from .inputs import make_value, Resolve
 from .marks import CHOSEN
-from .timing import Run
-from .tracing import Implementation
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection, Mapping, Sequence
+
+    from .timing import Run
+    from .tracing import Implementation
 
 
 aten = torch.ops.aten
-_RESHAPES = {
-    aten.view,
-    aten.reshape,
-    aten.permute,
-    aten.expand,
-    aten.squeeze,
-    aten.unsqueeze,
-}
+_RESHAPES = frozenset(
+    [
+        aten.view,
+        aten.reshape,
+        aten.permute,
+        aten.expand,
+        aten.squeeze,
+        aten.unsqueeze,
+    ]
+)
 _MAX_NEIGHBOURS = 16  # on each side
 # Smaller tensors are activations, which the kernel before has just written.
 _SMALLEST_COLD_BYTES = 128 << 10
@@ -139,7 +145,7 @@ class Neighbourhood:
             user for value in results + mutated for user in value.users if user > node
         ]
         consumers = _grow(readers, lambda n: n.users, _fuses)
-        members = sorted({*producers, *results, *consumers})
+        members = sorted(OrderedSet([*producers, *results, *consumers]))
         read = OrderedSet(
             source for member in members for source in member.all_input_nodes
         )
@@ -173,7 +179,10 @@ class Neighbourhood:
                 env[member]
                 for member in self.members
                 if isinstance(member.meta.get("val"), torch.Tensor)
-                and (not member.users or not member.users.keys() <= set(self.members))
+                and (
+                    not member.users
+                    or not member.users.keys() <= OrderedSet(self.members)
+                )
             )
         )
         return GraphModule({}, graph)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TYPE_CHECKING, TypeVar
 
 import torch.distributed as dist
 from torch._dispatch.python import no_python_dispatcher
@@ -14,6 +13,10 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from ..op_arguments import bind
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 
 _T = TypeVar("_T")

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import storages, value_of
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..virtualized import V
-from .inputs import Resolve
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import Node
+
+    from .inputs import Resolve
 
 
 def real_inputs(

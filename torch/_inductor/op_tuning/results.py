@@ -6,13 +6,16 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from .contest import Outcome, PASSED
 from .errors import InvalidResults
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from pathlib import Path
 
 
 FORMAT = "torch-custom-op-tuning"

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 
 from ..virtualized import V
 from .call import Call, tensors_in
-from .inputs import Resolve
 from .integer_ranges import is_integer
-from .options import InputGenerator
+
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from .inputs import Resolve
+    from .options import InputGenerator
 
 
 _POOL_BYTES = 64 << 20

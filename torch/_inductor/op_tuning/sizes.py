@@ -6,19 +6,23 @@ import bisect
 import itertools
 import math
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import sympy
 
 import torch
+from torch.utils._ordered_set import OrderedSet
 
 from ..virtualized import V
 from .call import Call, symbols_in, tensors_in
 from .errors import warn
 from .opaque import stable_repr
 from .options import Dispatch, Registration, tensor_argument_names
+
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping
 
 
 # Probes are compiled for the traced sizes, which may have let Inductor use 32-bit indices.
@@ -116,7 +120,7 @@ def other_points(call: Call, point: Point) -> list[Point]:
 
     found: list[Point] = []
     # Sizes that are equal now may have to be, though nothing says so.
-    for now in sorted({point.value(s) for s in symbols}):
+    for now in sorted(OrderedSet(point.value(s) for s in symbols)):
         moved = [s for s in symbols if point.value(s) == now]
         smaller = [3, now // 2 + 1, now - 1, now // 2]
         larger = [max(4 * now, 2048) + 3, 2 * now + 131, now + 1, 8 * now, 2 * now]

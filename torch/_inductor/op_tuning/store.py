@@ -10,9 +10,9 @@ import platform
 import re
 import sys
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils._triton import has_triton_package
@@ -21,7 +21,12 @@ from ..codecache import write_atomic
 from ..runtime.cache_dir_utils import cache_dir
 from . import results
 from .errors import InvalidResults, warn
-from .results import Result, TuningKey
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from .results import Result, TuningKey
 
 
 _TIMED_AT = re.compile(r"~(\d+)(?=, n\d+~|$)")

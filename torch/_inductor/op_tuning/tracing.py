@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import sympy
 
@@ -22,11 +21,11 @@ from torch._library.custom_ops import _maybe_get_opdef
 from torch._library.python_kernels import python_kernel
 from torch._library.utils import is_builtin
 from torch._ops import OpOverload
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.graph_module import _get_attr
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.functions import FloorDiv
 
 from .. import config
@@ -36,6 +35,12 @@ from ..virtualized import V
 from .call import Call, tensors_in
 from .errors import Rejected
 from .opaque import sealed, stable_repr
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping, Sequence
+
+    from torch._subclasses.functional_tensor import FunctionalTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,7 +169,9 @@ def _is_always_true(claim: sympy.Basic) -> bool:
         if is_about_unit and x.args[1].is_Integer
     ]
     lowest = 2 * int(max(divisors, default=0))
-    sizes = {*range(70), *(mark + step for mark in marks for step in (-1, 0, 1))}
+    sizes = OrderedSet(
+        [*range(70), *(mark + step for mark in marks for step in (-1, 0, 1))]
+    )
     tried = {
         s: [
             sympy.Integer(n)
@@ -189,9 +196,9 @@ class _NeedsGuard(GuardOnDataDependentSymNode):
 @contextlib.contextmanager
 def _on_trial(call: Call) -> Iterator[None]:
     """Let the candidate use constant tensors, but not narrow the graph's sizes."""
-    static_sizes = {
+    static_sizes = OrderedSet(
         n for x in tensors_in(call.inputs) for n in x.shape if isinstance(n, int)
-    }
+    )
 
     def refuse_unless_sizes_match(guard: sympy.Basic, holds: sympy.Basic) -> None:
         # The op's fake function seldom says that two arguments share a size; its candidates do.
@@ -259,7 +266,7 @@ def _check_writes(call: Call, inputs: Sequence[Any]) -> None:
         if isinstance(
             value, torch.Tensor
         ) and torch._functionalize_has_metadata_mutation(
-            cast(FunctionalTensor, value).elem
+            cast("FunctionalTensor", value).elem
         ):
             raise Rejected("wrong", f"it changes the shape or strides of {name}")
 

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils._ordered_set import OrderedSet
 
 from ..utils import clone_preserve_strides
-from .call import Call
 from .checking import pieces
 from .ranks import group_of
 
 
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from .call import Call
+
+
 aten = torch.ops.aten
-_UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted}
+_UNINITIALIZED = frozenset(
+    [aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted]
+)
 
 Results = dict[str, torch.Tensor]
 
@@ -110,7 +117,7 @@ class Trial:
             for x in pieces(want)
         )
 
-    def telling_results(self) -> set[str]:
+    def telling_results(self) -> OrderedSet[str]:
         """Return the results that hold more than zeros, NaNs and what was there before."""
 
         def tells(name: str, want: torch.Tensor) -> bool:
@@ -121,7 +128,9 @@ class Trial:
             )
             return any(((x != before) & x.isfinite()).any() for x, before in pairs)
 
-        return {name for name, want in self.expected.items() if tells(name, want)}
+        return OrderedSet(
+            name for name, want in self.expected.items() if tells(name, want)
+        )
 
     def unsteadiness(self, name: str, step: float) -> float:
         """Return how far the op's own result moves when its inputs move by a relative step."""

@@ -9,13 +9,17 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.utils._ordered_set import OrderedSet
 
 from ..fingerprint import is_library, nested_code
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 def with_traceable_launches(fn: Any) -> Any:
@@ -50,7 +54,7 @@ def _rewrite(value: Any, attributes: tuple[str, ...], path: frozenset[int]) -> A
         return _WithHeuristics(value, _rewrite(value.fn, (), path))
     if id(value) in path or len(path) > 6:
         return value
-    path |= {id(value)}
+    path |= frozenset([id(value)])
     if isinstance(value, functools.partial):
         func = _rewrite(value.func, (), path)
         same = func is value.func
@@ -80,8 +84,10 @@ def _rewrite_function(
     fn: types.FunctionType, path: frozenset[int]
 ) -> types.FunctionType:
     code = fn.__code__
-    names = tuple({name for part in nested_code(code) for name in part.co_names})
-    if {"wrap_triton", "capture_triton"} & set(names):
+    names = tuple(
+        OrderedSet(name for part in nested_code(code) for name in part.co_names)
+    )
+    if OrderedSet(["wrap_triton", "capture_triton"]) & OrderedSet(names):
         return fn
     cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
     closed = {
@@ -102,8 +108,6 @@ def _rewrite_function(
         tuple(cells.values()),
     )
     copy.__kwdefaults__ = fn.__kwdefaults__
-    return (
+    if hasattr(fn, "__wrapped__"):
         functools.update_wrapper(copy, fn.__wrapped__)
-        if hasattr(fn, "__wrapped__")
-        else copy
-    )  # type: ignore[return-value]
+    return copy

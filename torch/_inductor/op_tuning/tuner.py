@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch._dispatch.python import no_python_dispatcher
 from torch._library.utils import is_builtin
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
 
 from .. import compat, config, premises
 from ..cudagraph_partition import splits
 from ..fingerprint import fingerprint, NotFingerprintable
 from ..virtualized import V
 from . import behaviour, probes, shrinking, timing
-from .call import Call
 from .candidates import Candidate, LEFT_OUT, THE_OP
 from .cases import Case, FurtherCases, main_cases, MakeInputs
 from .contest import Contest, Outcome, PASSED
@@ -33,10 +31,18 @@ from .options import Registration, tensor_argument_names
 from .probes import Neighbourhood, Probe
 from .ranks import ALONE, group_of, has_peers, Ranks
 from .results import Result, TuningKey
-from .sizes import Point
 from .store import device_name, Store, versions
 from .tracing import Implementation, op_fingerprint
 from .watching import watch
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch.fx import GraphModule, Node
+
+    from .call import Call
+    from .sizes import Point
 
 
 log = logging.getLogger(__name__)
@@ -117,7 +123,7 @@ class Tuner:
         # Unless its key shows what the op computes, the op may have changed since.
         is_sure = stored and self._own_digest and stored.key.content == key.content
         answers = self.ranks.gather((stored and stored.winner, bool(is_sure)))
-        if stored is None or len({winner for winner, _ in answers}) > 1:
+        if stored is None or len(OrderedSet(winner for winner, _ in answers)) > 1:
             return None
         if all(sure for _, sure in answers) or stored.winner == THE_OP:
             return stored
@@ -192,7 +198,9 @@ class Tuner:
         # The body shows the collectives even on a rank where no candidate can be traced.
         runs = [self._run_body, *(c.run for c in self.candidates if not c.unsupported)]
         groups = watch(self.call, list(filter(None, runs))).groups
-        groups |= {g for gm in self._graphs for g in map(group_of, gm.graph.nodes) if g}
+        groups |= OrderedSet(
+            g for gm in self._graphs for g in map(group_of, gm.graph.nodes) if g
+        )
         return Ranks(tuple(sorted(groups)))
 
     @property
@@ -282,7 +290,14 @@ class Tuner:
                 return self._conclude(key, contest)
 
     def _generate(self, contest: Contest) -> tuple[Neighbourhood, dict[str, Probe]]:
-        if len({tuple(names) for names in self.ranks.gather(list(self.traced))}) > 1:
+        if (
+            len(
+                OrderedSet(
+                    tuple(names) for names in self.ranks.gather(list(self.traced))
+                )
+            )
+            > 1
+        ):
             raise NoValidCandidate(
                 f"{contest.title} has other candidates on other ranks. Register the same ones."
             )

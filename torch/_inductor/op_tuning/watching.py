@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .call import Call
 from .ranks import group_among
 from .tracing import op_body, trace
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from .call import Call
 
 
 aten = torch.ops.aten
@@ -31,10 +36,12 @@ _PADDING_TESTS = {
 
 @dataclass
 class Sightings:
-    groups: set[str] = field(
-        default_factory=set
+    groups: OrderedSet[str] = field(
+        default_factory=OrderedSet
     )  # of its collectives, inside other ops too
-    padded: set[int] = field(default_factory=set)  # the inputs in which it looks for -1
+    padded: OrderedSet[int] = field(
+        default_factory=OrderedSet
+    )  # the inputs in which it looks for -1
 
 
 class _Watcher(TorchDispatchMode):
@@ -42,7 +49,7 @@ class _Watcher(TorchDispatchMode):
 
     def __init__(self, call: Call, inputs: Sequence[Any], seen: Sightings) -> None:
         super().__init__()
-        self.device, self.seen, self.entered = call.device, seen, {call.op}
+        self.device, self.seen, self.entered = call.device, seen, OrderedSet([call.op])
         self.origins = {id(x): (x, position) for position, x in enumerate(inputs)}
 
     def __torch_dispatch__(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from torch._higher_order_ops.regions.aliases import move_aliases_out
 from torch._higher_order_ops.regions.graphs import calls_by_body, identifier_of
 from torch._higher_order_ops.regions.surgery import copy_body, retarget
-from torch.fx import GraphModule
+
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
 
 
 def separate_calls(gm: GraphModule) -> None:

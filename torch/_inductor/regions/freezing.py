@@ -7,7 +7,7 @@ caller, where the weights are constants.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import (
@@ -19,39 +19,45 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
+from torch.utils._ordered_set import OrderedSet
 
 from ..constant_folding import ConstantFolder
 from .operands import drop_unused_inputs, make_input
 
 
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch.fx import GraphModule, Node
+
+
 def hoist_work_on_weights(gm: GraphModule) -> None:
     attributes = gm.graph.find_nodes(op="get_attr")
-    frozen = {
+    frozen = OrderedSet(
         node for node in attributes if isinstance(attribute_of(node), torch.Tensor)
-    }
+    )
     _hoist_into(gm, frozen, calls_by_body(gm))
 
 
 def _hoist_into(
-    gm: GraphModule, frozen: set[Node], callers: dict[GraphModule, list[Node]]
+    gm: GraphModule, frozen: OrderedSet[Node], callers: dict[GraphModule, list[Node]]
 ) -> None:
     constant = _computed_from(gm, frozen)
     for body, calls in callers.items():
         if all(call.graph is gm.graph for call in calls):
             columns = zip(inputs_of(body), *map(operands_of, calls), strict=True)
-            weights = {
+            weights = OrderedSet(
                 node for node, *operands in columns if constant.issuperset(operands)
-            }
+            )
             if weights:
                 _hoist_into(body, weights, callers)
                 _hoist_out_of(body, calls, weights)
     gm.recompile()
 
 
-def _computed_from(gm: GraphModule, sources: set[Node]) -> set[Node]:
+def _computed_from(gm: GraphModule, sources: OrderedSet[Node]) -> OrderedSet[Node]:
     """Return the sources, and the nodes that constant folding could compute from them."""
-    found, folder = set(sources), ConstantFolder(gm)
+    found, folder = OrderedSet(sources), ConstantFolder(gm)
     for node in gm.graph.nodes:
         op = node.target
         is_pure = op is operator.getitem or (
@@ -65,8 +71,10 @@ def _computed_from(gm: GraphModule, sources: set[Node]) -> set[Node]:
     return found
 
 
-def _hoist_out_of(body: GraphModule, calls: Sequence[Node], weights: set[Node]) -> None:
-    constant, from_weights = _computed_from(body, weights), set(weights)
+def _hoist_out_of(
+    body: GraphModule, calls: Sequence[Node], weights: OrderedSet[Node]
+) -> None:
+    constant, from_weights = _computed_from(body, weights), OrderedSet(weights)
     for node in body.graph.nodes:
         if node in constant and from_weights.intersection(node.all_input_nodes):
             from_weights.add(node)

@@ -6,8 +6,7 @@ tensor's size, an op outside the graph puts it in a tensor instead, which the ke
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import value_of
@@ -16,9 +15,14 @@ from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     has_free_unbacked_symbols,
 )
+from torch.utils._ordered_set import OrderedSet
 
 from .. import lowering
 from ..virtualized import V
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 aten = torch.ops.aten
@@ -49,24 +53,26 @@ def _lower_int_on_device(value: object, device: torch.device) -> object:
     return lowering.clone(call(value, device))
 
 
-_BINARY = {
-    aten.add,
-    aten.sub,
-    aten.mul,
-    aten.eq,
-    aten.ne,
-    aten.lt,
-    aten.le,
-    aten.gt,
-    aten.ge,
-}
+_BINARY = frozenset(
+    [
+        aten.add,
+        aten.sub,
+        aten.mul,
+        aten.eq,
+        aten.ne,
+        aten.lt,
+        aten.le,
+        aten.gt,
+        aten.ge,
+    ]
+)
 
 
 def load_counters_from_tensors(gm: GraphModule) -> None:
     """Rewrite the graph, and the bodies in it, for each int that has only uses that allow it."""
     modules = [module for module in gm.modules() if isinstance(module, GraphModule)]
     nodes = [node for module in modules for node in module.graph.nodes]
-    fixed = set(
+    fixed = OrderedSet(
         free_symbols([x for x in map(value_of, nodes) if isinstance(x, torch.Tensor)])
     )
     uses = [
@@ -78,10 +84,12 @@ def load_counters_from_tensors(gm: GraphModule) -> None:
     ]
     for user, number in uses:
         if not _can_load(user, number):
-            fixed |= set(free_symbols(value_of(number)))
+            fixed |= OrderedSet(free_symbols(value_of(number)))
     tensors: dict[tuple[Node, torch.device], Node] = {}
     for user, number in uses:
-        if (symbols := set(free_symbols(value_of(number)))) and not symbols & fixed:
+        if (
+            symbols := OrderedSet(free_symbols(value_of(number)))
+        ) and not symbols & fixed:
             key = number, value_of(user).device
             if key not in tensors:
                 with number.graph.inserting_before(_after_inputs(number)):
@@ -107,7 +115,7 @@ def load_in_caller(load: Node, call: Node) -> Node | None:
         args = torch.fx.node.map_arg(node.args, copy)
         earlier = call.graph.find_nodes(op="call_function", target=node.target)
         equal = (other for other in earlier if other.args == args and other < call)
-        return next(equal, None) or _call(call.graph, cast(Any, node.target), *args)
+        return next(equal, None) or _call(call.graph, cast("Any", node.target), *args)
 
     with call.graph.inserting_before(call):
         return copy(load)
@@ -146,7 +154,7 @@ def _load(user: Node, tensor: Node) -> None:
                 _call(graph, aten.expand.default, typed, value.shape),
             )
         else:
-            packet = cast(torch._ops.OpOverload, user.target).overloadpacket
+            packet = cast("torch._ops.OpOverload", user.target).overloadpacket
             result = _call(graph, packet.Tensor, user.args[0], tensor)
     result.meta["val"] = value
     user.replace_all_uses_with(result, propagate_meta=False)

@@ -6,8 +6,7 @@ This runs after the post-grad passes of an inference graph, when writes are expl
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.aliases import move_aliases_out
@@ -18,13 +17,19 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._ordered_set import OrderedSet
 
 from ..cudagraph_partition.splits import may_split
 from ..op_arguments import bind
 from .host_counters import INT_ON_DEVICE, load_in_caller
 from .operands import drop_unused_inputs, make_input
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import GraphModule, Node
 
 
 aten = torch.ops.aten
@@ -51,9 +56,9 @@ def hoist_from_regions(gm: GraphModule) -> None:
     gm.recompile()
 
 
-def _written_storages(gm: GraphModule) -> set[Any]:
+def _written_storages(gm: GraphModule) -> OrderedSet[Any]:
     """Return all memory that the graph may write to after it has been made."""
-    written: set[Any] = set()
+    written: OrderedSet[Any] = OrderedSet()
     for node in gm.graph.nodes:
         targets: Any = []
         if isinstance(node.target, OpOverload):
@@ -77,7 +82,7 @@ def _written_storages(gm: GraphModule) -> set[Any]:
 
 
 def _hoist_invariants(
-    body: GraphModule, calls: Sequence[Node], written: set[Any]
+    body: GraphModule, calls: Sequence[Node], written: OrderedSet[Any]
 ) -> None:
     """Compute what depends only on inputs that all calls share before the first of them."""
     placeholders = body.graph.find_nodes(op="placeholder")
@@ -91,7 +96,7 @@ def _hoist_invariants(
     own = _written_storages(body) | storages(
         [*map(value_of, body.graph.output_node().all_input_nodes)]
     )
-    invariant, from_inputs = set(in_caller), set(in_caller)
+    invariant, from_inputs = OrderedSet(in_caller), OrderedSet(in_caller)
     for node in body.graph.nodes:
         if _is_pure(node) and invariant.issuperset(node.all_input_nodes):
             if not storages(value_of(node)) & own:

@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from torch._higher_order_ops.regions.info import own_settings
@@ -18,6 +17,10 @@ from torch._higher_order_ops.regions.phases import Phase, phase_of
 
 from .. import config
 from ..virtualized import V
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 _COMMENT = "// region settings: "

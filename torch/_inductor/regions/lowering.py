@@ -6,7 +6,6 @@ writes none of its inputs and that each output is a buffer of its own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, cast, TYPE_CHECKING
 
 import torch
@@ -19,6 +18,8 @@ from .sizes import bind_sizes_from_data
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from ..graph import GraphLowering
 
 
@@ -40,7 +41,7 @@ def _mutated_positions(call: ir.InvokeSubgraph) -> list[int]:
 def declare_mutations(call: ir.InvokeSubgraph) -> None:
     """Declare the call's writes. Before ``register_operation``, pending reads come first."""
     for position in _mutated_positions(call):
-        operand = cast(ir.IRNode, call.inputs[position])
+        operand = cast("ir.IRNode", call.inputs[position])
         layout = ir.NoneLayout(device=operand.get_device())
         call.mutation_outputs.append(ir.MutationOutput(layout, operand, call))
 
@@ -102,7 +103,7 @@ def lower_call(subgraph: ir.Subgraph, *operands: Any) -> list[Any]:
 def write_back(call: ir.InvokeSubgraph, operands: Sequence[Any]) -> None:
     """Copy back each mutated operand that the call got a copy of, because of its strides."""
     for position in _mutated_positions(call):
-        passed = cast(ir.IRNode, call.inputs[position])
+        passed = cast("ir.IRNode", call.inputs[position])
         if passed.get_name() != operands[position].maybe_get_name():
             copy = ir.TensorBox.create(passed)
             V.graph.call_function(
@@ -131,7 +132,7 @@ def _alias_or_own(
     output: ir.IRNode, result: ir.MultiOutput, owners: dict[str, Any]
 ) -> ir.IRNode:
     name, start = _allocation(output)
-    layout = cast(ir.Layout, result.layout)
+    layout = cast("ir.Layout", result.layout)
     # The tensor that the body returns already points at its first element.
     result.layout = ir.FixedLayout(
         layout.device,

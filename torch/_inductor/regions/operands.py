@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import value_of
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import GraphModule, Node
 
 
 def make_input(node: Node, calls: Sequence[Node], operands: Sequence[Node]) -> Node:

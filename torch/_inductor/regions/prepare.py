@@ -5,8 +5,9 @@ See Note [Life of a region].
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from torch._higher_order_ops.regions.verify import verify_prepared
-from torch.fx import GraphModule
 
 from .. import config
 from ..cudagraph_partition.hoisting import hoist_split_ops
@@ -14,6 +15,10 @@ from ..cudagraph_partition.splits import captures_graphs
 from .cpp_wrapper import separate_calls
 from .host_counters import load_counters_from_tensors
 from .invariants import hoist_from_regions
+
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
 
 
 def prepare_regions(gm: GraphModule, is_inference: bool, cpp_wrapper: bool) -> None:

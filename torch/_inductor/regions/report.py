@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._higher_order_ops.regions.graphs import calls_in, source_line, value_of
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.options import settings_of
 from torch.fx import GraphModule, Node
+
+
+if TYPE_CHECKING:
+    from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 
 
 def count_calls(gm: GraphModule) -> Counter[GraphModule]:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TYPE_CHECKING, TypeVar
 
-import torch
 from torch._higher_order_ops.regions.graphs import graphs_in
 from torch._higher_order_ops.regions.info import (
     inherit_info,
@@ -25,6 +24,7 @@ from .report import count_calls, describe_regions
 
 
 if TYPE_CHECKING:
+    import torch
     from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 
 _Pass = TypeVar("_Pass", bound=Callable[..., Any])

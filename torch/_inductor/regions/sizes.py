@@ -6,15 +6,11 @@ results, as it does after ``nonzero`` itself.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, cast, TYPE_CHECKING
-
-import sympy
 
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import index_of, unbacked_symbols, value_of
-from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
 
 from .. import ir
@@ -22,6 +18,11 @@ from ..utils import sympy_subs
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    import sympy
+
+    from torch.fx import Node
     from torch.utils._pytree import KeyPath
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -14,6 +13,10 @@ from torch._higher_order_ops.regions.options import NestedCompileBackend, OPTION
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 def compile_regions(gm: GraphModule) -> None:

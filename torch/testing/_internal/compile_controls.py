@@ -9,10 +9,8 @@ import os
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, TYPE_CHECKING
 from unittest import mock
 
 import pytest
@@ -22,7 +20,13 @@ import torch.utils._pytree as pytree
 from torch._dynamo.utils import counters
 from torch._inductor import config, lowering, scheduler
 from torch._inductor.utils import set_customized_partition_wrappers
-from torch._library.custom_ops import CustomOpDef
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+    from pathlib import Path
+
+    from torch._library.custom_ops import CustomOpDef
 
 
 _needs_cuda = pytest.mark.skipif(
@@ -64,7 +68,8 @@ def run_under_interpreter(path: str) -> None:
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout[-8000:]
+    if done.returncode != 0:
+        raise AssertionError(done.stdout[-8000:])
 
 
 def gpu(test: Callable[..., None]) -> Callable[..., None]:
@@ -131,7 +136,8 @@ def run_script(directory: Path, source: str, *args: str, **environment: str) -> 
         text=True,
         timeout=500,
     )
-    assert done.returncode == 0, done.stderr[-4000:]
+    if done.returncode != 0:
+        raise AssertionError(done.stderr[-4000:])
     return done.stdout.strip()
 
 
@@ -219,9 +225,8 @@ class Partitions:
         def run(args: list[Any]) -> Any:
             self.runs.append((metadata.partition_index, metadata.num_partitions))
             self.arguments.append(list(args))
-            assert not any(isinstance(x, (list, tuple)) for x in args), (
-                "a tuple crossed a split"
-            )
+            if any(isinstance(x, (list, tuple)) for x in args):
+                raise AssertionError("a tuple crossed a split")
             self.running = True
             try:
                 return partition(args)

@@ -7,8 +7,7 @@ import functools
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,9 +17,14 @@ from torch._inductor.kernel.custom_op import (
     register_custom_op_autotuning,
 )
 from torch._inductor.op_tuning.errors import TuningWarning
-from torch._library.custom_ops import CustomOpDef
 
 from .compile_controls import assert_matches_eager, define_op
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
+
+    from torch._library.custom_ops import CustomOpDef
 
 
 THE_OP = "the op itself"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -29,12 +28,14 @@ from ..literals import literal_in, literals_of
 from ..sharing import exposes_size_from_data
 from .causes import Cause, MustTrace
 from .heap import same_constant
-from .matching import Match
 from .observations import Number, Observations, Use
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ...output_graph import OutputGraph
+    from .matching import Match
 
 
 def outermost(output: OutputGraph, node: Node) -> Proxy | Node:

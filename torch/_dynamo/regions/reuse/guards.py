@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable
 from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch._guards import Guard, Source
 from torch._higher_order_ops.regions.graphs import graphs_in, value_of
-from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ...guards import GuardBuilder, install_guard
@@ -21,6 +19,10 @@ from .heap import Heap, is_constant, MISSING, same_constant
 
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from torch.fx import GraphModule
+
     from ...output_graph import OutputGraph
 
 # Guards that hold for any object of one type, since they are built from the object as it is.

@@ -5,11 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._guards import Source
 from torch._higher_order_ops.regions.graphs import storages, value_of
 
 from ... import variables
@@ -36,6 +34,10 @@ from .observations import Computed, Number, Observations, Use
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch._guards import Source
+
     from ...symbolic_convert import InstructionTranslator
 
 _MEMBERS = "_parameters", "_buffers", "_modules"
@@ -379,7 +381,8 @@ class Match:
                 raise MustTrace(Cause.SHARING, text, use.line)
 
     def _compare_tensors(self, use: Use) -> None:
-        assert use.node is not None
+        if use.node is None:
+            raise AssertionError("expected use.node to be set")
         variable = self.variable(use)
         name = variable.source.name if variable.source else "a tensor"
         if type(variable) is not type(use.variable):

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
-from torch._guards import Source
 from torch._higher_order_ops.regions.graphs import value_of
-from torch.fx import Node
 
 from .heap import (
     CONTAINERS,
@@ -27,6 +24,11 @@ from .heap import (
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+
+    from torch._guards import Source
+    from torch.fx import Node
+
     from ...output_graph import SubgraphTracer
     from ...symbolic_convert import InstructionTranslatorBase
     from ..literals import Literal

@@ -8,12 +8,9 @@ import inspect
 import itertools
 import operator
 import types
-from collections.abc import Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._guards import Guard
-from torch.fx import Graph, Node
 
 from ... import exc, variables
 from ..literals import literal_in
@@ -36,6 +33,11 @@ from .operations import is_among
 
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch._guards import Guard
+    from torch.fx import Graph, Node
+
     from ...bytecode_transformation import Instruction
     from ...symbolic_convert import InstructionTranslatorBase
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from torch._higher_order_ops.regions.graphs import index_of
-from torch.fx import Node
 
 from ... import variables
 from ...variables.base import ValueMutationNew
 from .causes import Cause, MustTrace
 from .heap import is_constant, is_variable, items_of, type_of
-from .matching import Match
 from .observations import Number, Observations, Use
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch.fx import Node
+
+    from .matching import Match
 
 
 # One of: ("constant", value), ("kept", use), ("result", index), ("made", class, values)

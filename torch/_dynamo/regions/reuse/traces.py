@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._guards import Guard
-from torch.fx import Node, Proxy
 
 from ... import config, exc
 from ...utils import counters
@@ -26,6 +23,11 @@ from .surroundings import surroundings, tallies
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from torch._guards import Guard
+    from torch.fx import Node, Proxy
+
     from ...symbolic_convert import InstructionTranslator
     from ...variables.base import VariableTracker
 

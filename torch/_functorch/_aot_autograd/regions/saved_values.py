@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -26,11 +25,16 @@ from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import replace_node
 from torch._higher_order_ops.regions.verify import verify_partitioned
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.node import map_arg
 
 from ..random_ops import is_random, never_recompute
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import GraphModule, Node
 
 
 _ASSERT = torch.ops.aten._assert_scalar.default

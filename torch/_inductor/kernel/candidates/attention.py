@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import triton
-
-from torch import Tensor
 
 from ...op_tuning.options import CustomOpConfig, Unsupported
 from ...op_tuning.patterns.skeleton import same_size
 from ...op_tuning.sizes import Point
 from . import attention_kernel
 from .support import card_limits, runs_on
+
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 _MAX_HEAD_SIZE, _MAX_GROUP, _MAX_BATCH = 256, 64, 65535

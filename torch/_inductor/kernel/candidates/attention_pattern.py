@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from ...op_tuning.patterns.expressions import AnyOf, maybe, Op, Step
@@ -22,6 +21,10 @@ from ...op_tuning.patterns.skeleton import (
 from ...pattern_matcher import KeywordArg, Match, PatternExpr
 from . import idioms
 from .idioms import Captured, Function, when
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 
 aten = torch.ops.aten
@@ -233,7 +236,7 @@ def _spelled_out(
     def over_positions(step: Step) -> Captured:
         shape = shape_of(step.operands[0])
         is_last = list(step.arguments["dim"] or ()) in ([-1], [len(shape) - 1])
-        name = cast(OpOverload, step.node.target).__name__
+        name = cast("OpOverload", step.node.target).__name__
         return when(is_last and step.arguments["keepdim"], **{name: step.operands[0]})
 
     def by_row(step: Step) -> Captured:

@@ -6,19 +6,23 @@ activations, since all other gradients exist by then.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._higher_order_ops.regions.graphs import value_of
-from torch._ops import OpOverload
-from torch.fx import GraphModule
 
 from ...op_tuning.options import CustomOpConfig, Registration
 from ...op_tuning.sizes import Point
 from ...op_tuning.training.sites import Site
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch._ops import OpOverload
+    from torch.fx import GraphModule
 
 
 _ARGUMENTS = (
@@ -66,7 +70,7 @@ def compact_gradient(indices: Tensor, weight: Tensor, padding: int | None) -> Te
 
 
 _OPTIONS = Registration(
-    cast(OpOverload, None), "embedding", (CustomOpConfig(compact_gradient),)
+    cast("OpOverload", None), "embedding", (CustomOpConfig(compact_gradient),)
 )
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
+from torch.utils._ordered_set import OrderedSet
 
 from ...op_tuning.patterns.expressions import AnyOf, attempt, maybe, Op, STAYS, Step
 from ...op_tuning.patterns.skeleton import (
@@ -225,19 +226,21 @@ def _split(x: PatternExpr) -> Op:
 
 
 # No clamps or comparisons: they could hide a difference between two samples.
-_ARITHMETIC = {
-    *(
-        aten.add,
-        aten.sub,
-        aten.rsub,
-        aten.mul,
-        aten.div,
-        aten.neg,
-        aten.reciprocal,
-        aten.pow,
-    ),
-    *(aten.exp, aten.tanh, aten.erf, aten.sigmoid, aten.relu, aten.silu, aten.gelu),
-}
+_ARITHMETIC = frozenset(
+    [
+        *(
+            aten.add,
+            aten.sub,
+            aten.rsub,
+            aten.mul,
+            aten.div,
+            aten.neg,
+            aten.reciprocal,
+            aten.pow,
+        ),
+        *(aten.exp, aten.tanh, aten.erf, aten.sigmoid, aten.relu, aten.silu, aten.gelu),
+    ]
+)
 _MAX_OPS = 16
 
 
@@ -250,7 +253,7 @@ class FunctionOf(PatternExpr):
         self.x, self.recognize = x, recognize
 
     def _match(self, node: Node, ctx: MatchContext) -> MatchResult:
-        frontier = {node}
+        frontier = OrderedSet([node])
         inside: list[Node] = []
         cuts: list[tuple[Node, list[Node]]] = []
         while (
@@ -259,7 +262,9 @@ class FunctionOf(PatternExpr):
             and _is_arithmetic(latest := max(frontier))
         ):
             inside.insert(0, latest)
-            frontier = frontier - {latest} | set(latest.all_input_nodes)
+            frontier = frontier - OrderedSet([latest]) | OrderedSet(
+                latest.all_input_nodes
+            )
             if len(frontier) == 1:
                 cuts.append((min(frontier), inside.copy()))
         for source, nodes in reversed(cuts):

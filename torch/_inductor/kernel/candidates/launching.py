@@ -14,13 +14,16 @@ That code takes these instructions for writes to every argument, and most releas
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import triton
 import triton.language as tl
 
 import torch
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
 
 @functools.cache

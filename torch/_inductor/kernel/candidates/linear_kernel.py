@@ -7,8 +7,7 @@ normalizes the input for itself, which costs less than a kernel of its own.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import triton
 import triton.language as tl
@@ -17,6 +16,10 @@ import torch
 from torch import Tensor
 
 from .launching import dense_rows, launch, prefetch, wait_for_inputs
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 
 MAX_ROWS = 16

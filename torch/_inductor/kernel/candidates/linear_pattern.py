@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
-from torch.fx import Node
+from torch.utils._ordered_set import OrderedSet
 
 from ...op_tuning.patterns.expressions import AnyOf, attempt, maybe, Op, Step
 from ...op_tuning.patterns.sites import ExpressionPattern, MustStay, Site
@@ -27,6 +27,10 @@ from ...pattern_matcher import (
 from . import idioms
 from .idioms import Captured, when
 from .linear_kernel import MAX_WEIGHTS
+
+
+if TYPE_CHECKING:
+    from torch.fx import Node
 
 
 aten = torch.ops.aten
@@ -81,7 +85,7 @@ class _SharedInput(PatternExpr):
     def _match(self, node: Node, ctx: MatchContext) -> MatchResult:
         if node.target not in (aten.mm.default, aten.addmm.default):
             return FailedMatch("not a matmul")
-        x = cast(Node, node.args[-2])
+        x = cast("Node", node.args[-2])
         readers = sorted(
             n for n in x.users if n.target is node.target and n.args[-2] is x
         )
@@ -107,12 +111,12 @@ def _expression() -> PatternExpr:
 
     def is_gate_of_halves(step: Step) -> Captured:
         (gate, width), (up, other_width) = step.found["gate"], step.found["up"]
-        halves = {range(width // 2), range(width // 2, width)}
+        halves = OrderedSet([range(width // 2), range(width // 2, width)])
         is_whole = (
             width == other_width == shape_of(step.found["weight0"])[1]
             and width % 2 == 0
         )
-        fits = is_whole and {gate, up} == halves and is_gate(step)
+        fits = is_whole and OrderedSet([gate, up]) == halves and is_gate(step)
         return when(fits, gated=True, gate_half=int(gate.start > 0))
 
     gate, up = idioms.columns(first, "gate"), idioms.columns(first, "up")
@@ -154,7 +158,7 @@ class _SkinnyLinear(ExpressionPattern):
         if "gated" in found and "weight1" in found:
             other = arguments["weight1"].meta["val"]
             layouts = (str((w.dtype, w.shape, w.stride())) for w in (weight, other))
-            if len(set(layouts)) > 1 or ("bias0" in found) != ("bias1" in found):
+            if len(OrderedSet(layouts)) > 1 or ("bias0" in found) != ("bias1" in found):
                 return None
         outputs = found.get("outputs") or [idioms.last_cast(root, skeleton)]
         return Site(arguments | {"dtype": outputs[0].meta["val"].dtype}, outputs)

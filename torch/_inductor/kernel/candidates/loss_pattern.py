@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch._functorch._aot_autograd.regions.memory.limit import limit_in_bytes
 from torch._higher_order_ops.regions.graphs import value_of
-from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
 
 from ...op_tuning.options import CustomOpConfig, Registration
 from ...op_tuning.patterns.skeleton import same_shape, same_size
@@ -19,15 +16,22 @@ from ...op_tuning.training.sites import Site
 from .loss import chunked_loss
 
 
-_LOSS_ARGUMENTS = {
+if TYPE_CHECKING:
+    from collections.abc import Iterator
 
-        "input": None,
-        "target": None,
-        "weight": None,
-        "size_average": None,
-        "ignore_index": -100
-    ,
-    "reduce": None, "reduction": "mean", "label_smoothing": 0.0,
+    from torch._ops import OpOverload
+    from torch.fx import GraphModule, Node
+
+
+_LOSS_ARGUMENTS = {
+    "input": None,
+    "target": None,
+    "weight": None,
+    "size_average": None,
+    "ignore_index": -100,
+    "reduce": None,
+    "reduction": "mean",
+    "label_smoothing": 0.0,
 }
 _RESHAPES = "view", "reshape", "flatten", "contiguous", torch.reshape, torch.flatten
 _CASTS = "float", "to", "type"
@@ -36,7 +40,7 @@ _QUOTIENTS = "div", operator.truediv, torch.div
 _MATMULS = "matmul", "mm", operator.matmul, torch.matmul, torch.mm
 
 _OPTIONS = Registration(
-    cast(OpOverload, None),
+    cast("OpOverload", None),
     "chunked_loss",
     tuple(CustomOpConfig(chunked_loss, chunks=chunks) for chunks in (8, 4, 2)),
     min_speedup_threshold=0.97,  # a tie goes to the smaller peak
@@ -105,7 +109,7 @@ def _projection(node: Node) -> dict[str, Any] | None:
     width = value_of(node).shape[-1]
     while _is_private(node) and node.all_input_nodes:
         source, value = node.all_input_nodes[0], value_of(node)
-        numbers = [x for x in node.args if type(x) in (int, float)]
+        numbers: Any = [x for x in node.args if type(x) in (int, float)]
         is_scaling = len(node.args) == 2 and len(numbers) == 1 and not node.kwargs
         if value.dtype == torch.float16 or not value.is_floating_point():
             return None  # gradients are computed before a loss scale can keep them in range

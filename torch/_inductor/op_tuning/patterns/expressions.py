@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
-from torch.fx import Node
 
 from ...pattern_matcher import (
     CallFunction,
@@ -20,6 +19,10 @@ from ...pattern_matcher import (
     PatternExpr,
 )
 from .skeleton import arguments_of, operands_of, original
+
+
+if TYPE_CHECKING:
+    from torch.fx import Node
 
 
 aten = torch.ops.aten

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, TYPE_CHECKING
 
@@ -13,6 +12,8 @@ from . import registry
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
     from torch import Tensor
     from torch.fx import Node
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from typing_extensions import Self
 
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class PatternHandle:
         if self in _handles:
             _handles.remove(self)
 
-    def __enter__(self) -> PatternHandle:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -6,14 +6,15 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.graphs import calls_in, outputs_of
 from torch._higher_order_ops.regions.info import settings_in_force
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph_module import _get_attr
+from torch.utils._ordered_set import OrderedSet
 
 from ... import compat, config, decisions
 from ...cudagraph_partition import splits
@@ -26,11 +27,16 @@ from ..lowering import obstacle as call_obstacle
 from ..lowering import record_choice
 from ..registry import SETTINGS
 from ..sizes import dispatch_of, guard_on_range, Point
-from ..tuner import Choice
 from . import padding, registry, sites
 from .sites import Site
 from .skeleton import same_size, Skeleton
 from .tuning import copy_node, gain, SiteCall, SiteTuner
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from ..tuner import Choice
 
 
 log = logging.getLogger(__name__)
@@ -65,13 +71,13 @@ class Rewriter:
 
     def run(self, gm: GraphModule) -> list[decisions.Record]:
         with V.set_graph_handler(self.host), padding.padding_candidates():
-            self._visit(gm, set())
+            self._visit(gm, OrderedSet())
         for name, count in self.matches.items():
             if not count:
                 log.info("The pattern %s matched nothing in this graph", name)
         return decisions.recorded(self.host)
 
-    def _visit(self, gm: GraphModule, seen: set[GraphModule]) -> None:
+    def _visit(self, gm: GraphModule, seen: OrderedSet[GraphModule]) -> None:
         seen.add(gm)
         with settings_in_force(gm):
             for _, body in calls_in(gm):
@@ -92,7 +98,7 @@ class Rewriter:
             for t in self._tune_all(handle, skeleton)
         ]
         tuned.sort(key=lambda t: -gain(t.choice.outcomes, t.choice.implementation.name))
-        taken: set[Node] = set()
+        taken: OrderedSet[Node] = OrderedSet()
         replaced: dict[Node, Node] = {}
         for entry in tuned:
             site, winner = entry.site_call.site, entry.choice.implementation

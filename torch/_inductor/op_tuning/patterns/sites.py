@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch.fx import Node
@@ -16,6 +15,10 @@ from ...cudagraph_partition import splits
 from ...pattern_matcher import Match, PatternExpr
 from .expressions import STAYS
 from .skeleton import holds_tensors, keeps_order, original, Skeleton
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
 
 
 @dataclass(eq=False)

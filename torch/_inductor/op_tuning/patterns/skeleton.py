@@ -3,38 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._ordered_set import OrderedSet
 
 from ...op_arguments import bind
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Sequence
 
 
 aten = torch.ops.aten
 Size = int | torch.SymInt
 
 _CAST = torch.ops.prims.convert_element_type.default
-_FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_RESHAPES = {
-    *(
-        aten.view.default,
-        aten.reshape.default,
-        aten._unsafe_view.default,
-        aten.alias.default,
-    ),
-    *(
-        aten.squeeze.default,
-        aten.squeeze.dim,
-        aten.squeeze.dims,
-        aten.unsqueeze.default,
-    ),
-    aten.clone.default,
-}
+_FLOATS = frozenset([torch.float16, torch.bfloat16, torch.float32, torch.float64])
+_RESHAPES = frozenset(
+    [
+        *(
+            aten.view.default,
+            aten.reshape.default,
+            aten._unsafe_view.default,
+            aten.alias.default,
+        ),
+        *(
+            aten.squeeze.default,
+            aten.squeeze.dim,
+            aten.squeeze.dims,
+            aten.unsqueeze.default,
+        ),
+        aten.clone.default,
+    ]
+)
 
 
 def same_size(a: Size, b: Size) -> bool:
@@ -81,13 +87,16 @@ def operands_of(node: Node) -> list[Node]:
 
 def _source(node: Node) -> Node:
     """Return what a reshape or a cast is applied to."""
-    return cast(Node, node.args[0])
+    return cast("Node", node.args[0])
 
 
 def keeps_order(node: Node) -> bool:
     """Return whether the node holds its input's elements, in the same row-major order."""
     if node.target is _CAST:
-        return {node.meta["val"].dtype, _source(node).meta["val"].dtype} <= _FLOATS
+        return (
+            OrderedSet([node.meta["val"].dtype, _source(node).meta["val"].dtype])
+            <= _FLOATS
+        )
     if node.target is aten.permute.default:
         shape, dims = shape_of(_source(node)), arguments_of(node)["dims"]
         moved = [dim % len(shape) for dim in dims if not same_size(shape[dim], 1)]

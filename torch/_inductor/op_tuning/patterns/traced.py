@@ -12,10 +12,9 @@ import inspect
 import itertools
 import logging
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 from unittest import mock
 
 import torch
@@ -47,6 +46,10 @@ from .skeleton import (
     shape_of,
     Skeleton,
 )
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
 
 log = logging.getLogger(__name__)
@@ -311,7 +314,7 @@ class TracedPattern(Pattern):
                 _counterpart(
                     own,
                     trace.exact,
-                    original(cast(Node, match.ctx.pattern_to_node[made])),
+                    original(cast("Node", match.ctx.pattern_to_node[made])),
                     skeleton,
                 )
                 for own, made in zip(trace.results, expressions, strict=True)

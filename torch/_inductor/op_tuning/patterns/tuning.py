@@ -7,15 +7,13 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions.graphs import storages
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._ordered_set import OrderedSet
@@ -24,13 +22,20 @@ from ...virtualized import V
 from .. import candidates
 from ..call import Call, tensors_in
 from ..candidates import Candidate, THE_OP
-from ..errors import Rejected
-from ..options import Registration
-from ..sizes import Point
 from ..tracing import Implementation
 from ..tuner import Tuner
-from .sites import Site
 from .skeleton import holds_tensors, same_shape, same_size
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping, Sequence
+
+    from torch._ops import OpOverload
+
+    from ..errors import Rejected
+    from ..options import Registration
+    from ..sizes import Point
+    from .sites import Site
 
 
 _library = torch.library.Library("pattern", "FRAGMENT")
@@ -152,7 +157,7 @@ class SiteCall:
         configs = candidates.configs_for(registration, whole)
         return [
             dataclasses.replace(
-                entrant, run=functools.partial(adapt, cast(Any, entrant.run))
+                entrant, run=functools.partial(adapt, cast("Any", entrant.run))
             )
             for entrant in candidates.from_configs(
                 registration.name, whole, configs, False

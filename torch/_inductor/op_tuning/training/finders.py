@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions.functional import run_with_writes_last
 from torch._higher_order_ops.regions.graphs import inputs_of, outputs_of, value_of
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ... import config
@@ -20,11 +18,18 @@ from ...decomposition import select_decomp_table
 from ...op_arguments import bind
 from ...virtualized import V
 from ..marks import registration_for
-from ..options import Registration
 from ..patterns import registry, sites
 from ..patterns.skeleton import Skeleton
 from ..tracing import simplify
 from .sites import as_function, is_pure, like, nodes_in, Site, States
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch.fx import GraphModule, Node
+
+    from ..options import Registration
 
 
 log = logging.getLogger(__name__)
@@ -67,7 +72,7 @@ def pattern_sites(gm: GraphModule, states: States) -> Iterator[Site]:
     skeleton, origins = traced
     for handle in handles:
         for found in sites.largest(handle.pattern.find(skeleton)):
-            casts = {
+            casts: dict[Node, Any] = {
                 n: n.args[0]
                 for n in found.tensors
                 if n.target is _CAST and n not in origins
@@ -82,7 +87,8 @@ def pattern_sites(gm: GraphModule, states: States) -> Iterator[Site]:
                     {name: given.get(x, x) for name, x in found.arguments.items()},
                     cast("list[Node]", results),
                     casts={
-                        cast(Node, given[node]): value_of(node).dtype for node in casts
+                        cast("Node", given[node]): value_of(node).dtype
+                        for node in casts
                     },
                 )
 

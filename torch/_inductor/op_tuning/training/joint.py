@@ -7,13 +7,12 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._higher_order_ops.regions.graphs import value_of
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from .. import candidates
@@ -28,6 +27,10 @@ from ..tracing import Implementation
 from ..tuner import Choice
 from ..watching import watch
 from .sites import as_function, like, nodes_in, running_in, Site, States
+
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 
 log = logging.getLogger(__name__)
@@ -203,7 +206,7 @@ class Joint:
             site.options, op=call.op, name=self._title, include_fallback=True
         )
         first = options.configs[0].decomposition if options.configs else None
-        arrange = site.arrange
+        arrange: Any = site.arrange
         tuner = SiteTuner(
             *(options, call, entrants, None, first, False, self.matched_code),
             arrange=arrange and (lambda inputs: arrange(call.with_inputs(inputs))),

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 import logging
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -18,8 +16,8 @@ from torch._higher_order_ops.regions.ambient import AmbientState, autocast_state
 from torch._higher_order_ops.regions.graphs import attribute_of, value_of
 from torch._higher_order_ops.regions.surgery import replace_node
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
-from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._ordered_set import OrderedSet
 
 from ... import config, decisions
 from ...debug import DebugContext
@@ -31,10 +29,18 @@ from ..lowering import record_choice
 from ..patterns.rewrite import host_graph
 from ..patterns.tuning import gain
 from ..sizes import Point
-from ..tuner import Choice
 from .finders import op_sites, pattern_sites
 from .joint import Joint, Run
 from .sites import running_in, Site, States
+
+
+if TYPE_CHECKING:
+    import contextlib
+    from collections.abc import Iterator, Sequence
+
+    from torch.fx import GraphModule, Node
+
+    from ..tuner import Choice
 
 
 log = logging.getLogger(__name__)
@@ -162,7 +168,7 @@ def _tune(joint: Joint, chosen: dict[object, Any]) -> _Tuned | None:
 
 def _replace_winners(gm: GraphModule, tuned: list[_Tuned]) -> None:
     tuned.sort(key=lambda t: -gain(t.choice.outcomes, t.choice.implementation.name))
-    taken: set[Node] = set()
+    taken: OrderedSet[Node] = OrderedSet()
     replaced: dict[Node, Any] = {}
     for entry in tuned:
         site = entry.joint.site
@@ -200,9 +206,9 @@ def _register(joint: Joint, choice: Choice) -> tuple[str, Run]:
     content = (
         Point().describe(joint.call),
         winner.digest,
-        joint.matched_code.digest,
+        joint.matched_code.digest,  # type: ignore[union-attr]
         autocast,
-    )  # type: ignore[union-attr]
+    )
     key = hashlib.sha256(repr(content).encode()).hexdigest()[:32]
     return key, _winners.setdefault(key, run_if_checked)
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -18,11 +18,15 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_autocast_cache
 from torch.fx.node import map_arg
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...virtualized import V
 from ..call import tensors_in
-from ..options import Registration
+
+
+if TYPE_CHECKING:
+    from ..options import Registration
 
 
 States = Mapping[Node, AmbientState]
@@ -45,7 +49,8 @@ class Site:
     @cached_property
     def nodes(self) -> list[Node]:
         """Return the code between the arguments and the results, in the graph's order."""
-        found, queue, given = set(), list(self.results), nodes_in(self.arguments)
+        found: OrderedSet[Node] = OrderedSet()
+        queue, given = list(self.results), nodes_in(self.arguments)
         while queue:
             node = queue.pop()
             if node not in found and node not in given and tensors_in(value_of(node)):
@@ -86,7 +91,7 @@ class Site:
             node > last for node in self.inputs
         ):
             return "a result is used in the middle of it"
-        read, node = set(), first
+        read, node = OrderedSet[Any](), first
         while node is not last:
             touched = storages([*map(value_of, node.all_input_nodes)])
             if node in self.nodes:
@@ -131,7 +136,7 @@ def as_function(
         env = dict(zip(inputs, values, strict=True))
         for node, kind, target, *arguments in steps:
             with running_in(states[node]):
-                env[node] = _call(kind, target, *map_arg(arguments, env.__getitem__))
+                env[node] = _call(kind, target, *map_arg(arguments, env.__getitem__))  # type: ignore[type-var]
         return [env[node] for node in results]
 
     return run

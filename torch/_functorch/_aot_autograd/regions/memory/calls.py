@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from torch._higher_order_ops.regions.graphs import (
     graphs_in,
@@ -16,6 +15,10 @@ from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from ..saved_values import paired_calls
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
 
 
 _KEY = "planned_call"

@@ -6,8 +6,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
@@ -23,12 +22,18 @@ from torch._higher_order_ops.regions.graphs import (
 from torch._inductor.dry_run import saved_positions
 from torch._inductor.working_memory import is_measurable, working_bytes
 from torch._ops import OpOverload
-from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
 
 from ...random_ops import is_random
-from .sizes import Sizes
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from torch.fx import GraphModule, Node
+
+    from .sizes import Sizes
 
 
 # How many operations of a matmul take as long as moving a byte. Only plans are compared by it.

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 _PREFIXES = "kmgt"
 _SIZE = re.compile(
-    rf"\s*(\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?:([{_PREFIXES}])(i?)b|b?)\s*", re.IGNORECASE
+    rf"\s*(\d[\d_]*\.?\d*(?:e\d+)?|\.\d+)\s*(?:([{_PREFIXES}])(i?)b|b?)\s*",
+    re.IGNORECASE,
 )
 
 

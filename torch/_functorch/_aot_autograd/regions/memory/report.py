@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 from torch._higher_order_ops.regions.graphs import attribute_of, direct_calls
 from torch._higher_order_ops.regions.info import region_info
-from torch._inductor.dry_run import Usage
-from torch.fx import GraphModule
 
 from .calls import planned_call
-from .plans import Plan
-from .sizes import Sizes
+
+
+if TYPE_CHECKING:
+    from torch._inductor.dry_run import Usage
+    from torch.fx import GraphModule
+
+    from .plans import Plan
+    from .sizes import Sizes
 
 
 _MOST_POINTS = 400

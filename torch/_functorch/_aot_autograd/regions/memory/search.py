@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -27,7 +26,6 @@ from torch._inductor.dry_run import (
     saved_positions,
     Usage,
 )
-from torch.fx import GraphModule
 
 from .calls import (
     copy_with_subgraphs,
@@ -46,6 +44,10 @@ from .sizes import Sizes
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch.fx import GraphModule
+
     from ...schemas import AOTGraphCapture, AOTState
 
 log = logging.getLogger(__name__)
@@ -131,7 +133,10 @@ class Search:
 
         if self.plan is None:
             bodies = {call.body: self._body(call) for call in self.calls if call.halves}
-            outline = lambda budget: self._outline(*halves(budget))
+
+            def outline(budget: float | None) -> Any:
+                return self._outline(*halves(budget))
+
             self.planner = Planner(
                 [bodies[c.body] for c in self.calls], outline, self.takes_budgets
             )
@@ -148,7 +153,8 @@ class Search:
 
     def _body(self, call: PlannedCall) -> Body:
         usual, partition = call.halves, call.partition
-        assert usual is not None
+        if usual is None:
+            raise AssertionError("expected usual to be set")
         columns = zip(
             *(c.operands for c in self.calls if c.body == call.body), strict=True
         )
@@ -195,7 +201,8 @@ class Search:
         compiler = self.arguments.get("bw_compiler") or self.arguments["fw_compiler"]
         examples = list(inputs)
         self.backward = Compiled(compiler(gm, inputs), examples)
-        assert self.plan is not None
+        if self.plan is None:
+            raise AssertionError("expected self.plan to be set")
         usage, basis = self._usage()
         self.usages[self.plan] = usage
         log.debug("%s needs %d bytes", self.plan, usage.peak)

@@ -9,13 +9,19 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch._higher_order_ops.regions.graphs import value_of
-from torch.fx import Node
 
 from ...random_ops import never_recompute
-from .sizes import Sizes
+
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from torch.fx import Node
+
+    from .sizes import Sizes
 
 
 def save_segment_borders(

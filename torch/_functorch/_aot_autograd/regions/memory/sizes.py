@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TYPE_CHECKING
 
 import sympy
 
 import torch
 import torch.utils._pytree as pytree
 from torch._higher_order_ops.regions.graphs import inputs_of, value_of
-from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     ShapeEnv,
@@ -21,6 +19,12 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.utils._sympy.numbers import int_oo
 
 from .limit import MemoryLimitError
+
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from torch.fx import GraphModule
 
 
 @dataclasses.dataclass(frozen=True)

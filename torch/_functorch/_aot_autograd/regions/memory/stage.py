@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, TYPE_CHECKING
 
 from .limit import limit_in_bytes
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from ...schemas import AOTState
 
 
