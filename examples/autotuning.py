@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from torch._inductor import decisions
-from torch._inductor.kernel.custom_op import (
+from torch.compiler import (
     CustomOpConfig,
     register_custom_op_autotuning,
 )

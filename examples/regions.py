@@ -2,11 +2,11 @@
 
 import torch
 from torch import nn, Tensor
-from torch._higher_order_ops.invoke_subgraph import (
+from torch._inductor import decisions
+from torch.compiler import (
     NestedCompileBackend,
     NestedCompileRegionOptions,
 )
-from torch._inductor import decisions
 
 
 options = NestedCompileRegionOptions(

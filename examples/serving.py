@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn, Tensor
-from torch._inductor.scheduler import register_should_partition_rule
 from torch._inductor.utils import set_customized_partition_wrappers
+from torch.compiler import register_should_partition_rule
 
 
 step = {"batch": 0, "scale": 1.0}  # what an engine sets on the host before each step

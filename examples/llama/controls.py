@@ -11,15 +11,13 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 import torch
 import torch.nn.functional as F
 from torch import nn, Tensor
-from torch._higher_order_ops.invoke_subgraph import (
+from torch.compiler import (
+    CustomOpConfig,
     NestedCompileBackend,
     NestedCompileRegionOptions,
-)
-from torch._inductor.kernel.custom_op import (
-    CustomOpConfig,
     register_custom_op_autotuning,
+    register_should_partition_rule,
 )
-from torch._inductor.scheduler import register_should_partition_rule
 
 
 @dataclass

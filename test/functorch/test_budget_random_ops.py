@@ -2,6 +2,7 @@ import pytest
 
 import torch
 import torch.nn.functional as F
+from torch._functorch import config
 
 
 @pytest.mark.parametrize("budget", [0.0, 0.1, 0.5])
@@ -13,7 +14,7 @@ def test_backward_sees_the_dropout_mask_of_forward(budget, backend):
     # With these, the result is the product of the masks, and so is the gradient of x.
     x, w = torch.ones(64, 32, requires_grad=True), torch.eye(32, requires_grad=True)
     torch.compiler.reset()
-    with torch._functorch.config.patch(activation_memory_budget=budget):
+    with config.patch(activation_memory_budget=budget):
         y = torch.compile(fn, backend=backend, fullgraph=True)(x, w)
         y.sum().backward()
     assert y.std() > 0.1

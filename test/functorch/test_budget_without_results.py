@@ -1,4 +1,5 @@
 import torch
+from torch._functorch import config
 
 
 def test_a_budget_applies_to_a_graph_with_an_assertion():
@@ -10,6 +11,6 @@ def test_a_budget_applies_to_a_graph_with_an_assertion():
         return torch.autograd.grad(run(x, w).sum(), (x, w))
 
     x, w = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
-    with torch._functorch.config.patch(activation_memory_budget=0.5):
+    with config.patch(activation_memory_budget=0.5):
         got = gradients(torch.compile(fn, backend="aot_eager", fullgraph=True))
     torch.testing.assert_close(got, gradients(fn))
