@@ -24,6 +24,7 @@ from torch_tiller.tree import Tree
 MOST_LINES = 2000
 IMPORT = ["-c", "import torch._inductor.compile_fx"]
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "--import-mode=importlib", "-pno:logging"]
+PYTEST += ["--disable-warnings"]
 
 
 def run(checkout: Path, command: list[str]) -> tuple[int, list[str]]:

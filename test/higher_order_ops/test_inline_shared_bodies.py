@@ -7,21 +7,20 @@ from torch.fx import Graph, GraphModule, symbolic_trace
 def test_a_body_with_two_names_keeps_both_when_its_caller_is_inlined():
     from torch._higher_order_ops.passes import inline_invoke_subgraph as inlining
 
-    def calling(bodies):
+    def calling(names, body):
         graph = Graph()
         x = graph.placeholder("x")
-        for name in bodies:
+        for name in names:
             call = graph.call_function(hop, (graph.get_attr(name), name, x))
             x = graph.call_function(operator.getitem, (call, 0))
         graph.output((x,))
-        return GraphModule(bodies, graph)
+        return GraphModule(dict.fromkeys(names, body), graph)
 
     hop, inner = (
         torch.ops.higher_order.invoke_subgraph,
         symbolic_trace(lambda x: (x.sin(),)),
     )
-    gm = inlining.inline_invoke_subgraph(
-        calling({"outer": calling({"a": inner, "b": inner})})
-    )
+    gm = calling(["outer"], calling(["a", "b", "a", "b"], inner))
+    gm = inlining.inline_single_use_invoke_subgraph(gm)
     x = torch.randn(8)
-    torch.testing.assert_close(gm(x), (x.sin().sin(),))
+    torch.testing.assert_close(gm(x), (x.sin().sin().sin().sin(),))
