@@ -22,5 +22,6 @@ def test_a_body_with_two_names_keeps_both_when_its_caller_is_inlined():
     )
     gm = calling(["outer"], calling(["a", "b", "a", "b"], inner))
     gm = inlining.inline_single_use_invoke_subgraph(gm)
+    gm.recompile()
     x = torch.randn(8)
     torch.testing.assert_close(gm(x), (x.sin().sin().sin().sin(),))
