@@ -346,7 +346,7 @@ def test_a_split_op_that_writes_to_the_regions_inputs(partitions):
     text = decisions.describe(records[1])
     assert "3 captured, 2 outside" in text
     line = layer.__wrapped__.__wrapped__.__code__.co_firstlineno + 4
-    assert f"{op._opoverload} at {__file__}:{line}: rule <lambda>" in text
+    assert f"{op._opoverload} at {__file__}:{line}: rule always" in text
 
 
 def test_a_region_can_stay_out_or_be_the_only_one_in(partitions):
