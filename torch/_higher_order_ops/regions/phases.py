@@ -229,7 +229,7 @@ _TABLE = {
         test_configs.bisect_keep_custom_backend_for_inductor test_configs.bisect_pre_grad_graph
         test_configs.graphsafe_rng_func_ignores_fallback_random torchinductor_worker_logpath
         triton.debug_dump_kernel_inputs triton.fast_path_cudagraph_asserts
-        triton.force_cudagraph_sync triton.force_cudagraphs_warmup
+        triton.force_cudagraph_sync triton.force_cudagraphs_warmup tune_with_gradients
         triton.max_kernel_dump_occurrences triton.skip_cudagraph_warmup
         triton.slow_path_cudagraph_asserts triton_disable_device_detection
         unsafe_ignore_unsupported_triton_autotune_args unsafe_marked_cacheable_functions
