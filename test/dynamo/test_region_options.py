@@ -17,7 +17,9 @@ from torch._higher_order_ops.invoke_subgraph import (
 )
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
+    isolated,  # noqa: F401
     run_script,
+    strict_regions,  # noqa: F401
 )
 
 

@@ -5,7 +5,9 @@ import pytest
 import torch
 from torch._inductor import decisions
 from torch.testing._internal.compile_controls import (
+    isolated,  # noqa: F401
     on_each_device,
+    strict_regions,  # noqa: F401
 )
 
 

@@ -12,6 +12,8 @@ from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     define_op,
     gpu,
+    isolated,  # noqa: F401
+    strict_regions,  # noqa: F401
 )
 
 
