@@ -105,9 +105,8 @@ def compiled(
             x = call(layer, x)
         return x
 
-    model.__code__ = (
-        model.__code__.replace()
-    )  # so that each row has its own compile cache
+    # This gives each row its own compile cache.
+    model.__code__ = model.__code__.replace()
     fn = torch.compile(model, fullgraph=True, dynamic=False, options=settings)
 
     def step() -> Tensor:
@@ -135,7 +134,7 @@ def measure(batch: int, who: str) -> None:
     layers.requires_grad_(False)
     cache[batch] = tuple(
         rand(batch, HEADS, CONTEXT, HIDDEN // HEADS) * 50 for _ in "kv"
-    )  # type: ignore[assignment]
+    )
     graphs = {"triton.cudagraphs": True}
     named = {**graphs, "custom_should_partition_ops": ["decode::attention"]}
     direct = {**graphs, "triton.cudagraph_direct_replay": True}
@@ -155,9 +154,8 @@ def measure(batch: int, who: str) -> None:
     steps = {name: compiled(layers, x, *arguments) for name, arguments in rows.items()}
     for step in steps.values():
         common.wall_seconds(step, 3)
-    steps[HAND] = by_hand(
-        layers, x
-    )  # last: recording the others frees cuBLAS's workspace
+    # This goes last: recording the others frees cuBLAS's workspace.
+    steps[HAND] = by_hand(layers, x)
     steps[BARE] = functools.partial(below_autograd, steps[HAND])
     want = layers(x).float()
     for name, step in steps.items():

@@ -31,9 +31,8 @@ class Setup:
     )
     count: int = 0  # of layers with a budget or a checkpoint
     gradient_checkpointing: bool = False  # transformers' own, around every layer
-    sizes: Mapping[str, int] = dataclasses.field(
-        default_factory=dict
-    )  # more of LlamaConfig
+    # Further arguments of LlamaConfig.
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 def measure(setups: Mapping[str, Setup], threads: int) -> dict[str, dict[str, Any]]:
@@ -124,9 +123,8 @@ def serve(setup: Setup) -> None:
             sizes, dtype=torch.bfloat16
         )
         tokens = torch.randint(sizes.vocab_size, (4, 1024 if on_gpu else 8))
-    (
-        tokens.bfloat16() @ tokens.bfloat16().T
-    ).sum().item()  # loads the device's libraries
+    # Load the device's libraries.
+    (tokens.bfloat16() @ tokens.bfloat16().T).sum().item()
     compiled, results, tuned = compile_as(setup, model), {}, set()
 
     def step() -> None:

@@ -61,7 +61,7 @@ if __name__ == "__main__":
     with (
         torch._functorch.config.patch(memory_limit=LIMIT),
         decisions.collect() as records,
-    ):  # type: ignore[attr-defined]
+    ):
         ours = train(text, 0, True)
     (plan,) = (record for record in records if record["kind"] == "memory")
     print(f"{common.hardware()}\n")

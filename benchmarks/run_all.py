@@ -83,9 +83,8 @@ def draw() -> None:
         )
         axes.plot(*list(zip(*points, strict=True))[:2], marker, label=way)
         for x, y, text in points:
-            shift = (
-                (6, -2) if marker != "o" else (-2, -11)
-            )  # so that close points stay legible
+            # Keep the labels of close points legible.
+            shift = (6, -2) if marker != "o" else (-2, -11)
             axes.annotate(text, (x, y), shift, textcoords="offset points", fontsize=7)
     axes.set(xlabel="peak memory, GiB", ylabel="step time, ms")
     axes.margins(0.14)

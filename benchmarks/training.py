@@ -125,7 +125,7 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             torch._inductor.decisions.collect()
             if setup.mode
             else nullcontext([]) as records
-        ):  # type: ignore[attr-defined]
+        ):
             step()
         assert not setup.mode or any(
             record["kind"] == "region" for record in records

@@ -38,9 +38,8 @@ def entrant(family: str, op: Callable[..., Any], args: list[torch.Tensor]) -> Ru
     def model(*args: Any) -> Any:
         return around(op, *args)
 
-    model.__code__ = (
-        model.__code__.replace()
-    )  # compiled code is found by the code object
+    # Compiled code is found by the code object.
+    model.__code__ = model.__code__.replace()
     options: dict[str, Any] = {"guard_filter_fn": lambda guards: [False] * len(guards)}
     compiled = torch.compile(model, fullgraph=True, dynamic=False, options=options)
     compiled(*args)

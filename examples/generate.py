@@ -109,9 +109,8 @@ def measure(row: str, options: argparse.Namespace) -> Result:
     how: dict[str, Any] = {"disable_compile": True}
     if settings := ROWS[row]:
         how = {"compile_config": transformers.CompileConfig(**settings)}
-        how[
-            "compile_config"
-        ]._compile_all_devices = True  # or only a GPU's model is compiled
+        # Otherwise only a model on a GPU is compiled.
+        how["compile_config"]._compile_all_devices = True
 
     def generate() -> Any:
         return model.generate(

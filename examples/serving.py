@@ -40,9 +40,8 @@ def capture_by_batch_size(
     def run(args: list[Any]) -> Any:
         key = metadata.partition_index, int(step["batch"])
         if not step["batch"]:
-            return partition(
-                args
-            )  # the warm-up, in which kernels are compiled and tuned
+            # This is the warm-up, in which kernels are compiled and tuned.
+            return partition(args)
         if key not in graphs:
             with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
                 graphs[key] = graph, partition(args)

@@ -131,9 +131,8 @@ def main() -> int:
         else "the CPU: no GPU, so CUDA graphs are off"
     )
     progress(f"torch {torch.__version__} on {where}")
-    warnings.filterwarnings(
-        "ignore", "TensorFloat32 tensor cores"
-    )  # about the rotary angles
+    # This warning is about the rotary angles.
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
     # cuDNN's attention would build a plan for each new length, in every mode alike.
     torch.backends.cuda.enable_cudnn_sdp(False)
     (reference, tokenizer), (model, _) = (

@@ -428,9 +428,8 @@ def test_random_stacks_match_eager(body, before, after, modes, repeats):
     run.casts, compiled = "autocast" in modes.values(), None
     for batch in (before, after):
         for index, change in batch:
-            with contextlib.suppress(
-                AttributeError
-            ):  # after another change to the same layer
+            # Another change to the same layer may have removed the attribute.
+            with contextlib.suppress(AttributeError):
                 CHANGES[change](layers[index])
         try:
             run(torch.randn(3, 4))

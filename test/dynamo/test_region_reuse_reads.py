@@ -278,10 +278,8 @@ def scaled_by_index(layer, y, state):
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_the_record_names_the_line_that_forced_each_trace(backend):
     layers = stack(scaled_by_index)
-    layers[2].index, layers[3].index = (
-        0,
-        1,
-    )  # newer releases inline a body that is called once
+    # Newer releases inline a body that is called once.
+    layers[2].index, layers[3].index = (0, 1)
     record = compare(layers, backend=backend)
     assert record["kind"] == ("region" if backend == "inductor" else "traces")
     (cause,) = record["causes"]

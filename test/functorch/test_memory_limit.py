@@ -111,9 +111,8 @@ def test_early_calls_recompute_and_no_more_of_them_than_needed(device):
         and recomputes[0]
         and not recomputes[-1]
     )
-    assert [r["kind"] for r in job.records].count(
-        "region"
-    ) == 2  # of forward and of backward
+    # One is the forward's, and one the backward's.
+    assert [r["kind"] for r in job.records].count("region") == 2
     assert "(Block.forward): as without a limit" in decisions.describe(record)
     tighter = job.fit(0.45)
     assert sum(call["saved_bytes"] for call in tighter["calls"]) < 0.4 * job.free[0]

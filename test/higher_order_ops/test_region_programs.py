@@ -121,9 +121,8 @@ class Program:
             for step, is_block, i, j in steps:
                 a, b = values[-1 - i % len(values)], values[-1 - j % len(values)]
                 values.extend(step(a, b, w) if is_block else [step(a, b)])
-            if (
-                draws
-            ):  # a draw that nothing uses may be skipped, which shifts the later masks
+            if draws:
+                # A draw that nothing uses may be skipped, which shifts the later masks.
                 values.append(sum(values) / len(values))
             return tuple(values[-1 - i % len(values)] for i in results)
 
@@ -248,9 +247,8 @@ def check(program, device, context=contextlib.nullcontext, mode=None):
         try:
             compare(program, lambda block: block, device)
         except AssertionError:
-            assume(
-                False
-            )  # plain torch.compile, with no region and no split, is wrong on it too
+            # Plain torch.compile, with no region and no split, is wrong on it too.
+            assume(False)
         raise
     inlined = set(
         re.findall(r"The region (\w+) was inlined", str([w.message for w in caught]))

@@ -75,9 +75,8 @@ def make_model(kind, device, dtype, **settings):
     model = transformers.AutoModelForCausalLM.from_config(
         settings, attn_implementation=attention
     )
-    for (
-        parameter
-    ) in model.parameters():  # or all norms would be ones, and all biases zeros
+    # Otherwise all norms would be ones, and all biases zeros.
+    for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.1)
     return model.to(device, dtype).eval()
 

@@ -336,9 +336,8 @@ def test_threads_on_their_own_streams_meet_new_sizes(replay):
         stream.synchronize()
         return results
 
-    dynamo = (
-        torch._dynamo.config
-    )  # threads race on the settings that dynamic=True patches
+    # Threads race on the settings that dynamic=True patches.
+    dynamo = torch._dynamo.config
     with dynamo.patch(assume_static_by_default=dynamo.assume_static_by_default):
         with ThreadPoolExecutor(4) as threads:
             served = [

@@ -14,9 +14,8 @@ def add_to_both(a: Tensor, b: Tensor, x: Tensor) -> None:
 @pytest.mark.parametrize(
     "read", [lambda x: x * 2, lambda x: x[2].sin()], ids=["whole", "view"]
 )
-@config.patch(
-    reorder_for_locality=False
-)  # as in training; it happens to hide the fault
+# Reordering is off as in training, since it happens to hide the fault.
+@config.patch(reorder_for_locality=False)
 def test_a_fusable_read_sees_the_values_from_before_an_op_writes(read):
     def fn(x):
         a, b = x @ x, x.t() @ x

@@ -81,11 +81,8 @@ def test_a_code_generation_setting_is_inherited_and_overridden():
     )
     _, (code,) = run_and_get_code(torch.compile(lambda x: outer(x * 2)), torch.randn(8))
     bodies, caller = functions(code)
-    assert ["isnan" in body for body in bodies] == [
-        True,
-        False,
-        True,
-    ]  # the inner two come first
+    # The inner two come first.
+    assert ["isnan" in body for body in bodies] == [True, False, True]
     assert "isnan" not in caller
 
 

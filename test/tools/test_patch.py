@@ -108,9 +108,8 @@ def test_a_patch_with_a_lost_repeated_or_garbled_line_is_refused(change, damage,
     parts = split_lines(diff(*change[:2]))
     first = parts.index(f"--- a/{PATH}\n".encode())
     at = data.draw(st.integers(first, len(parts) - 2))
-    assume(
-        not parts[at].startswith(b"\\")
-    )  # "no newline" notes are not counted by a hunk
+    # A hunk does not count "no newline" notes.
+    assume(not parts[at].startswith(b"\\"))
     parts[at] = {"drop": b"", "repeat": parts[at] * 2, "garble": b"?" + parts[at][1:]}[
         damage
     ]

@@ -26,9 +26,8 @@ class HookDiffers(Exception):
 class Amendment:
     # By the name of the patch that adds the lines, and the path of the file
     tables: dict[tuple[str, str], _Table]
-    messages: dict[
-        tuple[str, str], str
-    ]  # by the name of the patch, and its old message
+    # Keyed by the name of the patch and its old message.
+    messages: dict[tuple[str, str], str]
 
     @staticmethod
     def between(

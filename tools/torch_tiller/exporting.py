@@ -61,9 +61,8 @@ def features(series: Series) -> Iterator[Feature]:
     for paragraph in filter(str.strip, "\n".join(lines).split("\n\n")):
         entries = paragraph.strip().splitlines()
         own = []
-        while (
-            patches and patches[0].name in entries
-        ):  # a release may not need all of them
+        # A release may not need all of them.
+        while patches and patches[0].name in entries:
             own.append(patches.pop(0))
         paths = [path for path in files if any(map(Path(path).match, entries))]
         taken = {path: files.pop(path) for path in paths}

@@ -94,9 +94,8 @@ class Series:
     def changes(self, base: Base, may_guess: bool = False) -> dict[str, bytes]:
         """Every file that differs from the base. A guess places a hunk by its line number."""
         for path in self.files.keys() & base.recorded_hashes.keys():
-            base.read_unaltered(
-                path
-            )  # replacing it would silently drop the user's edit
+            # Replacing it would silently drop the user's edit.
+            base.read_unaltered(path)
         try:
             return (
                 apply_all(self.patches(), base.read_unaltered, may_guess) | self.files

@@ -139,9 +139,8 @@ class Tree:
         staging = self.path.parent / ".building"
         with open(self.path.parent / ".lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            shutil.rmtree(
-                staging, ignore_errors=True
-            )  # left by a build that was killed
+            # A build that was killed may have left this.
+            shutil.rmtree(staging, ignore_errors=True)
             if self.is_intact():
                 return
             try:

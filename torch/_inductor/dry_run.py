@@ -42,9 +42,8 @@ class CannotDryRun(Exception):
 class Usage:
     levels: list[int]  # the bytes held after each allocation
     backward_from: int
-    at_peak: list[
-        tuple[str, int]
-    ]  # what is held then, and its bytes, from the largest on
+    # What is held then, and its bytes, from the largest on.
+    at_peak: list[tuple[str, int]]
 
     @property
     def peak(self) -> int:

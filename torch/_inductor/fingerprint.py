@@ -107,9 +107,8 @@ class _Walker:
     def __init__(self, state: bool) -> None:
         self.state = state
         self.tokens: list[str] = []
-        self.seen: dict[
-            int, tuple[int, object]
-        ] = {}  # holds the objects, so ids stay unique
+        # This holds the objects, so ids stay unique.
+        self.seen: dict[int, tuple[int, object]] = {}
 
     def visit(self, value: Any, attributes: tuple[str, ...] = ()) -> None:
         """``attributes`` are the names that the code holding ``value`` may read from it."""

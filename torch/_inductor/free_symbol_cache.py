@@ -29,9 +29,8 @@ _FIELDS_WITH_SYMBOLS = frozenset(
 
 class _Cache:
     def __init__(self, owner: object) -> None:
-        self.owner_id = id(
-            owner
-        )  # copy.copy shares this object with a node that may diverge
+        # copy.copy shares this object with a node that may diverge.
+        self.owner_id = id(owner)
         self.answers: dict[tuple[object, bool], Symbols] = {}
         self.readers: dict[_Cache, None] = {}
         self.contents = _contents(owner)

@@ -46,9 +46,8 @@ class Unverifiable:
 
 @dataclasses.dataclass
 class _Answer:
-    ask: Callable[
-        [Any, dict[str, Any]], object
-    ]  # a module's function, so that it can be pickled
+    # A module's function, so that it can be pickled.
+    ask: Callable[[Any, dict[str, Any]], object]
     subject: object
     arguments: FrozenArguments
     answer: str | None = None

@@ -82,9 +82,8 @@ def working_bytes(
     if key not in _measured:
         try:
             _measured[key] = max(_peak_of(op, args, kwargs, device) - made, 0)
-        except (
-            RuntimeError
-        ):  # out of memory, values that the op refuses, or a profiler is running
+        except RuntimeError:
+            # Memory ran out, the op refuses the values, or a profiler is running.
             return made
     return _measured[key]
 

@@ -88,9 +88,8 @@ def _join_unsupported(records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _key(record: Record) -> Hashable:
-    if (
-        record["kind"] == "partitions"
-    ):  # a recompile at another size has other numbers of nodes
+    if record["kind"] == "partitions":
+        # A recompile at another size has other numbers of nodes.
         return record["text"].partition("\n")[0], *splits_in(record).items()
     if record["kind"] != "tuning":
         return record["text"]

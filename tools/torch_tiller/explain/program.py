@@ -39,12 +39,11 @@ def observe(arguments: Sequence[str]) -> Run:
         _forward_signals(program)
         status = program.wait()
         files = sorted(Path(name).glob("*.jsonl"))
+        # A kill can cut the last line short.
         records = [
             {**json.loads(line), "process": process}
             for process, path in enumerate(files)
-            for line in path.read_text().split("\n")[
-                :-1
-            ]  # a kill can cut the last line short
+            for line in path.read_text().split("\n")[:-1]
         ]
         seconds = max((path.stat().st_mtime - started for path in files), default=None)
     return Run(128 - status if status < 0 else status, records, seconds)

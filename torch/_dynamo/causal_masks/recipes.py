@@ -222,9 +222,8 @@ class Evaluator:
         try:
             with unset_fake_temporarily(), _OnlyPureOps():
                 return self(frame_locals)
-        except (
-            Exception
-        ) as error:  # the program's own run reports it, if it is the program's
+        except Exception as error:
+            # The program's own run reports it, if it is the program's.
             raise Unknown from error
 
 

@@ -101,9 +101,8 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
         info = region_info(body)
         if info.state is None or info.identity is None:
             continue  # made by graph deduplication, which keeps to the assumptions itself
-        calls = calls_by_body(gm)[
-            body
-        ]  # dissolving an earlier body may have added some
+        # Dissolving an earlier body may have added some.
+        calls = calls_by_body(gm)[body]
         owners = set(map(owner_of, calls))
         boundary = _Boundary(
             body, calls, fake_mode, exporting, is_for_cpp, info.state.grad_enabled
@@ -309,9 +308,8 @@ def _move_views_to_callers(boundary: _Boundary) -> None:
         is_known = package in ("torch", "_operator", "builtins", "einops")
         return is_known and alias not in switched and not has_history
 
-    for _ in range(
-        2
-    ):  # a view that moves out may need another tensor, as expand_as does
+    # A view that moves out may need another tensor, as expand_as does.
+    for _ in range(2):
         move_aliases_out(boundary.body, boundary.calls, may_move)
 
 

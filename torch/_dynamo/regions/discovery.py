@@ -101,9 +101,8 @@ def _siblings(tx: InstructionTranslatorBase, source: Source | None) -> Sequence[
     ):
         holder = holder.base
     elif isinstance(holder, DictGetItemSource) and holder.index == "_modules":
-        holder = getattr(
-            holder.base, "base", holder
-        )  # newer releases go through __dict__
+        # Newer releases go through __dict__.
+        holder = getattr(holder.base, "base", holder)
     container = _resolve(tx, holder)
     if isinstance(container, _CONTAINERS):
         return list(container._modules.values())

@@ -44,9 +44,8 @@ class FrameRegions:
         marked = vars(variable).get("fn")
         options = getattr(marked, "__marked_compile_region_config__", None)
         function: Any = marked or vars(variable).get("value")
-        if (
-            function is None
-        ):  # made by the compiled code, so each attempt has another object
+        if function is None:
+            # The compiled code made it, so each attempt has another object.
             made: Any = variable
             is_function = hasattr(made, "get_code")
             function = made.get_code() if is_function else made.python_type()

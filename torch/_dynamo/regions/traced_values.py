@@ -51,9 +51,8 @@ def restore_values(body: GraphModule) -> set[Node]:
         if before is not None and _metadata(before) != _metadata(value_of(node)):
             changed[id(value_of(node))] = before
     for node in body.graph.nodes:
-        if (
-            id(value_of(node)) in changed
-        ):  # an in-place op has the very value of its operand
+        # An in-place op has the very value of its operand.
+        if id(value_of(node)) in changed:
             node.meta["example_value"] = changed[id(value_of(node))]
     return {
         node
@@ -70,6 +69,5 @@ def _metadata(value: torch.Tensor) -> object:
         if value.layout == torch.strided
         else None
     )
-    return value.requires_grad, str(
-        (value.shape, layout)
-    )  # as text, which adds no guard
+    # As text, the sizes add no guard.
+    return value.requires_grad, str((value.shape, layout))

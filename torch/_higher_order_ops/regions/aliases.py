@@ -76,9 +76,8 @@ def move_aliases_out(
         n for n in old if isinstance(n, Node) and isinstance(value_of(n), torch.Tensor)
     ]
     sharers = Counter(map(allocation_of, tensors))
-    moved: dict[
-        Node, Node | None
-    ] = {}  # to the node that it is the same tensor as, if any
+    # Each maps to the node that it is the same tensor as, if any.
+    moved: dict[Node, Node | None] = {}
     kept: dict[Any, None] = {}
 
     def require(node: Node) -> None:

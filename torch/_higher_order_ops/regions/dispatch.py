@@ -24,9 +24,8 @@ def calling_region(dispatch: Callable[..., Any]) -> Callable[..., Any]:
         hop: HigherOrderOperator, subgraph: Any, identifier: Any, *operands: Any
     ) -> Any:
         for operand in operands:
-            if isinstance(
-                operand, Proxy
-            ):  # a graph that is unpickled is traced symbolically
+            # A graph that is unpickled is traced symbolically.
+            if isinstance(operand, Proxy):
                 arguments = subgraph, identifier, *operands
                 return operand.tracer.create_proxy("call_function", hop, arguments, {})
         # Decompositions and the tracer itself read Inductor's settings.

@@ -126,9 +126,8 @@ def _trace(
     flat, rebuild_operands = _flatten(operands, track_grad=torch.is_grad_enabled())
     rebuilders = []
     functionalizes = getattr(fn, "func", None) is run_with_writes_last
-    if (
-        functionalizes
-    ):  # which must happen to the plain tensors, as it does outside a region
+    if functionalizes:
+        # Functionalize the plain tensors, as happens outside a region.
         (fn,) = fn.args
 
     def on_plain_tensors(*inner: Any) -> tuple[Any, ...]:

@@ -23,9 +23,8 @@ class Program:
     """A compiled graph, as far as replaying it goes."""
 
     runner: Any  # of a class in the generated code, which calls the partitions that it is given
-    sources: Sequence[
-        Sequence[int | None]
-    ]  # the graph's input behind each partition's arguments
+    # The graph's input behind each partition's arguments.
+    sources: Sequence[Sequence[int | None]]
     static: Collection[int]
     mutated: Collection[int]
     capture_sizes: Collection[Any] | None
@@ -124,9 +123,8 @@ class Recording:
 
     def _should_capture(self, program: Program, index: int, args: list[Any]) -> bool:
         sizes = tuple(arg for arg in args if isinstance(arg, int))
-        key = (
-            sizes[0] if len(sizes) == 1 else sizes or None
-        )  # as CUDA graph trees look it up
+        # This is the key by which CUDA graph trees look it up.
+        key = sizes[0] if len(sizes) == 1 else sizes or None
         if program.capture_sizes is not None and key not in program.capture_sizes:
             return False
         tensors = {
@@ -181,9 +179,8 @@ class Recording:
             torch._C._tensors_data_ptrs_at_indices_equal,
             graph.replay,
         )
-        recording = weakref.proxy(
-            self
-        )  # without a cycle, it goes as soon as it is dropped
+        # Without a cycle, it goes as soon as it is dropped.
+        recording = weakref.proxy(self)
 
         def replay(args: list[Any]) -> Sequence[Any]:
             if (

@@ -49,9 +49,8 @@ class ReplayPool:
         self._lock, self._holder = threading.Lock(), 0
         self._largest_call = 0
         self._handle = torch.cuda.graph_pool_handle()
-        self._keeper: list[
-            torch.cuda.CUDAGraph
-        ] = []  # the pool lasts as long as one of its graphs
+        # The pool lasts as long as one of its graphs.
+        self._keeper: list[torch.cuda.CUDAGraph] = []
         weakref.finalize(self, release, self._keeper).atexit = False
 
     @staticmethod

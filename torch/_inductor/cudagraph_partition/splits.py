@@ -131,12 +131,8 @@ def depends_on_dynamic_sizes(operation: Any) -> bool:
     ):
         if layout is not None:
             symbols |= free_symbols([*layout.size, *layout.stride, layout.offset])
-    kinds = (
-        SymT.SIZE,
-        SymT.FLOAT,
-        SymT.UNBACKED_INT,
-        SymT.UNBACKED_FLOAT,
-    )  # and not loop indices
+    # Loop indices do not count.
+    kinds = (SymT.SIZE, SymT.FLOAT, SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT)
     return any(symbol_is_type(symbol, kinds) for symbol in symbols)
 
 
@@ -144,9 +140,7 @@ def report_nothing_captured(compiled: CompiledFxGraph, reasons: Sequence[str]) -
     """A graph that only has ops for outside is no news, unless the user wants an error."""
     if not any(map(is_gpu, compiled.device_types)):
         return
-    records = [
-        record for record in compiled.decisions if record["kind"] == "partitions"
-    ]  # type: ignore[attr-defined]
+    records = [r for r in compiled.decisions if r["kind"] == "partitions"]  # type: ignore[attr-defined]
     splits = [
         split
         for record in records

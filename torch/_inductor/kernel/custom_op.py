@@ -216,9 +216,8 @@ def autotune_custom_op(
     Returns:
         The result's IR, or with ``return_choice`` a pair of that and the winning choice.
     """
-    if isinstance(
-        config_patches_list, bool
-    ):  # the position that return_choice has in 2.11
+    if isinstance(config_patches_list, bool):
+        # This is the position that return_choice has in 2.11.
         return_choice, config_patches_list = config_patches_list, None
     if not isinstance(decompositions, (list, tuple)):
         raise TypeError(

@@ -60,9 +60,8 @@ def is_integer(value: object) -> bool:
 class _Use:
     """What one graph does with one input."""
 
-    indexed: list[Any] = field(
-        default_factory=list
-    )  # sizes of the dimensions that it indexes
+    # The sizes of the dimensions that it indexes.
+    indexed: list[Any] = field(default_factory=list)
     is_unpacked: bool = False
     is_opaque: bool = False  # it reaches a kernel that the trace does not show
     is_unclear: bool = False  # an index may be computed from it
@@ -90,9 +89,8 @@ def integer_ranges(
             _uses([body] if body else [], position),
             _uses(candidates, position),
         )
-        uses = _clear(own) or _clear(
-            theirs
-        )  # a candidate may be wrong, so the body comes first
+        # A candidate may be wrong, so the body comes first.
+        uses = _clear(own) or _clear(theirs)
         if not uses:
             values = range(min(sizes))  # indexes any dimension of any other tensor
             if len(values) == 1 and max(sizes) > 1:
@@ -151,9 +149,8 @@ def _follow(placeholder: Node) -> _Use:
         elif torch.Tag.pointwise in op.tags or op.overloadpacket in _ARITHMETIC:
             reached[node] = False
             use.is_unpacked |= bool(integers) and op.overloadpacket in _BITWISE
-            use.is_unclear |= (
-                bool(integers) and op.overloadpacket is aten.eq
-            )  # as one_hot is
+            # one_hot comes down to such a comparison.
+            use.is_unclear |= bool(integers) and op.overloadpacket is aten.eq
         else:
             use.is_unclear |= bool(integers)
     return use

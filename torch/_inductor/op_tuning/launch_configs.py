@@ -56,10 +56,8 @@ def kernel_meta() -> dict[str, bool]:
         _bytes(name for x in outputs for name in x.get_mutations())
         > _LARGEST_COPY_BYTES
     ):
-        return {
-            BACK_TO_BACK: True,
-            **_ONE_CONFIG,
-        }  # as for a KV cache, which may fill the card
+        # This may be a KV cache that fills the card.
+        return {BACK_TO_BACK: True, **_ONE_CONFIG}
     if _bytes(x.get_name() for x in outputs) > _LARGEST_COPY_BYTES:
         return {BACK_TO_BACK: True}
     # To save memory Inductor would keep the copy on the host, which takes longer than most kernels.

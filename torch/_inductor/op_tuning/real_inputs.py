@@ -30,9 +30,8 @@ def real_inputs(
     for real in list(converter.meta_converter.describer.lookup_tensor):
         is_plain = type(real) in (torch.Tensor, torch.nn.Parameter) and not real.is_meta
         if is_plain and isinstance(fake := converter._get_memo(real), FakeTensor):
-            if (
-                tuple(map(resolve, fake.shape)) == real.shape
-            ):  # unless a hint was overridden
+            # The shapes differ only if a hint was overridden.
+            if tuple(map(resolve, fake.shape)) == real.shape:
                 reals |= dict.fromkeys(storages(fake), real)
     for node in call.graph.nodes:
         if node is call:

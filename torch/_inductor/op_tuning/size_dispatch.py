@@ -84,9 +84,8 @@ def picks_at_run_time() -> bool:
 def lower_by_size(
     size: sympy.Expr, branches: Branches, operands: Sequence[Any]
 ) -> list[Any]:
-    if (
-        len(branches) == 1 or not picks_at_run_time()
-    ):  # each range then gets a graph of its own
+    if len(branches) == 1 or not picks_at_run_time():
+        # Each range then gets a graph of its own.
         holds = V.graph.sizevars.guard_or_false
         fitting = (found for end, found in branches[:-1] if holds(sympy.Le(size, end)))
         return inline(next(fitting, branches[-1][1]), operands)

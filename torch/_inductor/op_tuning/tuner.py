@@ -105,9 +105,8 @@ class Tuner:
         replaces = self.ranks != ALONE or store.get(key, report=False) is not None
         result = self._stand_in(point)._tune(key, point)
         if not any(outcome.verdict == "out of memory" for outcome in result.candidates):
-            result = store.add(
-                result, replace=replaces
-            )  # memory may be there the next time
+            # Memory may be there the next time.
+            result = store.add(result, replace=replaces)
             behaviour.note_winner(result)
         return self._choice(result, "tuned")
 
@@ -182,9 +181,8 @@ class Tuner:
         # An op that is kept out of CUDA graphs reads state, which would be part of its trace.
         if splits.may_split(self.call.op):
             return None
-        with (
-            V.graph.sizevars.shape_env.suppress_guards()
-        ):  # the graph does not rest on this trace
+        # The graph does not rest on this trace.
+        with V.graph.sizevars.shape_env.suppress_guards():
             return behaviour.body_digest(self.call)
 
     @cached_property

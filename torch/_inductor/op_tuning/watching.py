@@ -36,12 +36,10 @@ _PADDING_TESTS = {
 
 @dataclass
 class Sightings:
-    groups: OrderedSet[str] = field(
-        default_factory=OrderedSet
-    )  # of its collectives, inside other ops too
-    padded: OrderedSet[int] = field(
-        default_factory=OrderedSet
-    )  # the inputs in which it looks for -1
+    # The groups of its collectives, inside other ops too.
+    groups: OrderedSet[str] = field(default_factory=OrderedSet)
+    # The inputs in which it looks for -1.
+    padded: OrderedSet[int] = field(default_factory=OrderedSet)
 
 
 class _Watcher(TorchDispatchMode):

@@ -40,9 +40,8 @@ _LARGEST_FUSIBLE_BYTES = 1 << 20
 
 def hoist_from_regions(gm: GraphModule) -> None:
     for copy in gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
-        if (
-            copy.args[0] is copy.args[1] and not copy.users
-        ):  # left where a write was reinplaced
+        # Such a copy is left where a write was reinplaced.
+        if copy.args[0] is copy.args[1] and not copy.users:
             gm.graph.erase_node(copy)
     written = _written_storages(gm)
     for body, calls in calls_by_body(gm).items():
@@ -138,6 +137,7 @@ def _hoist_invariants(
 def _is_pure(node: Node) -> bool:
     """Return whether the node is an op of torch's that always makes one same tensor."""
     op = node.target
+    # Inductor's own random ops have no tag.
     return (
         isinstance(op, OpOverload)
         and op.namespace in ("aten", "prims")
@@ -146,9 +146,7 @@ def _is_pure(node: Node) -> bool:
             op._schema.is_mutable or may_split(op) or node.meta.get("unbacked_bindings")
         )
         and torch.Tag.nondeterministic_seeded not in op.tags
-        and not any(
-            word in op.name() for word in ("rand", "seed")
-        )  # Inductor's own have no tag
+        and not any(word in op.name() for word in ("rand", "seed"))
     )
 
 

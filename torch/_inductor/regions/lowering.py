@@ -155,9 +155,8 @@ def _alias_or_own(
         V.graph.never_reuse_buffers.update((owner.get_name(), result.get_name()))
     owners.setdefault(name, (result, start))
     if isinstance(output, ir.BaseView) or start != 0:
-        V.graph.never_reuse_buffers.add(
-            result.get_name()
-        )  # may be a part of a larger buffer
+        # The result may be a part of a larger buffer.
+        V.graph.never_reuse_buffers.add(result.get_name())
     if not V.graph.sizevars.statically_known_multiple_of(
         start * layout.dtype.itemsize, GPU_ALIGN_BYTES
     ):

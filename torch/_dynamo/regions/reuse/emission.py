@@ -131,9 +131,8 @@ class TracedCall:
                 origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
             )
         source = getattr(node.meta.get("grapharg"), "source", None)
-        if source is not None and isinstance(
-            value, FakeScriptObject
-        ):  # such as a device mesh
+        # A device mesh is such an object.
+        if source is not None and isinstance(value, FakeScriptObject):
             return (
                 origin if isinstance(origin, Proxy) else Proxy(node, output.root_tracer)
             )
@@ -165,9 +164,8 @@ class TracedCall:
                 values = list(self._results)
                 for index in self._handed_out:
                     values[index] = _fresh(values[index])
-                for (
-                    position
-                ) in self._written:  # so Dynamo forgets what item() gave for it
+                # Make Dynamo forget what item() gave for these.
+                for position in self._written:
                     torch.autograd.graph.increment_version(given[position])
             else:
                 values = list(body(*given))

@@ -123,9 +123,8 @@ class TracedGuards:
                 continue  # a tensor gets its guard with its variable
             if moved := _moved(guard, heap, roots):
                 guards.append(moved)
-            elif (
-                guard not in self._earlier
-            ):  # or else it is about something that the caller read
+            elif guard not in self._earlier:
+                # An earlier guard is about something that the caller read.
                 raise MustTrace(Cause.DIFFERS, f"{roots.move(source).name} differs")
         return guards
 

@@ -157,9 +157,8 @@ class Match:
                 raise MustTrace(Cause.DIFFERS, f"{path} is {b}, not {a}", line)
         elif use is not None and use.keys and type_of(a) is tuple and a is b:
             self._compare_items(use, b, State(), path, line)
-        elif use is None or isinstance(
-            a, (tuple, types.MethodType)
-        ):  # these have no identity
+        elif use is None or isinstance(a, (tuple, types.MethodType)):
+            # These have no identity.
             self._pair_parts(a, b, path, line)
         elif self._bind("object", id(a), id(b), path, line):
             self._partners[id(a)] = b

@@ -87,15 +87,13 @@ class Observations:
         self.heap, self.frame = Heap(tx), tx
         self.uses: dict[int, Use] = {}
         self.tests: list[Test] = []
-        self.numbers: dict[
-            tuple[int, str], Number
-        ] = {}  # by the owner's id and the name
+        # Keyed by the owner's id and the name.
+        self.numbers: dict[tuple[int, str], Number] = {}
         self.numbers_by_source: dict[str, Number] = {}
         # By the id of the variable, which is held so that the id stays its own.
         self.computed: dict[int, tuple[Computed, Any]] = {}
-        self.literals: list[
-            tuple[Literal, Number]
-        ] = []  # where numbers went into the graph
+        # Where numbers went into the graph.
+        self.literals: list[tuple[Literal, Number]] = []
         changed = map(self.heap.thing, self.heap.changed())
         self.before = {id(thing): self.heap.state(thing) for thing in changed}
         self._versions: dict[int, int] = {}

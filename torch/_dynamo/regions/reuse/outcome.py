@@ -33,9 +33,8 @@ class _Store:
     kind: str  # "attribute", "item" or "append"
     key: Any
     value: Value
-    options: tuple[
-        Any, ...
-    ] = ()  # how newer releases repeat it after the graph has run
+    # How newer releases repeat it after the graph has run.
+    options: tuple[Any, ...] = ()
 
 
 class Outcome:

@@ -88,9 +88,8 @@ class _History:
     traces: list[_Trace] = dataclasses.field(default_factory=list)
     refusal: MustTrace | None = None  # why the last trace was not kept
     calls: int = 0
-    causes: list[MustTrace | None] = dataclasses.field(
-        default_factory=list
-    )  # of each trace
+    # One for each trace.
+    causes: list[MustTrace | None] = dataclasses.field(default_factory=list)
 
 
 def _histories(output: Any) -> dict[int, _History]:

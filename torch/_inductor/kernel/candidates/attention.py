@@ -74,9 +74,8 @@ def configs(tensors: dict[str, Tensor]) -> list[CustomOpConfig]:
     batch, kv_heads, length, size = map(Point(), keys.shape)
     heads = Point()(tensors["query"].numel()) // (batch * size)
     processors, _ = card_limits(keys.device)
-    tile = max(
-        16, 16384 // triton.next_power_of_2(size)
-    )  # positions whose keys fit in registers
+    # As many positions as have keys that fit in registers.
+    tile = max(16, 16384 // triton.next_power_of_2(size))
 
     def launch(grouped: bool, block_t: int, may_split: bool) -> dict[str, Any]:
         programs = batch * (kv_heads if grouped else heads)

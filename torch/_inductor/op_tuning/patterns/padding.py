@@ -43,9 +43,8 @@ def leaving_matches_unpadded(should_pad: Callable[..., bool]) -> Callable[..., b
         if config.builtin_candidates:
             from ...kernel.candidates import takes_rows_of
 
-            if takes_rows_of(
-                mat1
-            ):  # bound by reading the weights, which padding cannot help
+            if takes_rows_of(mat1):
+                # This is bound by reading the weights, which padding cannot help.
                 return False
         if not should_pad(match, mat1, *args, **kwargs):
             return False

@@ -253,9 +253,8 @@ def splice(
     results += [updates.get(node, node) for node in written]
     for old, new in zip(site.results, results, strict=True):
         old.replace_all_uses_with(new)
-    if (
-        len(results) > 1
-    ):  # the first may be read before the last one's arguments are made
+    if len(results) > 1:
+        # The first may be read before the last one's arguments are made.
         stable_topological_sort(results[0].graph)
     return results
 

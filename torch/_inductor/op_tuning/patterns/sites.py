@@ -25,13 +25,11 @@ if TYPE_CHECKING:
 class Site:
     """The code between some arguments and some results."""
 
-    arguments: dict[
-        str, Any
-    ]  # nodes and constants, by the names that candidates take them by
+    # Nodes and constants, by the names that candidates take them by.
+    arguments: dict[str, Any]
     outputs: list[Node]
-    writes: dict[str, Node] = field(
-        default_factory=dict
-    )  # the new value of a written argument
+    # The new value of a written argument.
+    writes: dict[str, Node] = field(default_factory=dict)
 
     @property
     def results(self) -> list[Node]:

@@ -51,9 +51,8 @@ _SCHEMA_TYPES = {
 @functools.cache
 def define_op(name: str, signature: str) -> OpOverload:
     """Return an op that has a schema and no kernel. It never runs."""
-    stem = "match_" + re.sub(
-        r"\W", "", name, flags=re.ASCII
-    )  # which is never a keyword
+    # With the prefix, it is never a keyword.
+    stem = "match_" + re.sub(r"\W", "", name, flags=re.ASCII)
     overload = "s" + hashlib.sha256((name + signature).encode()).hexdigest()[:8]
     _library.define(f"{stem}.{overload}{signature}")
     packet = getattr(torch.ops.pattern, stem)
@@ -196,9 +195,8 @@ def as_matched(
 @dataclass(frozen=True)
 class SiteTuner(Tuner):
     matched_code: Implementation
-    arrange: (
-        Callable[[list[Any]], None] | None
-    )  # makes random inputs like real ones, in place
+    # Makes random inputs like real ones, in place.
+    arrange: Callable[[list[Any]], None] | None
     is_builtin: bool
 
     def _the_op(self) -> Implementation | Rejected:

@@ -110,9 +110,8 @@ class Joint:
         assert compute is not None
 
         def run(inputs: Sequence[Any]) -> list[Tensor]:
-            with (
-                torch.no_grad()
-            ):  # dead code, which gives the layouts at the sizes of this trace
+            with torch.no_grad():
+                # This is dead code, which gives the layouts at the sizes of this trace.
                 matched = tensors_in(original(inputs))
             with running_in(state):
                 values = _cast(inputs, dtypes)

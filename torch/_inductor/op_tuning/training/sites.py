@@ -35,16 +35,14 @@ States = Mapping[Node, AmbientState]
 @dataclass(eq=False)
 class Site:
     options: Registration
-    arguments: dict[
-        str, Any
-    ]  # nodes and constants, by the names that candidates take them by
+    # Nodes and constants, by the names that candidates take them by.
+    arguments: dict[str, Any]
     results: list[Node]
     is_builtin: bool = False
     arrange: Callable[[dict[str, Any]], None] | None = None  # as a pattern's
     untimed: str | None = None  # why the first candidate is taken without a contest
-    casts: dict[Node, torch.dtype] = field(
-        default_factory=dict
-    )  # of arguments, by autocast
+    # The casts of arguments that autocast made.
+    casts: dict[Node, torch.dtype] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> list[Node]:

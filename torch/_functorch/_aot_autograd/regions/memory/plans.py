@@ -63,9 +63,8 @@ class Outline:
     """The whole step under one budget for the graph, with every region at its usual one."""
 
     estimate: Estimate
-    spans: Sequence[
-        tuple[int, bool, range]
-    ]  # a call's number, whether it is backward, its steps
+    # Each has a call's number, whether it is backward, and its steps.
+    spans: Sequence[tuple[int, bool, range]]
 
     @functools.cached_property
     def stretches(self) -> list[tuple[int, int | None, bool]]:
