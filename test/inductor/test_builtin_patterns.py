@@ -292,7 +292,8 @@ def test_the_record_says_why_other_shapes_and_dtypes_get_the_usual_code(device, 
     x, weight = tensors(device, dtype, (17, 64), (32, 64))
     for args, reason in (
         ((x, weight), "at most 16 rows"),
-        ((x[:2].float(), weight.float()), "float32"),
+        ((x.float(), weight.float()), "at most 16 rows"),
+        ((x[:2].float(), weight.float()), "not torch.float32"),
     ):
         with decisions.collect() as records, warnings.catch_warnings():
             warnings.simplefilter("error", TuningWarning)
@@ -301,6 +302,15 @@ def test_the_record_says_why_other_shapes_and_dtypes_get_the_usual_code(device, 
         assert record["winner"] == "the op itself" and reason in decisions.describe(
             record
         )
+
+
+def test_on_the_cpu_the_record_blames_the_device_and_not_the_dtype():
+    x, weight = tensors("cpu", torch.float32, (2, 64), (32, 64))
+    with decisions.collect() as records:
+        result = torch.compile(lambda x, w: F.linear(x, w), mode=MODE)(x, weight)
+    torch.testing.assert_close(result, F.linear(x, weight))
+    (record,) = (record for record in records if record["kind"] == "tuning")
+    assert "not on this cpu device" in decisions.describe(record)
 
 
 @wherever_kernels_run

@@ -52,17 +52,17 @@ def decode_attention(
 def _supports(
     query: Tensor, keys: Tensor, values: Tensor, **_: Any
 ) -> bool | Unsupported:
+    batch, _kv_heads, _length, size = map(Point(), keys.shape)
+    if size > _MAX_HEAD_SIZE or batch > _MAX_BATCH:
+        return Unsupported(
+            f"it takes heads of up to {_MAX_HEAD_SIZE}, and batches of up to {_MAX_BATCH}"
+        )
     if not (runs := runs_on(keys)):
         return runs
     if values.dtype != keys.dtype or not all(
         same_size(x.stride(3), 1) for x in (keys, values)
     ):
         return Unsupported("it needs caches of one dtype, with dense heads")
-    batch, _kv_heads, _length, size = map(Point(), keys.shape)
-    if size > _MAX_HEAD_SIZE or batch > _MAX_BATCH:
-        return Unsupported(
-            f"it takes heads of up to {_MAX_HEAD_SIZE}, and batches of up to {_MAX_BATCH}"
-        )
     return True
 
 

@@ -54,6 +54,12 @@ def skinny_linear(
 def _supports(
     x: Tensor, weight0: Tensor, dtype: torch.dtype, **_: Any
 ) -> bool | Unsupported:
+    # The size comes first: no other dtype or layout would help a matmul that is too large.
+    rows = x.numel() // len(weight0)
+    too_many = Unsupported(f"it takes at most {MAX_ROWS} rows")
+    # A dynamic batch that is small now gets a graph of its own, unless it has a declared range.
+    if Point()(rows) > MAX_ROWS or MAX_ROWS < upper_bound(rows) < math.inf:
+        return too_many
     if not (runs := runs_on(weight0)):
         return runs
     if torch.float64 in (x.dtype, dtype):
@@ -61,14 +67,7 @@ def _supports(
     strides = weight0.stride()
     if not all(isinstance(stride, int) for stride in strides) or min(strides) != 1:
         return Unsupported("it needs a weight with dense rows or columns")
-    rows = x.numel() // len(weight0)
-    # A dynamic batch that is small now gets a graph of its own, unless it has a declared range.
-    may_guard = (
-        Point()(rows) <= MAX_ROWS and not MAX_ROWS < upper_bound(rows) < math.inf
-    )
-    if not (may_guard and guard_or_false(rows <= MAX_ROWS)):
-        return Unsupported(f"it takes at most {MAX_ROWS} rows")
-    return True
+    return True if guard_or_false(rows <= MAX_ROWS) else too_many
 
 
 def configs(tensors: dict[str, Tensor]) -> list[CustomOpConfig]:

@@ -11,16 +11,18 @@ from ...op_tuning.options import Unsupported
 
 def runs_on(tensor: torch.Tensor) -> bool | Unsupported:
     """Return whether the kernels compute on this tensor's device and in its dtype."""
-    if tensor.dtype not in (torch.bfloat16, torch.float16):
-        return Unsupported(f"it computes in bfloat16 and float16, not {tensor.dtype}")
-    if triton.knobs.runtime.interpret and tensor.dtype == torch.float16:
-        return True
+    if triton.knobs.runtime.interpret:
+        return tensor.dtype == torch.float16 or Unsupported(
+            f"Triton's interpreter runs it in float16, not {tensor.dtype}"
+        )
     if not tensor.is_cuda or torch.version.hip:
         return Unsupported(
             f"it runs on NVIDIA GPUs, not on this {tensor.device.type} device"
         )
     if torch.cuda.get_device_capability(tensor.device) < (8, 0):
         return Unsupported("it needs compute capability 8.0 or higher")
+    if tensor.dtype not in (torch.bfloat16, torch.float16):
+        return Unsupported(f"it computes in bfloat16 and float16, not {tensor.dtype}")
     return True
 
 
