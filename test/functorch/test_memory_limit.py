@@ -136,6 +136,15 @@ def test_a_backend_that_fuses_nothing_fits(regions):
     )
 
 
+def test_bodies_that_differ_in_their_plan_say_so():
+    job = Job()
+    job.x.requires_grad_()
+    job.fit(0.8)
+    forward, _ = (record for record in job.records if record["kind"] == "region")
+    assert forward["differences"]
+    assert all("bytes for backward" in x for x in forward["differences"])
+
+
 def test_a_roomy_limit_changes_nothing():
     job = Job()
     record = job.fit(limit=1 << 30)

@@ -76,6 +76,9 @@ def _difference(first: GraphModule, other: GraphModule) -> str:
             return f"runs {_step(new)}, not {_step(old)}, at {source_line(new) or 'some point'}"
         if not (old and new):
             return f"runs {len(steps[1])} operations, not {len(steps[0])}"
+    before, after = (region_info(gm).saved_bytes for gm in (first, other))
+    if before != after:
+        return f"saves {after:,} bytes for backward, not {before:,}"
     return "needs other gradients, or was traced under another mode"
 
 
