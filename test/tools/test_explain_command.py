@@ -134,3 +134,19 @@ def test_the_ranks_of_torchrun_are_reported_together(tmp_path):
         done.stdout.count("calls 2, traced 1") == 1
         and "in each of 2 processes" in done.stdout
     )
+
+
+def test_a_worker_that_outlives_the_report_still_compiles(tmp_path):
+    (tmp_path / "worker.py").write_text(f"""
+import os, time
+while os.path.isdir(os.environ["TORCHINDUCTOR_DECISIONS_DIR"]):
+    time.sleep(0.1)
+{RANKS}
+torch.compile(lambda x: block(block(x)).cos(), backend="eager")(torch.ones(4))
+print("worker done")
+""")
+    program = "import subprocess, sys; subprocess.Popen([sys.executable, 'worker.py'])"
+    command = [sys.executable, "-m", "torch_tiller", "explain", "-c", program]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "worker done" in done.stdout, done.stderr
+    assert done.stderr.count("decisions are not recorded") == 1

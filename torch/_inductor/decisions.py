@@ -15,7 +15,7 @@ import os
 import weakref
 from typing import Any, TYPE_CHECKING
 
-from torch._logging import getArtifactLogger, trace_structured
+from torch._logging import getArtifactLogger, trace_structured, warning_once
 
 from .virtualized import V
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 
+log = logging.getLogger(__name__)
 _logs = {
     "region": getArtifactLogger(__name__, "compile_regions"),
     "inlined": getArtifactLogger(__name__, "compile_regions"),
@@ -131,15 +132,28 @@ def publish(records: Sequence[Record]) -> None:
         if _logs[entry["kind"]].isEnabledFor(logging.DEBUG):
             _logs[entry["kind"]].debug("%s", describe(entry))
     if directory := os.environ.get("TORCHINDUCTOR_DECISIONS_DIR"):
-        with open(os.path.join(directory, f"{os.getpid()}.jsonl"), "a") as file:
-            file.writelines(
-                json.dumps({**e, "text": describe(e)}) + "\n" for e in records
-            )
+        _append(directory, records)
     trace_structured(
         "artifact",
         metadata_fn=lambda: {"name": "compile_decisions", "encoding": "json"},
         payload_fn=lambda: list(records),
     )
+
+
+def _append(directory: str, records: Sequence[Record]) -> None:
+    """A report is no reason to fail a compile. A worker may outlive the directory's owner."""
+    lines = [json.dumps({**e, "text": describe(e)}) + "\n" for e in records]
+    try:
+        with open(os.path.join(directory, f"{os.getpid()}.jsonl"), "a") as file:
+            file.writelines(lines)
+    except OSError as error:
+        warning_once(
+            log,
+            "Compile decisions are not recorded, since TORCHINDUCTOR_DECISIONS_DIR "
+            "(%s) cannot be written to: %s",
+            directory,
+            error.strerror,
+        )
 
 
 def publish_for(graph: GraphLowering) -> None:
