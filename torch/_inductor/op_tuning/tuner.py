@@ -104,8 +104,8 @@ class Tuner:
         # The ranks agree on the new result, which an older one on some of them must not undo.
         replaces = self.ranks != ALONE or store.get(key, report=False) is not None
         result = self._stand_in(point)._tune(key, point)
+        # A contest that ran out of memory is not stored: there may be enough next time.
         if not any(outcome.verdict == "out of memory" for outcome in result.candidates):
-            # Memory may be there the next time.
             result = store.add(result, replace=replaces)
             behaviour.note_winner(result)
         return self._choice(result, "tuned")

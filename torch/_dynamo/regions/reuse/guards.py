@@ -124,7 +124,7 @@ class TracedGuards:
             if moved := _moved(guard, heap, roots):
                 guards.append(moved)
             elif guard not in self._earlier:
-                # An earlier guard is about something that the caller read.
+                # The body added this guard. An earlier one would be the caller's.
                 raise MustTrace(Cause.DIFFERS, f"{roots.move(source).name} differs")
         return guards
 
