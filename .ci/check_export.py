@@ -86,6 +86,8 @@ with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) 
     # Leaves bytecode, which every commit's state then shares.
     subprocess.run([sys.executable, *IMPORT], cwd=repository.path, check=True)
     repository.run("init", "--quiet", "--initial-branch=series")
+    # Removing a snapshot's links changes these files' ctime, even during git am.
+    repository.run("config", "core.trustctime", "false")
     repository.run("add", "--", "*.py")
     repository.run("commit", "--quiet", "--message=stock")
     repository.run("tag", "stock")
