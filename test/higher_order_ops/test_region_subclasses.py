@@ -6,7 +6,13 @@ from torch import nn
 from torch._higher_order_ops.regions.graphs import calls_by_body
 from torch._inductor import decisions
 from torch.compiler import nested_compile_region as region
-from torch.distributed.tensor import DTensor, init_device_mesh, Replicate, Shard
+from torch.distributed.tensor import (
+    DTensor,
+    init_device_mesh,
+    Partial,
+    Replicate,
+    Shard,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     parallelize_module,
@@ -62,6 +68,23 @@ def test_dtensors(mesh):
         return block(block(x, w), w).to_local()
 
     assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
+
+
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_tangents_with_other_placements_share_a_forward(mesh):
+    block = region(lambda x, w: (x * w).tanh())
+
+    def fn(x, w):
+        w = DTensor.from_local(w, mesh, [Replicate()])
+        for placement in Replicate(), Partial(), Replicate():
+            x = DTensor.from_local(x, mesh, [Replicate()])
+            x = block(x, w).to_local(grad_placements=[placement])
+        return x
+
+    with decisions.collect() as records:
+        assert_matches_eager(fn, *(torch.randn(4, 4, requires_grad=True) for _ in "xw"))
+    bodies = {record["graph"]: record["bodies"] for record in records}
+    assert bodies == {"forward": 1, "backward": 2}
 
 
 @torch._dynamo.config.patch(strict_compile_regions=True)

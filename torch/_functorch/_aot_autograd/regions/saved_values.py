@@ -22,7 +22,7 @@ from torch._higher_order_ops.regions.graphs import (
     value_of,
 )
 from torch._higher_order_ops.regions.info import region_info
-from torch._higher_order_ops.regions.surgery import replace_node
+from torch._higher_order_ops.regions.surgery import replace_node, retarget
 from torch._higher_order_ops.regions.verify import verify_partitioned
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import is_sym_node
@@ -163,6 +163,7 @@ def expose_saved_values(joint: GraphModule) -> None:
         _save_what_cannot_run_again,
         _save_equal_values_once,
     )
+    _share_equal_forwards(joint)
     for body, calls in calls_by_body(joint).items():
         calls = [
             c for c in calls if c.graph is joint.graph and "bw_" not in identifier_of(c)
@@ -170,6 +171,24 @@ def expose_saved_values(joint: GraphModule) -> None:
         for run_pass in passes if calls else ():
             run_pass(body, calls)
     verify_partitioned(joint)
+
+
+def _share_equal_forwards(joint: GraphModule) -> None:
+    """Keep one of a body's forward halves that are the same, though their backwards are not.
+
+    A body is partitioned once for each kind of tangent, such as a DTensor's placement.
+    """
+    first: dict[tuple[str, str], tuple[GraphModule, str]] = {}
+    for half, calls in calls_by_body(joint).items():
+        identifier = identifier_of(calls[0])
+        if calls[0].graph is not joint.graph or "partitioned_fw" not in identifier:
+            continue
+        if half.graph.find_nodes(op="get_attr"):
+            continue  # the code does not show what is in a subgraph or a constant
+        key = identifier.rpartition("_")[0], half.graph.python_code("self").src
+        if first.setdefault(key, (half, identifier))[0] is not half:
+            for call in calls:
+                retarget(call, *first[key])
 
 
 def _is_partitioned(call: Node) -> bool:
