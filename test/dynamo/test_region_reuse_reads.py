@@ -112,6 +112,24 @@ def collect(layer, y, state):
     return y
 
 
+def collect_if_asked(layer, y, state):
+    for name in "results", "others":
+        if name in state.keys() and state.get("layers") is None:  # noqa: SIM118
+            state.get(name).append(y.sin())
+    return y
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
 def update_slot(layer, y, state):
     assert layer.index is not None and layer.index < len(state)
     return y + state[layer.index].update(y).mean(0)
@@ -142,6 +160,12 @@ REUSED = {
     "an item of a dict": (replace_item, lambda: dict(enumerate(tensors()))),
     "a tensor in a pool": (write_item, tensors),
     "a list of results": (collect, list),
+    "a dict of such lists": (collect_if_asked, lambda: {"results": []}),
+    "an item by get": (
+        lambda layer, y, state: y + state.get(layer.index),
+        lambda: dict(enumerate(tensors())),
+    ),
+    "an autograd function": (lambda layer, y, _: Doubled.apply(y), list),
     "a stash": (stash, Slot),
     "a missing attribute": (lambda layer, y, _: y * getattr(layer, "groups", 3), list),
     "a constant function": (lambda layer, y, _: y * two(), list),
@@ -335,6 +359,11 @@ OBSERVATIONS = {
     "a prefix": ("ab", "cb", lambda v: v.startswith("c")),
     "a set": ({1}, {2}, lambda v: 2 in v),
     "the order of keys": ({1: 0, 2: 0}, {2: 0, 1: 0}, lambda v: next(iter(v)) == 2),
+    "a view of keys": ({1: 0}, {2: 0}, lambda v: 2 in v.keys()),  # noqa: SIM118
+    "a view of values": ({1: [0]}, {1: [2]}, lambda v: [2] in v.values()),
+    "the dict of a view": ({1: [0]}, {1: [2]}, lambda v: v.keys().mapping[1] == [2]),
+    "a key that is missing": (1, 2, lambda v: {2: True}.get(v, False)),
+    "a default of get": (1, 2, lambda v: {}.get(0, v) == 2),
     "all attributes": (Slot(), Slot(), lambda v: "extra" in v.__dict__),
     "an attribute": (Slot(), Slot(), lambda v: hasattr(v, "extra")),
     "a closure": (*map(returning, (1, 2)), lambda v: v() == 2),
@@ -387,6 +416,41 @@ def test_a_layer_is_told_apart_by(name):
 def test_random_observations_match_eager(name, holders):
     torch.compiler.reset()
     check_observation(name, holders)
+
+
+@pytest.mark.parametrize(
+    "is_last",
+    [
+        lambda y, state: len(state.get("results")) == DEPTH - 1,
+        lambda y, state: any(len(x) == DEPTH - 1 for x in state.values()),
+        lambda y, state: len(state.keys().mapping["results"]) == DEPTH - 1,
+    ],
+    ids=["get", "values", "mapping"],
+)
+def test_a_list_that_grows_inside_a_dict_is_seen(is_last):
+    def run(layers, x, state):
+        made = {"results": []}
+        for layer in layers:
+            made["results"].append(x := layer(x * 1.5, made) + x)
+        return x
+
+    body = lambda layer, y, state: y * 2 if is_last(y, state) else y.sin()  # noqa: E731
+    with inlining_allowed():
+        compare(stack(body), run=run, backend="eager")
+
+
+def test_a_tensor_in_a_set_is_seen():
+    block = nested_compile_region(lambda x, a, b: x * 2 if x in {a, b} else x.sin())
+
+    def run(x):
+        for is_last in (False, False, True):
+            x = x + 1
+            x = block(x, x + 1, x if is_last else x + 2)
+        return x
+
+    x = torch.randn(4)
+    torch.testing.assert_close(torch.compile(run, backend="aot_eager")(x), run(x))
+    assert counters["compile_regions"]["reused_traces"] == 1
 
 
 def test_the_identity_of_tensors_and_a_handled_exception_are_seen():

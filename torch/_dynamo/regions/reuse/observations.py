@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TYPE_CHECKING
 import torch
 from torch._higher_order_ops.regions.graphs import value_of
 
+from ... import variables
 from .heap import (
     CONTAINERS,
     Heap,
@@ -151,17 +152,19 @@ class Observations:
                 self.tests.append(Test(lambda value: value, [number], number.pinned_at))
 
     def read_whole(
-        self, variables: Iterable[Any], with_attributes: bool = False
+        self, values: Iterable[Any], with_attributes: bool = False
     ) -> list[Use]:
         """Note that these values matter with all that they contain. Return their records."""
         found: dict[int, Use] = {}
-        pending = list(variables)
+        pending = list(values)
         while pending:
             variable = pending.pop()
             self.pin(self.number(variable))
             if (use := self.use(variable)) is None or id(use) in found:
                 continue
             found[id(use)] = use
+            if type(use.thing) is variables.MappingProxyVariable:
+                pending.append(use.thing.dv_dict)
             state = self.heap.state(use.thing)
             items = items_of(use.variable) or state.items
             if items is None and type(use.thing) in CONTAINERS:

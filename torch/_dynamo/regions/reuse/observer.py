@@ -192,14 +192,12 @@ class Observer:
     def _compare(self, step: _Step) -> None:
         if not self._is_test(operations.test_of(step.inst), step.operands):
             left, right = step.operands
-            use = self.seen.use(right)
-            if (
-                step.inst.opname == "CONTAINS_OP"
-                and use
-                and isinstance(use.state.items, dict)
-            ):
+            use, is_search = self.seen.use(right), step.inst.opname == "CONTAINS_OP"
+            if is_search and use and isinstance(use.state.items, dict):
                 use.is_measured = True
                 self._compute(dataclasses.replace(step, operands=[left]))
+            elif is_search and use and type(use.thing) is variables.SetVariable:
+                self._rearrange(step)  # it finds a tensor by its identity
             else:
                 self._compute(step)
 
@@ -495,6 +493,8 @@ class Observer:
         ):
             self._note_tensors(step.operands)
             use.is_appended_to = True
+        elif self._is_lookup(owner, name, step.operands):
+            pass
         elif is_among(type(owner.objvar) if is_super else kind, operations.COLLECTIONS):
             self._rearrange(bound)
         elif is_among(kind, operations.OPERATORS):
@@ -503,6 +503,16 @@ class Observer:
             raise MustTrace(
                 Cause.OPERATION, f"it calls {name} of a {type_of(thing).__name__}"
             )
+
+    def _is_lookup(self, owner: Any, name: str, arguments: Sequence[Any]) -> bool:
+        """Note a method of a dict that does not look into its values, which may then differ."""
+        use = self.seen.use(owner)
+        if use is None or not isinstance(use.state.items, dict):
+            return False
+        if name == "keys" and all(map(is_constant, use.state.items)):
+            use.is_measured = True
+            return True
+        return name == "get" and self._pick(owner, arguments[0]) is not None
 
 
 def _is_method(variable: Any) -> bool:
