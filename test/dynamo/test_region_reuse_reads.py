@@ -439,6 +439,21 @@ def test_a_list_that_grows_inside_a_dict_is_seen(is_last):
         compare(stack(body), run=run, backend="eager")
 
 
+def test_a_dict_that_layers_pick_from_is_seen_through_its_view():
+    def run(layers, x, state):
+        for layer in layers:
+            made = dict.fromkeys(range(DEPTH), x) | {-1: layer is layers[-1]}
+            x = layer(x * 1.5, made)
+        return x
+
+    def body(layer, y, state):
+        y = y + state[layer.index]
+        return y * 2 if state.keys().mapping[-1] else y.sin()
+
+    with inlining_allowed():
+        compare(stack(body), run=run, backend="eager")
+
+
 def test_a_tensor_in_a_set_is_seen():
     block = nested_compile_region(lambda x, a, b: x * 2 if x in {a, b} else x.sin())
 
