@@ -84,6 +84,14 @@ def test_a_step_is_ordered_by_time_and_what_was_not_timed_gets_none():
     ]
 
 
+def test_an_op_that_no_candidate_takes_comes_after_what_is_known_to_cost():
+    found = findings(
+        tuning("matmul", ("a", LEFT_OUT, None), (THE_OP, "passed", None), calls=99),
+        tuning("broken", ("a", "wrong", None), (THE_OP, "passed", None)),
+    )
+    assert [finding.topic[1] for finding in found] == ["broken", "matmul"]
+
+
 def test_a_split_that_each_layer_repeats_is_one_finding_and_one_line():
     def outside(op, reason):
         splits = [{"op": op, "source": "model.py:3", "reason": reason}]

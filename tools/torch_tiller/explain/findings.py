@@ -35,7 +35,7 @@ class Finding:
     cost: str
     cause: str
     advice: str
-    count: float  # of the work that is repeated or lost
+    count: float  # of the work that is known to be repeated or lost
     microseconds: float = 0.0
 
 
@@ -87,7 +87,7 @@ def _section(heading: str, findings: list[Finding]) -> Section:
     if any(finding.microseconds for finding in shown):
         notes.append(_TIMES)
     if len(shown) > 1 and not all(finding.microseconds for finding in shown):
-        notes.append("What was not timed is ordered by its count.")
+        notes.append("What was not timed is ordered by the work that it repeats.")
     return Section(heading, shown, " ".join(notes))
 
 
@@ -235,7 +235,7 @@ def _unsupported(record: Record) -> Iterator[Finding]:
             f"Not tuned in {counted(calls, 'place')}",
             f"No candidate of {record['name']} applies: {record['reason']}.",
             "Change what the candidates do not take, or register one that takes it.",
-            calls,
+            0,  # the op itself may be the fastest, as a large matmul is
         )
 
 
