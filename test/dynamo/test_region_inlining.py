@@ -26,7 +26,7 @@ def breaks(x, y):
 
 
 def raises(x, y):
-    raise KeyError("not today")
+    raise ValueError("not today")
 
 
 def writes_overlapping(x, y):
@@ -41,7 +41,7 @@ def reshapes_input(x, y):
     ("body", "cause"),
     [
         (breaks, "tracing it as one graph failed"),
-        (raises, "it raises KeyError"),
+        (raises, "it raises ValueError."),
         (writes_overlapping, "overlaps another of its inputs"),
         (reshapes_input, "changes the shape or the storage of an input"),
     ],
@@ -56,7 +56,7 @@ def test_inlining_gives_right_results_and_one_warning_or_an_error(body, cause):
     def guarded(x):
         try:
             return call(x)
-        except KeyError:
+        except ValueError:
             return x + 1
 
     step = guarded if body is raises else call

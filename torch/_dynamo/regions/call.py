@@ -73,9 +73,9 @@ def inline_if_untraceable(trace_call: TraceCall) -> TraceCall:
         except CannotKeepRegion as refused:
             cause = refused
         except exc.ObservedException as error:
-            cause = CannotKeepRegion(
-                Refusal.RAISES, type(error).__name__.removeprefix("Observed")
-            )
+            kinds = {seen: kind for kind, seen in exc.observed_exception_map.items()}
+            kind = kinds.get(type(error), Exception)
+            cause = CannotKeepRegion(Refusal.RAISES, kind.__name__)
         except exc.Unsupported as error:
             cause = CannotKeepRegion(Refusal.UNTRACEABLE, first_line(error))
         except _INTERNAL_ERRORS as error:
