@@ -1,5 +1,7 @@
 """Layers that differ only in floats are traced once, share one body, and match eager."""
 
+import math
+
 import pytest
 
 import torch
@@ -87,6 +89,9 @@ BODIES = {
     "reflected": lambda layer, y: layer.rate - y * 0.25,
     "in place": updating,
     "from an index": lambda layer, y: y / float(layer.index + 1),
+    "a root": lambda layer, y: y / math.sqrt(layer.index + 1),
+    "a power": lambda layer, y: y * (layer.index + 1) ** -0.5,
+    "no dimensions": lambda layer, y: y * (y.mean() - layer.rate),
 }
 
 
@@ -124,6 +129,17 @@ def test_rates_at_the_ends_take_their_own_path(body):
     assert bodies == [3]
 
 
+def unless_it_raises(compute, error):
+    def body(layer, y):
+        try:
+            compute(layer.index)
+        except error:
+            return -y
+        return y
+
+    return body
+
+
 OTHER_USES = {
     "a size": lambda layer, y: y * layer.rate * y[: int(layer.rate * 10)].sum(0),
     "a test of the result": lambda layer, y: (
@@ -134,7 +150,13 @@ OTHER_USES = {
     "an equal constant": lambda layer, y: y * (layer.index + 1.0) + y.sin() * 1.0,
     "two at once": lambda layer, y: torch.add(y, layer.rate, alpha=layer.rate),
     "integers": lambda layer, y: (y > 0).long() * layer.rate + y,
-    "no dimensions": lambda layer, y: y.sum() * layer.rate,
+    "a constant tensor": lambda layer, y: y * (torch.tensor(2.0) * layer.rate).item(),
+    "a rounded number": lambda layer, y: y * math.ceil(layer.rate * 10),
+    "a power of another type": lambda layer, y: (
+        y if isinstance(2 ** (2 - layer.index), int) else -y
+    ),
+    "a division that fails": unless_it_raises(lambda i: 1 / (3 - i), ZeroDivisionError),
+    "a root that fails": unless_it_raises(lambda i: math.sqrt(2 - i), ValueError),
     "an unused op": lambda layer, y: (y * layer.rate, y * 0.1)[1],
     "a checkpoint": lambda layer, y: checkpoint(
         lambda y: y * layer.rate, y, use_reentrant=False
@@ -145,6 +167,15 @@ OTHER_USES = {
 @pytest.mark.parametrize("use", OTHER_USES)
 def test_any_other_use_of_the_float_stays_right(use):
     assert_matches_eager(stack(OTHER_USES[use])[1], example(), backend="aot_eager")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_tensor_of_no_dimensions_is_computed_in_eager_s_precision(dtype):
+    layers, run = stack(lambda layer, y: y * (y[0, 0] * layer.rate))
+    layers.to(dtype)
+    compiled, bodies = compiled_counting(run)
+    x = example(dtype=dtype)
+    assert torch.equal(compiled(x), run(x)) and bodies == [1]
 
 
 @pytest.mark.parametrize("index", [0, 3])

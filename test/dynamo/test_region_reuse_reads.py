@@ -130,6 +130,16 @@ class Doubled(torch.autograd.Function):
         return grad * ctx.saved_tensors[0]
 
 
+@torch.no_grad()
+def largest(y):
+    return y.amax(0)
+
+
+@torch.enable_grad()
+def squared(y):
+    return y * y
+
+
 def update_slot(layer, y, state):
     assert layer.index is not None and layer.index < len(state)
     return y + state[layer.index].update(y).mean(0)
@@ -166,6 +176,8 @@ REUSED = {
         lambda: dict(enumerate(tensors())),
     ),
     "an autograd function": (lambda layer, y, _: Doubled.apply(y), list),
+    "a function under no_grad": (lambda layer, y, _: y * largest(y), list),
+    "a function under enable_grad": (lambda layer, y, _: squared(y), list),
     "a stash": (stash, Slot),
     "a missing attribute": (lambda layer, y, _: y * getattr(layer, "groups", 3), list),
     "a constant function": (lambda layer, y, _: y * two(), list),
@@ -366,6 +378,11 @@ OBSERVATIONS = {
     "a default of get": (1, 2, lambda v: {}.get(0, v) == 2),
     "all attributes": (Slot(), Slot(), lambda v: "extra" in v.__dict__),
     "an attribute": (Slot(), Slot(), lambda v: hasattr(v, "extra")),
+    "the mode of a decorator": (
+        torch.enable_grad()(lambda: torch.is_grad_enabled()),
+        torch.no_grad()(lambda: torch.is_grad_enabled()),
+        lambda v: not v(),
+    ),
     "a closure": (*map(returning, (1, 2)), lambda v: v() == 2),
     "a default": (*((lambda n=n: n) for n in (1, 2)), lambda v: v() == 2),
     "a partial": (*(functools.partial(max, n) for n in (1, 2)), lambda v: v(0) == 2),

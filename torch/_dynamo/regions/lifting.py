@@ -177,7 +177,8 @@ class _Lifter:
         reflected: bool = False,
     ) -> Node:
         add, dtype = functools.partial(self._add, before), value_of(x).dtype
-        if self._fuses:
+        # Beside a tensor of no dimensions, a float64 would take part in type promotion.
+        if self._fuses or not value_of(x).ndim:
             wide = torch.promote_types(dtype, torch.float32)
             x, number = add("to", x, wide), add("to", number, wide)
         return add(

@@ -80,10 +80,7 @@ def literal_in(node: Node) -> Literal | None:
     arguments: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
     floats = [key for key, value in arguments.items() if type(value) is float]
     tensor = value_of(node.all_input_nodes[0])
-    # With a tensor of no dimensions, the number's own tensor would take part in type promotion.
-    is_plain = (
-        type(tensor) is FakeTensor and tensor.layout == torch.strided and tensor.ndim
-    )
+    is_plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
     if len(floats) != 1 or not is_plain or tensor.dtype not in _DTYPES:
         return None
     role = _role(node, arguments, floats[0])

@@ -54,6 +54,7 @@ class _Step:
     result: Any = None  # the top of the stack, unless the instruction raised
     has_inlined: bool = False
     last_node: Node | None = None  # of the region's graph, before the instruction
+    function: Any = None  # the builtin that it calls
 
 
 class Observer:
@@ -207,8 +208,8 @@ class Observer:
             is_text = type(self._heap.thing(step.operands[0])) is str
             self._format(step) if is_text else self._compute(step)
 
-    def _to_float(self, step: _Step) -> None:
-        if not self._is_formula(float, step):
+    def _formula(self, step: _Step) -> None:
+        if not self._is_formula(step.function, step):
             self._compute(step)
 
     def _is_formula(self, function: Any, step: _Step) -> bool:
@@ -228,10 +229,10 @@ class Observer:
         source = next(filter(None, numbers)).source
         # Dynamo may hand out one variable for equal constants, or an operand as the result.
         own = self.seen.frame.stack[-1] = variables.ConstantVariable(values[-1])
-        self.seen.computed[id(own)] = (
-            Computed(values[-1], source, None, function, mixed),
-            own,
-        )
+        computed = Computed(values[-1], source, None, function, mixed)
+        self.seen.computed[id(own)] = computed, own
+        # Other numbers may raise, or give another type, even where the value is never used.
+        self.seen.tests.append(Test(type, [computed], self.seen.line()))
         return True
 
     def _follow_literal(self, step: _Step) -> None:
@@ -432,7 +433,7 @@ class Observer:
         callee, *arguments = step.operands
         callee = callee.realize()
         kind, function = type(callee), None
-        self.seen.use(callee)
+        use = self.seen.use(callee)
         step = dataclasses.replace(step, operands=arguments)
         with contextlib.suppress(NotImplementedError):
             function = callee.as_python_constant()
@@ -447,6 +448,7 @@ class Observer:
         elif isinstance(function, (type, types.BuiltinFunctionType)) and (
             function in operations.BUILTINS
         ):
+            step.function = function
             getattr(self, f"_{operations.BUILTINS[function]}")(step)
         elif is_among(kind, operations.PYTHON_CALLABLES) and (
             step.has_inlined
@@ -469,8 +471,13 @@ class Observer:
             self._opaque_call(step, name)
         elif id(callee) in self._methods:
             self._method_call(step, *self._methods[id(callee)][1:])
+        elif use and _clones_a_decorator(use.thing):
+            use.is_irreplaceable = True
         else:
-            raise MustTrace(Cause.OPERATION, f"it calls {name or kind.__name__}")
+            thing = self._heap.thing(callee)
+            name = name or (thing.__name__ if inspect.isroutine(thing) else None)
+            what = name or f"a {type_of(thing).__name__}"
+            raise MustTrace(Cause.OPERATION, f"it calls {what}")
 
     def _method_call(self, step: _Step, owner: Any, name: str) -> None:
         owner = owner.realize()
@@ -513,6 +520,12 @@ class Observer:
             use.is_measured = True
             return True
         return name == "get" and self._pick(owner, arguments[0]) is not None
+
+
+def _clones_a_decorator(thing: object) -> bool:
+    """Return whether it is what a function under ``@torch.no_grad()`` calls for its context."""
+    clones = torch.no_grad.clone, torch.inference_mode.clone
+    return type(thing) is types.MethodType and thing.__func__ in clones
 
 
 def _is_method(variable: Any) -> bool:

@@ -114,6 +114,7 @@ _FORMULAS: dict[tuple[str, object], Any] = {
     for function, name, code in (
         (operator.add, "ADD", 0),
         (operator.mul, "MULTIPLY", 5),
+        (operator.pow, "POWER", 8),
         (operator.sub, "SUBTRACT", 10),
         (operator.truediv, "TRUE_DIVIDE", 11),
     )
@@ -164,14 +165,10 @@ BUILTINS: dict[object, str] = {
     **dict.fromkeys((abs, all, any, complex, divmod, int, max, min), "compute"),
     **dict.fromkeys((pow, round, sorted, sum, functools.reduce), "compute"),
     **dict.fromkeys((format, repr, str), "format"),
-    **{
-        f: "compute"
-        for f in (*vars(math).values(), *vars(operator).values())
-        if callable(f)
-    },
+    **dict.fromkeys(filter(callable, vars(operator).values()), "compute"),
+    **dict.fromkeys((float, *filter(callable, vars(math).values())), "formula"),
     **{kind: "rearrange" for kind in vars(builtins).values() if _is_exception(kind)},
     bool: "truth",
-    float: "to_float",
     id: "address",
     len: "length",
     getattr: "get_by_name",
