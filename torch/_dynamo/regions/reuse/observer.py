@@ -136,8 +136,10 @@ class Observer:
     def _before(self, step: _Step) -> None:
         """Note the items of a container that the step may change."""
         name, operands = step.inst.opname, step.operands
+        if self.seen.frame.f_code is torch.nn.Module.register_buffer.__code__:
+            raise MustTrace(Cause.OPERATION, "it replaces or adds a module's buffer")
         if name.startswith(("STORE_S", "DELETE_S", "BINARY_OP", "INPLACE_", "LOAD_")):
-            for variable in operands:
+            for variable in itertools.filterfalse(self._module_of, operands):
                 if type(self._heap.thing(variable)) in (list, dict):
                     variable.realize()
                 self.seen.use(variable)
@@ -341,7 +343,7 @@ class Observer:
     def _read(self, owner: Any, name: str, result: Any) -> None:
         if result is not None:
             self._methods[id(result.unwrap())] = result, owner, name
-        if (use := self._owner(owner)) is None:
+        if self._module_of(owner) or (use := self._owner(owner)) is None:
             return
         if is_tensor(use.thing) and hasattr(torch.Tensor, name):
             if name in operations.TENSOR_ATTRIBUTES or callable(
@@ -500,6 +502,8 @@ class Observer:
         ):
             self._note_tensors(step.operands)
             use.is_appended_to = True
+        elif name == "get" and (module := self._module_of(owner)):
+            self._read(module, self._heap.thing(step.operands[0]), step.result)
         elif self._is_lookup(owner, name, step.operands):
             pass
         elif is_among(type(owner.objvar) if is_super else kind, operations.COLLECTIONS):
@@ -510,6 +514,12 @@ class Observer:
             raise MustTrace(
                 Cause.OPERATION, f"it calls {name} of a {type_of(thing).__name__}"
             )
+
+    def _module_of(self, attributes: Any) -> Any:
+        """Return the module in whose ``__dict__`` its ``__setattr__`` is looking up a table."""
+        _, owner, name = self._methods.get(id(attributes), (None, None, None))
+        is_setting = self.seen.frame.f_code is torch.nn.Module.__setattr__.__code__
+        return owner if is_setting and name == "__dict__" else None
 
     def _is_lookup(self, owner: Any, name: str, arguments: Sequence[Any]) -> bool:
         """Note a method of a dict that does not look into its values, which may then differ."""
