@@ -305,6 +305,7 @@ def test_a_graph_that_is_dropped_during_a_capture_does_not_spoil_it(replay):
     doomed = [Stack()]
     run = compiled(doomed[0])
     assert steps(doomed[0], run, [8] * 3, replay)[-1]
+    gc.collect()  # what earlier tests left may hold graphs that are not direct replay's
     doomed[:] = [x for x in gc.get_objects() if type(x) is direct_replay.DirectReplay]
 
     def collect(x: Tensor) -> Tensor:
