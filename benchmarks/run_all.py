@@ -57,12 +57,10 @@ def draw_training(figure: Any, tables: list[list[list[str]]]) -> None:
         curves: dict[str, list[tuple[float, float]]] = {}
         for way, peak, milliseconds, *_ in filter(operator.itemgetter(0), rows):
             is_budget = way.startswith(("budget", "whole model"))
-            label = "activation_memory_budget" if is_budget else way
+            label = "activation_memory_budget" if is_budget else way.split(" with ")[0]
             curves.setdefault(label, []).append((float(peak), float(milliseconds)))
         for label, points in curves.items():
-            axes.plot(
-                *zip(*sorted(points), strict=True), "s--", label=f"stock, {label}"
-            )
+            axes.plot(*zip(*sorted(points), strict=True), "s--", label=label)
         axes.set(
             title=header[0],
             xlabel="peak above the start, GiB",

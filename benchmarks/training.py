@@ -10,9 +10,11 @@ import argparse
 import dataclasses
 import fcntl
 import functools
+import importlib.util
 import json
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -33,6 +35,7 @@ MODELS = {
 }
 SPEED_ONLY = {"Gemma3"}
 WHOLE, EACH, CHECKPOINTS, OURS = "whole model", "each layer", "checkpoints", "no limit"
+SMALLEST = "smallest limit"
 aten = torch.ops.aten
 
 
@@ -43,6 +46,7 @@ class Setup:
     each_layer: bool = False
     checkpoints: str | None = None
     budget: float = 1.0
+    liger: bool = False  # its kernels in an eager model, which is how they are used
 
 
 SPEED = {WHOLE: Setup(), EACH: Setup(each_layer=True), OURS: Setup(MODE)}
@@ -51,6 +55,9 @@ SAVING = {
     "selective checkpoints": Setup(checkpoints="selective"),
     **{f"budget {budget}": Setup(budget=budget) for budget in (0.7, 0.4, 0.2)},
 }
+if ON_GPU and importlib.util.find_spec("liger_kernel"):
+    SAVING["Liger"] = Setup(liger=True)
+    SAVING["Liger with checkpoints"] = Setup(liger=True, checkpoints="full")
 
 
 def prepare(model: Any, setup: Setup) -> None:
@@ -68,6 +75,10 @@ def prepare(model: Any, setup: Setup) -> None:
         contexts = functools.partial(create_selective_checkpoint_contexts, saved)
         options = {"use_reentrant": False, "context_fn": contexts}
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+    if setup.liger:
+        kernels = importlib.import_module("liger_kernel.transformers")
+        apply = getattr(kernels, f"apply_liger_kernel_to_{model.config.model_type}")
+        apply(model=model)
     for layer in model.model.layers if setup.each_layer else ():
         layer.compile()
     torch._functorch.config.activation_memory_budget = setup.budget
@@ -96,7 +107,7 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
 
     compiled = (
         loss
-        if setup.each_layer
+        if setup.each_layer or setup.liger
         else torch.compile(loss, fullgraph=True, mode=setup.mode)
     )
 
@@ -114,13 +125,17 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             about["limit"] = error.inner_exception.smallest  # type: ignore[attr-defined]
         torch.compiler.reset()
         prepare(model, dataclasses.replace(setup, limit=about["limit"]))
+    started = time.perf_counter()
     with open(lock_path) as lock:  # the card cannot hold the first steps of all at once
 
         @torch._dynamo.on_compile_end
         def wait_for_room(_: object) -> None:
+            about.setdefault("compile", time.perf_counter() - started)
             torch.cuda.empty_cache()
             fcntl.flock(lock, fcntl.LOCK_EX)
 
+        if setup.liger:
+            fcntl.flock(lock, fcntl.LOCK_EX)
         with (
             torch._inductor.decisions.collect()
             if setup.mode
@@ -131,9 +146,6 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             record["kind"] == "region" for record in records
         ), records
         print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)
-        about["compile"] = torch._dynamo.utils.calculate_time_spent()[
-            "entire_frame_compile"
-        ]
         about["above"] = peak_above_start(step, device)
         torch.cuda.empty_cache()
     common.serve(about, {"device": functools.partial(device_seconds, step)})
@@ -192,18 +204,18 @@ def under_limits(first: Results) -> dict[str, Setup]:
     if CHECKPOINTS not in first:
         return {}
     halfway = (first[WHOLE]["above"] + first[CHECKPOINTS]["above"]) // 2
+    peaks = {way: first[way]["above"] for way in SAVING}
+    least = first[SMALLEST]["limit"]
     return {
-        **{way: Setup(MODE, first[way]["above"]) for way in SAVING},
-        "smallest limit": Setup(MODE, 1),
+        **{way: Setup(MODE, peak) for way, peak in peaks.items() if peak > least},
         "unplanned": Setup("regional"),
         "planned": Setup("regional", halfway),
     }
 
 
 def compare(models: Sequence[str], layers: int | None) -> None:
-    first = measure(
-        {m: SPEED if m in SPEED_ONLY else SPEED | SAVING for m in models}, layers
-    )
+    every = SPEED | SAVING | {SMALLEST: Setup(MODE, 1)}
+    first = measure({m: SPEED if m in SPEED_ONLY else every for m in models}, layers)
     ours = measure({model: under_limits(first[model]) for model in models}, layers)
     for model in models:
         report(model, first[model], ours[model])
@@ -223,13 +235,18 @@ def report(name: str, first: Results, ours: Results) -> None:
 
     rows = []
     for way, stock in first.items():
-        if way != OURS:
-            own = ours.get(way, first[OURS])
-            ratio = f"{own['device'] / stock['device']:.3f}"
-            limit = "stock's peak" if way in ours else "none"
-            rows.append([way, *cells(stock), limit, *cells(own), ratio])
+        if way in (OURS, SMALLEST):
+            continue
+        if way in ours:
+            limit, own = "stock's peak", ours[way]
+        elif way in SAVING:
+            limit, own = "smallest", first[SMALLEST]
+        else:
+            limit, own = "none", first[OURS]
+        ratio = f"{own['device'] / stock['device']:.3f}"
+        rows.append([way, *cells(stock), limit, *cells(own), ratio])
     if ours:
-        least = ours["smallest limit"]
+        least = first[SMALLEST]
         share = least["limit"] / first[CHECKPOINTS]["above"]
         rows.append(
             ["", "", "", f"smallest: {share:.2f} of checkpoints'", *cells(least), ""]
@@ -246,7 +263,7 @@ def report(name: str, first: Results, ours: Results) -> None:
     if ours:
         used = [
             result["above"] / result["limit"]
-            for result in ours.values()
+            for result in (least, *ours.values())
             if result["limit"]
         ]
         planned, unplanned = (ours[way]["compile"] for way in ("planned", "unplanned"))
