@@ -43,7 +43,8 @@ _OPTIONS = Registration(
     cast("OpOverload", None),
     "chunked_loss",
     tuple(CustomOpConfig(chunked_loss, chunks=chunks) for chunks in (8, 4, 2)),
-    min_speedup_threshold=0.97,  # a tie goes to the smaller peak
+    # A tie goes to the smaller peak. Times of matmuls this large drift by several percent.
+    min_speedup_threshold=0.9,
 )
 
 
