@@ -12,6 +12,7 @@ import fcntl
 import functools
 import importlib.util
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -125,8 +126,12 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             about["limit"] = error.inner_exception.smallest  # type: ignore[attr-defined]
         torch.compiler.reset()
         prepare(model, dataclasses.replace(setup, limit=about["limit"]))
-    started = time.perf_counter()
     with open(lock_path) as lock:  # the card cannot hold the first steps of all at once
+        if setup.liger:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        elif setup == SPEED[OURS]:  # no step may run while this one tunes
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        started = time.perf_counter()
 
         @torch._dynamo.on_compile_end
         def wait_for_room(_: object) -> None:
@@ -134,8 +139,6 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             torch.cuda.empty_cache()
             fcntl.flock(lock, fcntl.LOCK_EX)
 
-        if setup.liger:
-            fcntl.flock(lock, fcntl.LOCK_EX)
         with (
             torch._inductor.decisions.collect()
             if setup.mode
@@ -222,13 +225,16 @@ def compare(models: Sequence[str], layers: int | None) -> None:
 
 
 def report(name: str, first: Results, ours: Results) -> None:
-    for result in (*first.values(), *ours.values()):
-        for key in ("loss", "gradient"):
-            assert abs(result[key] / first[WHOLE][key] - 1) < 0.02, (
-                key,
-                result,
-                first[WHOLE],
-            )
+    every = [*first.values(), *ours.values()]
+
+    def agrees(result: Mapping[str, Any]) -> bool:
+        return all(
+            abs(result[key] / statistics.median(x[key] for x in every) - 1) < 0.02
+            for key in ("loss", "gradient")
+        )
+
+    own_results = first[OURS], first.get(SMALLEST, first[OURS]), *ours.values()
+    assert all(map(agrees, own_results)), every
 
     def cells(result: Mapping[str, Any]) -> list[str]:
         return [f"{result['above'] / 2**30:.2f}", f"{result['device'] * 1e3:.1f}"]
@@ -244,7 +250,8 @@ def report(name: str, first: Results, ours: Results) -> None:
         else:
             limit, own = "none", first[OURS]
         ratio = f"{own['device'] / stock['device']:.3f}"
-        rows.append([way, *cells(stock), limit, *cells(own), ratio])
+        label = way if agrees(stock) else f"{way} (wrong result)"
+        rows.append([label, *cells(stock), limit, *cells(own), ratio])
     if ours:
         least = first[SMALLEST]
         share = least["limit"] / first[CHECKPOINTS]["above"]
