@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sympy
 
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
 
 
@@ -28,10 +29,14 @@ _FIELDS_WITH_SYMBOLS = frozenset(
 
 
 class _Cache:
+    """Every node keeps one, so it holds few objects: each brings a full collection nearer."""
+
+    __slots__ = ("answers", "contents", "owner_id", "readers")
+
     def __init__(self, owner: object) -> None:
         # copy.copy shares this object with a node that may diverge.
         self.owner_id = id(owner)
-        self.answers: dict[tuple[object, bool], Symbols] = {}
+        self.answers: dict[object, Symbols] = {}
         self.readers: dict[_Cache, None] = {}
         self.contents = _contents(owner)
 
@@ -66,11 +71,12 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
     """``through`` names the field whose nodes the method asks in turn, if chains can be long."""
 
     def decorate(method: Any) -> Any:
+        keys = object(), object()  # an override and the method it extends differ
+
         @functools.wraps(method)
         def cached(self: Any, unbacked_only: bool = False) -> Symbols:
             cache, reader = _cache_of(self), _computing.cache
-            key = method, unbacked_only  # an override and the method it extends differ
-            if key not in cache.answers:
+            if (answer := cache.answers.get(keys[unbacked_only])) is None:
                 try:
                     if through:
                         _computing.cache = None
@@ -78,18 +84,29 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
                             _flatten(self.__dict__.get(through)), unbacked_only
                         )
                     _computing.cache = cache
-                    answer = method(self, unbacked_only)
+                    answer = _shared(*method(self, unbacked_only))
                 finally:
                     _computing.cache = reader
-                cache.answers[key] = answer
+                cache.answers[keys[unbacked_only]] = answer
             if reader is not None and reader is not cache:
                 cache.readers[reader] = None
-            return cache.answers[key].copy()
+            return answer.copy()
 
-        cached.through = through  # type: ignore[attr-defined]
+        cached.through, cached.keys = through, keys  # type: ignore[attr-defined]
         return cached
 
     return decorate
+
+
+@functools.lru_cache(256)
+def symbols_in(*sizes: int | sympy.Expr) -> tuple[sympy.Symbol, ...]:
+    """Most of a graph's layouts are equal, and sympy is slow to walk."""
+    return tuple(free_symbols(sizes))
+
+
+@functools.lru_cache(256)
+def _shared(*symbols: sympy.Symbol) -> Symbols:
+    return OrderedSet(symbols)
 
 
 def _cache_of(node: Any) -> _Cache:
@@ -116,15 +133,16 @@ def _contents(node: object) -> list[object]:
     return [*fields["_size"], *fields["_stride"]] if "_stride" in fields else []
 
 
-def _flatten(value: object) -> list[Any]:
+def _flatten(value: object) -> Sequence[Any]:
     if not isinstance(value, (list, tuple)):
         return [] if value is None else [value]
-    if any(isinstance(item, (list, tuple)) for item in value):
-        return [leaf for item in value for leaf in _flatten(item)]
-    return list(value)
+    for item in value:
+        if isinstance(item, (list, tuple)):
+            return [leaf for item in value for leaf in _flatten(item)]
+    return value
 
 
-def _fill_from_below(nodes: list[Any], unbacked_only: bool) -> None:
+def _fill_from_below(nodes: Sequence[Any], unbacked_only: bool) -> None:
     stack: list[tuple[Any, Iterator[Any]]] = [(None, iter(nodes))]
     while stack:
         node, sources = stack[-1]
@@ -132,9 +150,7 @@ def _fill_from_below(nodes: list[Any], unbacked_only: bool) -> None:
             method: Any = getattr(type(source), "get_free_symbol_uses", None)
             through = getattr(method, "through", None)
             cache = through and source.__dict__.get(_CACHE)
-            if through and not (
-                cache and (method.__wrapped__, unbacked_only) in cache.answers
-            ):
+            if through and not (cache and method.keys[unbacked_only] in cache.answers):
                 stack.append((source, iter(_flatten(source.__dict__.get(through)))))
                 break
         else:
