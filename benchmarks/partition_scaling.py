@@ -6,11 +6,15 @@ Every fourth node is a split op, and one size is dynamic. Arguments: the numbers
 from __future__ import annotations
 
 import contextlib
+import gc
 import multiprocessing
+import os
+import resource
 import sys
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -58,6 +62,11 @@ def peak_bytes(run: Callable[[], object]) -> int:
     return peak.value
 
 
+def user_seconds() -> float:
+    """After a fork, the kernel's time is mostly for pages that were shared."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_utime
+
+
 def measure(shape: str, nodes: int) -> str:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keep, cut, step = define("keep"), define("cut"), SHAPES[shape]
@@ -74,13 +83,11 @@ def measure(shape: str, nodes: int) -> str:
 
     def timed(self: scheduler.Scheduler) -> Any:
         peak = peak_bytes(lambda: partition(self))
-        start = time.thread_time()
+        start, oldest = user_seconds(), gc.get_stats()[-1]
         result = partition(self)
-        spent.append((time.thread_time() - start, peak))
-        print(
-            f"{shape}, {nodes} nodes: {spent[-1][0]:.2f} s, {peak} bytes",
-            file=sys.stderr,
-        )
+        note = " with a full collection" * (gc.get_stats()[-1] != oldest)
+        spent.append(f"{user_seconds() - start:.2f} s{note}, {peak / 1e6:.1f} MB")
+        print(f"{shape}, {nodes} nodes: {spent[-1]}", file=sys.stderr)
         return result
 
     x = torch.zeros(8, 8, device=device)
@@ -103,10 +110,8 @@ def measure(shape: str, nodes: int) -> str:
             torch.compile(model, fullgraph=True)(x)
         except Exception as error:
             return type(getattr(error, "inner_exception", error)).__name__
-    ((seconds, peak),) = spent
-    return (
-        f"{seconds:.2f} s, {peak / 1e6:.1f} MB (of {time.perf_counter() - start:.0f} s)"
-    )
+    (cost,) = spent
+    return f"{cost} (of {time.perf_counter() - start:.0f} s)"
 
 
 def report(sizes: list[str]) -> None:
@@ -115,17 +120,18 @@ def report(sizes: list[str]) -> None:
         for stock in (False, True)
         for size in sizes[: 1 if stock else None]
     ]
-    children = {
-        shape: [
-            common.start("measure", shape, size, stock=stock) for stock, size in columns
-        ]
-        for shape in SHAPES
-    }
+
+    def cell(shape: str, stock: bool, size: str) -> str:
+        return common.answer(common.start("measure", shape, size, stock=stock))
+
+    # Two threads of one core slow each other.
+    with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
+        cells = {s: [pool.submit(cell, s, *own) for own in columns] for s in SHAPES}
     print(f"{common.hardware()}\n")
     common.table(
         ["partitioning (of the whole compile)"]
         + [f"{'stock' if stock else 'ours'}, {size} nodes" for stock, size in columns],
-        [[shape, *map(common.answer, row)] for shape, row in children.items()],
+        [[shape, *(x.result() for x in row)] for shape, row in cells.items()],
     )
 
 
