@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -12,6 +13,8 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._functorch import config
+from torch._functorch._aot_autograd.regions.memory import plans, search
+from torch._functorch._aot_autograd.regions.memory.estimate import Estimate
 from torch._functorch._aot_autograd.regions.memory.limit import limit_in_bytes
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._inductor import decisions
@@ -143,6 +146,29 @@ def test_bodies_that_differ_in_their_plan_say_so():
     forward, _ = (record for record in job.records if record["kind"] == "region")
     assert forward["differences"]
     assert all("bytes for backward" in x for x in forward["differences"])
+
+
+@on_each_device
+def test_a_result_that_is_written_in_place_costs_no_second_compile(device):
+    job = Job([*(Block() for _ in range(6)), nn.Linear(WIDTH, 1024)], device)
+    job.loss = lambda x: job.model(x).square().sum(1).log().mean()
+    original = search.Search._next_plan
+    with mock.patch.object(search.Search, "_next_plan", autospec=True) as compiled:
+        compiled.side_effect = original
+        assert None in budgets(job.fit(0.85))
+    assert compiled.call_count == 1
+
+
+@pytest.mark.parametrize(("limit", "recomputing"), [(250, 1), (245, 1), (100, 3)])
+def test_a_peak_that_no_plan_lowers_is_no_reason_to_recompute_more(limit, recomputing):
+    def of_call(budget):
+        return Estimate([100 if budget is None else 10] * 2, 0, {}, budget is not None)
+
+    step = Estimate([100, 200, 300, 300, 200, 100, 250], 3, {}, 10)
+    spans = [(n, i > 2, range(i, i + 1)) for i, n in enumerate([0, 1, 2, 2, 1, 0])]
+    outline, body = plans.Outline(step, spans), plans.Body(of_call, is_free=True)
+    plan = plans.Planner([body] * 3, lambda _: outline, False).within(limit)
+    assert sum(budget is not None for budget in plan.calls) == recomputing
 
 
 def test_a_roomy_limit_changes_nothing():

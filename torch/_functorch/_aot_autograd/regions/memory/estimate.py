@@ -46,6 +46,9 @@ class _Buffer:
     size: int
     first: int
     last: int
+    elements: int = 0
+    # It is written in place of one of these, if it is the last to read it.
+    may_replace: frozenset[_Buffer] = frozenset()
 
 
 # The buffers that a value is read from. A tuple holds the values of several results.
@@ -130,7 +133,8 @@ class _Step:
             return tuple(map(self.allocate, example))
         if not isinstance(example, torch.Tensor):
             return _NOTHING
-        self.buffers.append(_Buffer(self.sizes.bytes_of(example), self.now, self.now))
+        size, elements = self.sizes.bytes_of(example), self.sizes(example.numel())
+        self.buffers.append(_Buffer(size, self.now, self.now, elements))
         return frozenset(self.buffers[-1:])
 
     def hold(self, values: Sequence[_Value]) -> None:
@@ -140,7 +144,8 @@ class _Step:
     def levels(self) -> list[int]:
         changes = [0] * (self.now + 2)
         for buffer in self.buffers:
-            changes[buffer.first] += buffer.size
+            is_in_place = any(old.last == buffer.first for old in buffer.may_replace)
+            changes[buffer.first + is_in_place] += buffer.size
             changes[buffer.last + 1] -= buffer.size
         return list(itertools.accumulate(changes))[:-1]
 
@@ -171,6 +176,13 @@ class _Step:
         self.advance()
         self.hold(read)
         result = self.allocate(value_of(node))
+        if self._is_fused(node) and isinstance(result, frozenset):
+            for new in result:
+                new.may_replace = frozenset(
+                    old
+                    for old in _buffers_in(read)
+                    if (old.size, old.elements) == (new.size, new.elements)
+                )
         if is_measurable(node.target):
             self.buffers.append(_Buffer(self._working_bytes(node), self.now, self.now))
         self.work += sum(

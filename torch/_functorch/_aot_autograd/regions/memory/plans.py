@@ -21,6 +21,7 @@ Budget = float | None
 _REGION_BUDGETS = 0.8, 0.6, 0.4, 0.2, 0.0
 _GRAPH_BUDGETS = tuple(n / 32 for n in reversed(range(32)))
 _MOST_PLANS_A_BODY = 2  # each is compiled
+_WITHIN_REACH = 0.9  # of the smallest estimate, which may be too high
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,13 +113,14 @@ class Planner:
         )
 
     def within(self, limit: int) -> Plan:
-        """Return the plan with the least work that fits, or else the smallest."""
+        """Return the plan with the least work that fits, or else comes closest."""
         if self.usual.peak <= limit:
             return self.usual
         if plan := self._fit_calls(None, limit):
             return plan
-        if self.smallest.peak > limit:
-            return self.smallest
+        if (least := self.smallest.peak) > limit:
+            is_near = limit > least * _WITHIN_REACH
+            return self.within(least) if is_near else self.smallest
         fits = functools.cache(lambda budget: self._fit_calls(budget, limit))
         index = bisect.bisect_left(
             self.graph_budgets, True, key=lambda x: bool(fits(x))
