@@ -54,7 +54,7 @@ SPEED = {WHOLE: Setup(), EACH: Setup(each_layer=True), OURS: Setup(MODE)}
 SAVING = {
     CHECKPOINTS: Setup(checkpoints="full"),
     "selective checkpoints": Setup(checkpoints="selective"),
-    **{f"budget {budget}": Setup(budget=budget) for budget in (0.7, 0.4, 0.2)},
+    **{f"budget {budget}": Setup(budget=budget) for budget in (0.7, 0.3)},
 }
 if ON_GPU and importlib.util.find_spec("liger_kernel"):
     SAVING["Liger"] = Setup(liger=True)
