@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch._functorch import config as functorch_config
 from torch._inductor import decisions
+from torch._inductor.op_tuning import contest
+from torch._inductor.op_tuning.candidates import THE_OP
 from torch.testing._internal.compile_controls import (  # noqa: F401
     assert_matches_eager,
     graph_caches,
@@ -93,6 +95,16 @@ def test_without_a_limit_it_is_checked_and_timed(device, records):
     (record,) = (r for r in records if r.get("name") == "chunked_loss with backward")
     assert [row["verdict"] for row in record["candidates"]] == ["passed"] * 4
     assert any(row["microseconds"] for row in record["candidates"])
+
+
+@pytest.mark.parametrize(("chunks_take", "is_used"), [(1.05, True), (1.2, False)])
+def test_it_wins_a_near_tie(chunks_take, is_used, records, monkeypatch):
+    def race(samplers, ranks=None):
+        return {name: 1.0 if name == THE_OP else chunks_take for name in samplers}
+
+    monkeypatch.setattr(contest, "race", race)
+    assert_matches_eager(plain, *batch(), mode=MODE)
+    assert winners(records) == ["chunked_loss" if is_used else THE_OP]
 
 
 def test_another_ignored_index_a_frozen_head_and_no_target_at_all(records, limited):

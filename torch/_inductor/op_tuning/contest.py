@@ -141,6 +141,12 @@ class Contest:
             return best if gains_enough else baseline
         return best
 
+    def runner_up(self, winner: str, slowdown: float) -> str | None:
+        """Return the next fastest, if it takes at most this many times as long."""
+        limit = self.seconds.get(winner, 0.0) * slowdown
+        close = {n: t for n, t in self.seconds.items() if n != winner and t <= limit}
+        return min(close, key=close.__getitem__, default=None)
+
     def _first_failure(self, failure: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
         return next(filter(None, self.ranks.gather(failure)), None)
 

@@ -202,6 +202,8 @@ class Registration:
     benchmark_with_cudagraphs: bool = False
     include_fallback: bool = True
     accuracy: Accuracy = field(default_factory=Accuracy)
+    # For candidates that save memory: one that takes up to this many times the op's time wins.
+    allowed_slowdown: float | None = None
 
     def options_digest(self) -> str:
         """Return a hash of all but the candidates."""

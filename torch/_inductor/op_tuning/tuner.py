@@ -395,6 +395,8 @@ class Tuner:
             if rejected.verdict != LEFT_OUT
         ]
         winner = contest.winner(THE_OP, self.registration.min_speedup_threshold)
+        if winner == THE_OP and (slowdown := self.registration.allowed_slowdown):
+            winner = contest.runner_up(THE_OP, slowdown) or THE_OP
         if winner is None and not self.registration.include_fallback:
             raise NoValidCandidate(
                 f"No valid choices for {name}. " + "; ".join(dropped)

@@ -44,7 +44,7 @@ _OPTIONS = Registration(
     "chunked_loss",
     tuple(CustomOpConfig(chunked_loss, chunks=chunks) for chunks in (8, 4, 2)),
     # A tie goes to the smaller peak. Times of matmuls this large drift by several percent.
-    min_speedup_threshold=0.9,
+    allowed_slowdown=1.1,
 )
 
 
