@@ -75,7 +75,11 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
 
         @functools.wraps(method)
         def cached(self: Any, unbacked_only: bool = False) -> Symbols:
-            cache, reader = _cache_of(self), _computing.cache
+            reader = _computing.cache
+            if reader is not None and reader.owner_id == id(self):
+                # An override is asking the method that it extends.
+                return method(self, unbacked_only)
+            cache = _cache_of(self)
             if (answer := cache.answers.get(keys[unbacked_only])) is None:
                 try:
                     if through:
@@ -88,7 +92,7 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
                 finally:
                     _computing.cache = reader
                 cache.answers[keys[unbacked_only]] = answer
-            if reader is not None and reader is not cache:
+            if reader is not None:
                 cache.readers[reader] = None
             return answer.copy()
 
