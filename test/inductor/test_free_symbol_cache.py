@@ -8,7 +8,9 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import get_layout_symints
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.symbol import make_symbol, SymT
 
 
@@ -113,6 +115,17 @@ def test_a_changed_layout_keeps_its_symbols_or_drops_the_answer(field, value):
         setattr(flexible, field, value)
     flexible.size = [2 * s0]
     assert symbols(flexible) == {s0}
+
+
+@pytest.mark.parametrize("is_symint", [False, True])
+def test_a_layouts_stride_may_be_a_symint(is_symint):
+    stride = ShapeEnv().create_unbacked_symint()
+    symbol = stride.node.expr
+    strides = [stride if is_symint else symbol, 1]
+    layout = ir.FixedLayout(CPU, torch.float32, [s1, 4], strides, s0)
+    for _ in range(2):
+        found = get_layout_symints(ir.Buffer(name="x", layout=layout))
+        assert set(found) == {s1, symbol, s0}
 
 
 def test_a_copy_has_its_own_answers():

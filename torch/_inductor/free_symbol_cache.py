@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import sympy
 
+import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
 
@@ -102,10 +103,14 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
     return decorate
 
 
-@functools.lru_cache(256)
-def symbols_in(*sizes: int | sympy.Expr) -> tuple[sympy.Symbol, ...]:
+def symbols_in(*sizes: Any) -> Symbols:
     """Most of a graph's layouts are equal, and sympy is slow to walk."""
-    return tuple(free_symbols(sizes))
+    if torch.SymInt in map(type, sizes):  # a stride may be one, and it has no hash
+        return free_symbols(sizes)
+    return _known_symbols_in(sizes).copy()
+
+
+_known_symbols_in = functools.lru_cache(256)(free_symbols)
 
 
 @functools.lru_cache(256)
