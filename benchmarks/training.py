@@ -12,7 +12,6 @@ import fcntl
 import functools
 import importlib.util
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -225,16 +224,14 @@ def compare(models: Sequence[str], layers: int | None) -> None:
 
 
 def report(name: str, first: Results, ours: Results) -> None:
-    every = [*first.values(), *ours.values()]
-
     def agrees(result: Mapping[str, Any]) -> bool:
         return all(
-            abs(result[key] / statistics.median(x[key] for x in every) - 1) < 0.02
+            abs(result[key] / first[WHOLE][key] - 1) < 0.02
             for key in ("loss", "gradient")
         )
 
     own_results = first[OURS], first.get(SMALLEST, first[OURS]), *ours.values()
-    assert all(map(agrees, own_results)), every
+    assert all(map(agrees, own_results)), (own_results, first[WHOLE])
 
     def cells(result: Mapping[str, Any]) -> list[str]:
         return [f"{result['above'] / 2**30:.2f}", f"{result['device'] * 1e3:.1f}"]
