@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import sympy
@@ -103,11 +103,11 @@ def cache_free_symbol_uses(through: str | None = None) -> Callable[[_Method], _M
     return decorate
 
 
-def symbols_in(*sizes: Any) -> Symbols:
+def symbols_in(*sizes: Any) -> Iterable[sympy.Symbol]:
     """Most of a graph's layouts are equal, and sympy is slow to walk."""
     if torch.SymInt in map(type, sizes):  # a stride may be one, and it has no hash
         return free_symbols(sizes)
-    return _known_symbols_in(sizes).copy()
+    return _known_symbols_in(sizes)
 
 
 _known_symbols_in = functools.lru_cache(256)(free_symbols)
