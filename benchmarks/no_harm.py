@@ -92,14 +92,18 @@ print(sum(entry.callcount for entry in profile.getstats()) or time.process_time(
 
 def report() -> None:
     sides = True, False  # whether it is stock
-    children = {
-        (name, stock): common.start(
-            name, stock=stock, TORCHINDUCTOR_COMPILE_THREADS="1"
-        )
-        for name in MODELS
-        for stock in sides
-    }
-    about, best = common.measure_in_turns(children, COMPILE_ROUNDS, together=True)
+    about: dict[tuple[str, bool], Any] = {}
+    best: dict[tuple[str, bool], dict[str, float]] = {}
+    for name in MODELS:  # all at once would not fit a small machine's memory
+        children = {
+            (name, stock): common.start(
+                name, stock=stock, TORCHINDUCTOR_COMPILE_THREADS="1"
+            )
+            for stock in sides
+        }
+        said, taken = common.measure_in_turns(children, COMPILE_ROUNDS, together=True)
+        about |= said
+        best |= taken
     rows = []
 
     def add(
