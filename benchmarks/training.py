@@ -134,9 +134,11 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
 
         @torch._dynamo.on_compile_end
         def wait_for_room(_: object) -> None:
-            about.setdefault("compile", time.perf_counter() - started)
+            nonlocal started
+            about.setdefault("compile", (paused := time.perf_counter()) - started)
             torch.cuda.empty_cache()
             fcntl.flock(lock, fcntl.LOCK_EX)
+            started += time.perf_counter() - paused
 
         with (
             torch._inductor.decisions.collect()
@@ -144,6 +146,7 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             else nullcontext([]) as records
         ):
             step()
+        about["first"] = time.perf_counter() - started
         assert not setup.mode or any(
             record["kind"] == "region" for record in records
         ), records
@@ -189,6 +192,7 @@ def measure(
                     [MODELS[model] | depth, dataclasses.asdict(setup), lock.name]
                 ),
                 stock=setup.mode is None,
+                script=__file__,
                 TORCHINDUCTOR_COMPILE_THREADS="2",
             )
             for model in setups
@@ -205,14 +209,9 @@ def measure(
 def under_limits(first: Results) -> dict[str, Setup]:
     if CHECKPOINTS not in first:
         return {}
-    halfway = (first[WHOLE]["above"] + first[CHECKPOINTS]["above"]) // 2
     peaks = {way: first[way]["above"] for way in SAVING}
     least = first[SMALLEST]["limit"]
-    return {
-        **{way: Setup(MODE, peak) for way, peak in peaks.items() if peak > least},
-        "unplanned": Setup("regional"),
-        "planned": Setup("regional", halfway),
-    }
+    return {way: Setup(MODE, peak) for way, peak in peaks.items() if peak > least}
 
 
 def compare(models: Sequence[str], layers: int | None) -> None:
@@ -265,17 +264,8 @@ def report(name: str, first: Results, ours: Results) -> None:
     ]
     common.table([name, *header], rows)
     if ours:
-        used = [
-            result["above"] / result["limit"]
-            for result in (least, *ours.values())
-            if result["limit"]
-        ]
-        planned, unplanned = (ours[way]["compile"] for way in ("planned", "unplanned"))
-        print(
-            f"Peak over limit: at most {max(used):.4f}. Under `regional`, a cold compile takes "
-            f"{unplanned:.1f} s, and {planned:.1f} s with a limit ({planned / unplanned:.2f}).\n",
-            flush=True,
-        )
+        used = max(x["above"] / x["limit"] for x in (least, *ours.values()))
+        print(f"Peak over limit: at most {used:.4f}.\n", flush=True)
 
 
 if __name__ == "__main__":
