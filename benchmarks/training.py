@@ -147,7 +147,7 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
         ):
             step()
         about["first"] = time.perf_counter() - started
-        assert not setup.mode or any(
+        assert "regional" not in (setup.mode or "") or any(
             record["kind"] == "region" for record in records
         ), records
         print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
-from torch._functorch import config
-from torch._functorch._aot_autograd.regions.memory import plans, search
+from torch._functorch import config, partitioners
+from torch._functorch._aot_autograd.regions.memory import plans, repartition, search
 from torch._functorch._aot_autograd.regions.memory.estimate import Estimate
 from torch._functorch._aot_autograd.regions.memory.limit import limit_in_bytes
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
-from torch._inductor import decisions
+from torch._inductor import compile_fx, decisions
 from torch.compiler import mark_region
 from torch.testing._internal.compile_controls import (
     graph_caches,
@@ -157,6 +157,36 @@ def test_a_result_that_is_written_in_place_costs_no_second_compile(device):
         compiled.side_effect = original
         assert None in budgets(job.fit(0.85))
     assert compiled.call_count == 1
+
+
+@pytest.mark.parametrize("mode", ["default", "regional"])
+def test_budgets_share_their_work_and_get_the_halves_that_they_would_alone(mode):
+    shared, budgets_seen = repartition.Repartitioner.__call__, {}
+
+    def compare(self, joint, *args, mark=lambda gm: None, **kwargs):
+        alone = repartition.Repartitioner(compile_fx.partition_fn)
+        want = shared(
+            alone, search.copy_with_subgraphs(joint), *args, mark=mark, **kwargs
+        )
+        passes.reset_mock(), solves.reset_mock()
+        got = shared(self, joint, *args, mark=mark, **kwargs)
+        assert [half.code for half in got] == [half.code for half in want]
+        budgets_seen.setdefault(self, []).append((passes.called, solves.call_count))
+        return got
+
+    def spy(owner, name):
+        return mock.patch.object(owner, name, wraps=getattr(owner, name))
+
+    with (
+        mock.patch.object(repartition.Repartitioner, "__call__", compare),
+        spy(compile_fx, "_recursive_joint_graph_passes") as passes,
+        spy(partitioners, "get_default_op_list") as solves,  # once in each solve
+    ):
+        Job([Block() for _ in range(4)], mode=mode).fit(0.7)
+    first, *others = max(budgets_seen.values(), key=len)
+    assert first[0] and len(others) >= 4 and not any(ran for ran, _ in others)
+    # Each has one solve of its own at most, and all share three.
+    assert sum(count for _, count in others) <= len(others) + 3
 
 
 @pytest.mark.parametrize(("limit", "recomputing"), [(250, 1), (245, 1), (100, 3)])

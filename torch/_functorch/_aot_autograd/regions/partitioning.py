@@ -29,6 +29,7 @@ from torch.fx import GraphModule, Node
 
 from ..random_ops import is_random
 from .memory.calls import copy_with_subgraphs, planned_call
+from .memory.repartition import Repartitioner
 from .saved_values import (
     recompute_scalars,
     relabel_calls,
@@ -91,10 +92,13 @@ def partitioner_for(
         joint: GraphModule, *args: Any, **kwargs: Any
     ) -> tuple[GraphModule, GraphModule]:
         if (planned := planned_call(call)) is None:
-            return with_budget(own_budget, joint, *args, **kwargs)
+            return with_budget(outer, own_budget, joint, *args, **kwargs)
+        # Inner regions follow the budget, so each budget gives another graph.
+        usual = outer if direct_calls(joint) else Repartitioner(outer)
 
         def again(budget: float | None) -> tuple[GraphModule, GraphModule]:
-            return with_budget(budget, copy_with_subgraphs(joint), *args, **kwargs)
+            duplicate = copy_with_subgraphs(joint)
+            return with_budget(usual, budget, duplicate, *args, **kwargs)
 
         planned.partition = again if own is None and own_budget is None else None
         planned.halves = again(planned.budget if planned.partition else own_budget)
@@ -103,7 +107,11 @@ def partitioner_for(
         )
 
     def with_budget(
-        budget: float | None, joint: GraphModule, *args: Any, **kwargs: Any
+        chosen: Partitioner,
+        budget: float | None,
+        joint: GraphModule,
+        *args: Any,
+        **kwargs: Any,
     ) -> tuple[GraphModule, GraphModule]:
         from torch._inductor.compile_fx import partition_fn
 
@@ -111,7 +119,6 @@ def partitioner_for(
         overrides: dict[str, object] = {"recompute_views": True}
         if budget is not None:
             overrides["activation_memory_budget"] = budget
-        chosen = outer
         with contextlib.ExitStack() as stack:
             stack.enter_context(settings_in_force(body))
             stack.enter_context(torch._functorch.config.patch(overrides))

@@ -38,6 +38,7 @@ from .calls import (
 from .estimate import Estimate, estimate_step
 from .limit import MemoryLimitError
 from .plans import Body, Budget, Outline, Plan, Planner
+from .repartition import Repartitioner
 from .report import describe_excess, record_of
 from .segments import save_segment_borders
 from .sizes import Sizes
@@ -52,9 +53,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FIRST_AIM = (
-    0.985  # of the limit, since an estimate that is too low costs a second compile
-)
+_AIM = 0.985  # of the limit, since an estimate that is too low costs another compile
 _MOST_CORRECTIONS = 3
 _WORTH_COMPILING_AGAIN = 0.98  # of the work
 _LARGER_SIZES = 2, 4, 8
@@ -120,16 +119,20 @@ class Search:
         return self.stage(**self.arguments | own)
 
     def _partition(self, joint: GraphModule, *args: Any, **kwargs: Any) -> Halves:
+        partition = Repartitioner(self.partition)
+
         @functools.cache
         def halves(budget: Budget) -> Halves:
             duplicate = copy_with_subgraphs(joint)
             if budget is None:
-                return self.partition(duplicate, *args, **kwargs)
-            _save_borders(
-                duplicate, halves(None), kwargs["num_fwd_outputs"], self.sizes
-            )
+                return partition(duplicate, *args, **kwargs)
+            usual = halves(None)
+
+            def mark(gm: GraphModule) -> None:
+                _save_borders(gm, usual, kwargs["num_fwd_outputs"], self.sizes)
+
             with config.patch(activation_memory_budget=budget):
-                return self.partition(duplicate, *args, **kwargs)
+                return partition(duplicate, *args, mark=mark, **kwargs)
 
         if self.plan is None:
             bodies = {call.body: self._body(call) for call in self.calls if call.halves}
@@ -140,16 +143,18 @@ class Search:
             self.planner = Planner(
                 [bodies[c.body] for c in self.calls], outline, self.takes_budgets
             )
-            is_roomy = self.planner.usual.peak <= self.limit
-            self.plan = self.planner.within(
-                int(self.limit * (1 if is_roomy else _FIRST_AIM))
-            )
+            self.plan = self._choose()
             if any(budget is not None for budget in self.plan.calls):
                 raise _PlanAgain
         forward, backward = map(copy_with_subgraphs, halves(self.plan.graph))
         forget_plans(forward, backward)
         self.halves = halves(self.plan.graph)
         return forward, backward
+
+    def _choose(self, error: int = 0) -> Plan:
+        """``error`` is how much more a compiled plan needed than was estimated."""
+        is_roomy = self.planner.usual.peak + error <= self.limit
+        return self.planner.within(int(self.limit * (1 if is_roomy else _AIM)) - error)
 
     def _body(self, call: PlannedCall) -> Body:
         usual, partition = call.halves, call.partition
@@ -232,7 +237,7 @@ class Search:
         """Return the plan to compile next, or this one if it is to be kept."""
         may_correct = len(self.usages) <= _MOST_CORRECTIONS
         if may_correct and (usage.peak > self.limit or plan != self.planner.usual):
-            corrected = self.planner.within(self.limit - (usage.peak - plan.peak))
+            corrected = self._choose(error=usage.peak - plan.peak)
             gains = (
                 usage.peak > self.limit
                 or corrected.work < plan.work * _WORTH_COMPILING_AGAIN
