@@ -12,6 +12,7 @@
 #
 # - estimate.py reads ATen graphs and guesses what Inductor will fuse. It is cheap, so plans.py asks
 #   it about many plans, and picks the one that recomputes least among those that seem to fit.
+#   repartition.py makes the graphs for each budget.
 # - _inductor/dry_run.py runs the generated code without its kernels. That shows every allocation
 #   as it will happen, but only once the plan is compiled.
 #
