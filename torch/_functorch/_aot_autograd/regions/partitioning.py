@@ -24,12 +24,11 @@ from torch._higher_order_ops.regions.info import (
 )
 from torch._higher_order_ops.regions.options import derive, for_backward
 from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch.fx import GraphModule, Node
 
 from ..random_ops import is_random
 from .memory.calls import copy_with_subgraphs, planned_call
-from .memory.repartition import Repartitioner
+from .memory.repartition import AfterJointPasses, Repartitioner
 from .saved_values import (
     recompute_scalars,
     relabel_calls,
@@ -39,26 +38,6 @@ from .saved_values import (
 
 
 Partitioner = Callable[..., tuple[GraphModule, GraphModule]]
-
-
-class _RegionPartitioner(CustomPartitionerFn):
-    """The user's partitioner, in the form in which Inductor runs one after its joint passes."""
-
-    def __init__(self, partitioner: Partitioner | str) -> None:
-        from torch._functorch import partitioners
-
-        self.partitioner: Partitioner = (
-            getattr(partitioners, partitioner)
-            if isinstance(partitioner, str)
-            else partitioner
-        )
-
-    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
-        kwargs.pop("compiler", None)  # not in default_partition's signature
-        return self.partitioner(gm, joint_inputs, **kwargs)
-
-    def uuid(self) -> None:
-        return None  # the cache keys hold the region's options instead
 
 
 def note_static_inputs(joint: GraphModule, positions: Sequence[int]) -> None:
@@ -129,7 +108,7 @@ def partitioner_for(
             take_sizes_from_forward(joint)
             joint = partition_inner_regions(joint)
             if own is not None:
-                chosen = _RegionPartitioner(own)
+                chosen = AfterJointPasses(own)
                 is_inductor = getattr(outer, "func", outer) is partition_fn
                 if is_inductor or getattr(info.options, "fw_compiler", None):
                     stack.enter_context(config.patch(custom_partitioner_fn=chosen))

@@ -57,15 +57,24 @@ def remembering_cuts(solve: _Solve) -> _Solve:
     return run
 
 
-@dataclasses.dataclass
-class _AfterJointPasses(CustomPartitionerFn):
-    cut: Callable[..., Halves]
+class AfterJointPasses(CustomPartitionerFn):
+    """A partitioner, in the form in which Inductor runs one after its joint passes."""
 
-    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Halves:
-        return self.cut(gm, joint_inputs, **kwargs)
+    def __init__(self, partitioner: Callable[..., Halves] | str) -> None:
+        from torch._functorch import partitioners
+
+        self.partitioner: Callable[..., Halves] = (
+            getattr(partitioners, partitioner)
+            if isinstance(partitioner, str)
+            else partitioner
+        )
+
+    def __call__(self, gm: GraphModule, joint_inputs: Any, **kwargs: Any) -> Any:
+        kwargs.pop("compiler", None)  # not in default_partition's signature
+        return self.partitioner(gm, joint_inputs, **kwargs)
 
     def uuid(self) -> None:
-        return None
+        return None  # the cache keys hold the region's options and the limit instead
 
 
 class Repartitioner:
@@ -103,7 +112,7 @@ class Repartitioner:
             gm, inputs, options = self._passed
             return cut(copy_with_subgraphs(gm), inputs, **options)
         if self._partition is partition_fn and config.custom_partitioner_fn is None:
-            with config.patch(custom_partitioner_fn=_AfterJointPasses(keep_and_cut)):
+            with config.patch(custom_partitioner_fn=AfterJointPasses(keep_and_cut)):
                 return self._partition(joint, *args, **kwargs)
         mark(joint)
         return self._partition(joint, *args, **kwargs)
