@@ -17,6 +17,7 @@ from torch._functorch._aot_autograd.regions.memory import plans, repartition, se
 from torch._functorch._aot_autograd.regions.memory.estimate import Estimate
 from torch._functorch._aot_autograd.regions.memory.limit import limit_in_bytes
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
+from torch._higher_order_ops.regions.graphs import direct_calls
 from torch._inductor import compile_fx, decisions
 from torch.compiler import mark_region
 from torch.testing._internal.compile_controls import (
@@ -187,6 +188,20 @@ def test_budgets_share_their_work_and_get_the_halves_that_they_would_alone(mode)
     assert first[0] and len(others) >= 4 and not any(ran for ran, _ in others)
     # Each has one solve of its own at most, and all share three.
     assert sum(count for _, count in others) <= len(others) + 3
+
+
+def test_a_body_is_partitioned_once_for_each_budget():
+    cut, seen = repartition.Repartitioner.__call__, []
+
+    def note(self, joint, *args, **kwargs):
+        if not direct_calls(joint):
+            seen.append((joint.code, config.activation_memory_budget))
+        return cut(self, joint, *args, **kwargs)
+
+    with mock.patch.object(repartition.Repartitioner, "__call__", note):
+        record = Job([Block() for _ in range(6)]).fit(0.85)
+    assert len(set(budgets(record))) > 1
+    assert len(seen) == len(set(seen)) > 1
 
 
 @pytest.mark.parametrize(("limit", "recomputing"), [(250, 1), (245, 1), (100, 3)])

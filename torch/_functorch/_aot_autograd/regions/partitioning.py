@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -75,12 +76,16 @@ def partitioner_for(
         # Inner regions follow the budget, so each budget gives another graph.
         usual = outer if direct_calls(joint) else Repartitioner(outer)
 
+        @functools.cache
         def again(budget: float | None) -> tuple[GraphModule, GraphModule]:
             duplicate = copy_with_subgraphs(joint)
             return with_budget(usual, budget, duplicate, *args, **kwargs)
 
-        planned.partition = again if own is None and own_budget is None else None
-        planned.halves = again(planned.budget if planned.partition else own_budget)
+        if own is None and own_budget is None:
+            planned.partition = planned.partition or again
+            planned.halves = planned.partition(planned.budget)
+        else:
+            planned.halves = again(own_budget)
         return copy_with_subgraphs(planned.halves[0]), copy_with_subgraphs(
             planned.halves[1]
         )

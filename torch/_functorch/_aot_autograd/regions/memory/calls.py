@@ -34,9 +34,9 @@ class PlannedCall:
     body: str  # equal for the calls that share a partition when they share a budget
     budget: float | None
     operands: tuple[str, ...]
-    # Set for the first call of each partition: its halves, and a way to make them for any budget.
-    halves: Halves | None = None
-    partition: Callable[[float], Halves] | None = None
+    # Gives the body's halves for any budget, unless its user has chosen. They must not be changed.
+    partition: Callable[[float | None], Halves] | None
+    halves: Halves | None = None  # set for the first call of each partition
 
 
 def planned_call(call: Node) -> PlannedCall | None:
@@ -44,22 +44,26 @@ def planned_call(call: Node) -> PlannedCall | None:
 
 
 def plan_calls(
-    joint: GraphModule, budgets: Sequence[float | None]
+    joint: GraphModule, budgets: Sequence[float | None], earlier: Sequence[PlannedCall]
 ) -> list[PlannedCall]:
-    """Label the calls that have a backward, in forward's order. No budgets means the usual ones."""
+    """Label the calls that have a backward, in forward's order. No budgets means the usual ones.
+
+    ``earlier`` has the calls of another copy of the graph, whose partitions are used again.
+    """
+    partitions = {call.body: call.partition for call in earlier if call.partition}
     pairs = sorted(
         (forward, backward) for backward, forward in paired_calls(joint).items()
     )
     planned = []
     for number, (forward, backward) in enumerate(pairs):
         budget = budgets[number] if budgets else None
-        operands = tuple(map(str, operands_of(forward)))
-        planned.append(PlannedCall(number, identifier_of(backward), budget, operands))
+        body, operands = identifier_of(backward), tuple(map(str, operands_of(forward)))
+        planned.append(
+            PlannedCall(number, body, budget, operands, partitions.get(body))
+        )
         forward.meta[_KEY] = backward.meta[_KEY] = planned[-1]
         if budget is not None:  # calls share a partition by their backward's identifier
-            backward.update_arg(
-                1, f"{identifier_of(backward)}budget{round(budget * 100)}"
-            )
+            backward.update_arg(1, f"{body}budget{round(budget * 100)}")
     return planned
 
 

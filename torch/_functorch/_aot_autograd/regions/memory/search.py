@@ -84,6 +84,7 @@ class Search:
         )
         self.sizes = Sizes.of(self.capture.graph_module)
         self.plan: Plan | None = None
+        self.calls: list[PlannedCall] = []
         self.usages: dict[Plan, Usage] = {}
 
     def run(self) -> Any:
@@ -101,7 +102,7 @@ class Search:
             state.aot_config, force_non_lazy_backward_lowering=True
         )
         joint = copy_with_subgraphs(self.capture.graph_module)
-        self.calls = plan_calls(joint, self.plan.calls if self.plan else ())
+        self.calls = plan_calls(joint, self.plan.calls if self.plan else (), self.calls)
 
         def partition(*args: Any, **kwargs: Any) -> Halves:
             return self._partition(*args, **kwargs)
