@@ -1,6 +1,7 @@
 """Reruns the benchmarks, writes their tables into docs/performance.md, and redraws its plots.
 
-Arguments name the benchmarks to rerun; ``plots`` alone only redraws.
+Arguments name the benchmarks to rerun; ``plots`` alone only redraws. A section's marker on that page
+has a benchmark's name and arguments, and "training Qwen3" reruns that one section.
 """
 
 from __future__ import annotations
@@ -15,11 +16,15 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs/performance.md"
-SECTION = re.compile(r"(?s)(<!-- (\w+) -->\n)(.*?)(<!-- end -->)")
+SECTION = re.compile(r"(?s)(<!-- (\w[\w ]*) -->\n)(.*?)(<!-- end -->)")
 
 
 def sections() -> dict[str, str]:
     return {found[2]: found[3] for found in SECTION.finditer(PAGE.read_text())}
+
+
+def sections_of(name: str) -> list[str]:
+    return [own for own in sections() if name in (own, own.split()[0])]
 
 
 def write(name: str, tables: str) -> None:
@@ -33,9 +38,8 @@ def write(name: str, tables: str) -> None:
 
 def tables_of(name: str) -> list[list[list[str]]]:
     """Return the cells of each table, with its header as the first row."""
-    blocks = [
-        text for text in sections()[name].strip().split("\n\n") if text.startswith("|")
-    ]
+    texts = (sections()[own].strip() for own in sections_of(name))
+    blocks = [text for text in "\n\n".join(texts).split("\n\n") if text.startswith("|")]
     tables = [
         [line for line in text.splitlines() if "| --- |" not in line] for text in blocks
     ]
@@ -114,13 +118,15 @@ def draw() -> None:
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - {*sections(), "plots"}:
+    if unknown := [name for name in names if name != "plots" and not sections_of(name)]:
         sys.exit(
             f"There is no benchmark {unknown.pop()}. They are: {', '.join(sections())}."
         )
-    for name in [name for name in names or sections() if name != "plots"]:
+    chosen = [own for name in names or sections() for own in sections_of(name)]
+    for name in chosen:
         print(f"Running {name}", flush=True)
-        command = [sys.executable, str(HERE / f"{name}.py")]
+        script, *arguments = name.split()
+        command = [sys.executable, str(HERE / f"{script}.py"), *arguments]
         write(
             name,
             subprocess.run(
