@@ -35,6 +35,8 @@ def moves_a_written_tensor(copy: Node, source: Node) -> bool:
         if isinstance(user.target, torch._ops.HigherOrderOperator):
             if user.target.name() in _WRITES:
                 return True
+        elif user.target is torch.ops.aten.as_strided.default:
+            return True
         elif getattr(user.target, "is_view", False):
             pending += user.users
     return False
