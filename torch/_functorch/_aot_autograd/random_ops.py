@@ -8,47 +8,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from typing import Any, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 import torch
 from torch._functorch import config
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Graph, GraphModule, Node
-from torch.fx.graph_module import _get_attr
+from torch.fx._analysis.effects import draws
 from torch.utils.checkpoint import CheckpointPolicy
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from torch.fx import Graph, Node
+
     from ..partitioners import NodeInfo
 
     ChooseSavedValues = Callable[..., list[Node]]
 
 _RECOMPUTE = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
-
-
-def is_random(node: Node) -> bool:
-    """Return whether running the node again would give other results, or advance a generator."""
-    op = node.target
-    if isinstance(op, HigherOrderOperator):
-        owner: Any = node.graph.owning_module
-        names = (str(n.target) for n in node.all_input_nodes if n.op == "get_attr")
-        attributes = (_get_attr(owner, name) for name in names)
-        graphs = (x.graph for x in attributes if isinstance(x, GraphModule))
-        return "rng_state" in op.name() or any(
-            is_random(inner) for graph in graphs for inner in graph.nodes
-        )
-    if not isinstance(op, OpOverload):
-        return False
-    if op.name().startswith("prims::inductor_seed"):
-        return True
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    # Attention is tagged as random whether or not it drops anything.
-    parameters = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(parameters, node.args, strict=False), **node.kwargs)
-    return "dropout_p" not in parameters or bool(given.get("dropout_p"))
 
 
 def results_of(node: Node) -> list[Node]:
@@ -80,7 +57,7 @@ def sparing_random_ops_and_regions(choose: ChooseSavedValues) -> ChooseSavedValu
             for node in (joint_graph.nodes if memory_budget < 1 else ())
             if node_info.is_required_fw(node)
             and node.meta.get("recompute") not in _RECOMPUTE
-            if _is_region_call(node) or is_random(node) or _is_saved_under_limit(node)
+            if _is_region_call(node) or draws(node) or _is_saved_under_limit(node)
         ]
         if not spared:
             return choose(joint_graph, node_info, memory_budget)
