@@ -1,8 +1,10 @@
 """A cached graph is served exactly when rules, candidates and winners would give it again."""
 
+import contextlib
 import dataclasses
 import os
 import threading
+import time
 
 import pytest
 
@@ -15,7 +17,8 @@ from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
     register_custom_op_autotuning,
 )
-from torch._inductor.op_tuning.store import Store
+from torch._inductor.op_tuning.errors import TuningWarning
+from torch._inductor.op_tuning.store import kernels, Store
 from torch._inductor.scheduler import register_should_partition_rule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.compile_controls import (
@@ -188,7 +191,6 @@ print(counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
-@pytest.mark.slow
 def test_one_build_serves_elsewhere_with_its_files_loaded_in_either_order(tmp_path):
     def hits(*steps):
         home = tmp_path / "-".join(["machine", *steps])
@@ -204,3 +206,65 @@ def test_one_build_serves_elsewhere_with_its_files_loaded_in_either_order(tmp_pa
         "1",
         "1",
     ]
+
+
+def slowly_negated(x: Tensor) -> Tensor:
+    time.sleep(0.01)
+    return -x
+
+
+@pytest.fixture
+def library():
+    with torch.library._scoped_library("premises", "FRAGMENT") as library:
+        for name in "outer", "inner":
+            library.define(f"{name}(Tensor x) -> Tensor")
+            torch.library.register_fake(
+                f"premises::{name}", torch.empty_like, lib=library
+            )
+        yield library
+
+
+@contextlib.contextmanager
+def release(kernel):
+    with torch.library._scoped_library("premises", "FRAGMENT") as package:
+        package.impl("inner", kernel, "CPU")
+        yield
+
+
+@pytest.mark.parametrize("change", ["code", "nested", "data"])
+def test_a_winner_is_checked_again_after_its_opaque_kernel_changes(
+    change, library, monkeypatch
+):
+    op, x = define_op(slowly_negated, fake=torch.empty_like), torch.ones(4)
+    library.impl("outer", lambda x: torch.ops.premises.inner(x), "CPU")
+    called = getattr(torch.ops.premises, "outer" if change == "nested" else "inner")
+    register_custom_op_autotuning(op, [CustomOpConfig(lambda x: called(x))])
+    settings = {"factor": -1}
+
+    def kernel(x):
+        return x * settings["factor"]
+
+    with release(kernel):
+        for is_cached in False, True:
+            result, was_cached = start(op, x, 0, monkeypatch)
+            assert (result[0], was_cached) == (-1, is_cached)
+    assert [result.winner for result in Store.current().all()] == ["<lambda>"]
+    if change == "data":
+        settings["factor"] = 2
+    with release(kernel if change == "data" else lambda x: x * 2):
+        with pytest.warns(TuningWarning, match="drops <lambda>"):
+            result, was_cached = start(op, x, 0, monkeypatch)
+    assert (result[0], was_cached) == (-1, False)
+
+
+def test_a_native_kernel_is_known_by_its_library(library, tmp_path, monkeypatch):
+    op, digests = torch.ops.premises.inner.default, []
+    dump = "CPU: registered at /build/bindings.cpp:7 :: (Tensor _0) -> Tensor _0"
+    monkeypatch.setattr(torch._C, "_dispatch_dump", lambda name: dump)
+    for index, version in enumerate("112"):
+        own, other = tmp_path / f"own{index}.so", tmp_path / f"other{index}.so"
+        own.write_text(f"/build/bindings.cpp {version}")
+        other.write_text(str(index))
+        monkeypatch.setattr(torch.ops, "loaded_libraries", {str(own), str(other)})
+        digests.append(kernels.digest(op, torch.device("cpu")))
+    assert digests[0] == digests[1] != digests[2]

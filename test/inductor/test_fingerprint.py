@@ -5,7 +5,7 @@ import types
 import pytest
 
 import torch
-from torch._inductor.fingerprint import fingerprint, NotFingerprintable
+from torch.compiler._cache_keys.fingerprint import fingerprint, NotFingerprintable
 from torch.testing._internal.compile_controls import run_script
 
 
@@ -57,10 +57,9 @@ def test_it_covers_what_is_read_from_a_module_or_the_environment(monkeypatch):
     assert len({first, second, fingerprint(rule(settings))}) == 3
 
 
-@pytest.mark.slow
 def test_it_is_the_same_in_every_process(tmp_path):
     source = """
-        from torch._inductor.fingerprint import fingerprint
+        from torch.compiler._cache_keys.fingerprint import fingerprint
         NAMES = {"a", "b", "c", "d"}
         print(fingerprint(lambda x: x in NAMES or x in {"e", "f", "g"}))
     """

@@ -4,8 +4,8 @@ import os
 
 import torch
 from torch._dynamo.utils import counters
-from torch._inductor import premises
 from torch._inductor.lowering import lowerings, register_lowering
+from torch.compiler._cache_keys import premises
 from torch.testing._internal.compile_controls import (
     define_op,
     graph_caches,

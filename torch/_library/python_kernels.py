@@ -39,5 +39,5 @@ def python_kernel(op_name: str, dispatch_key: str) -> Callable[..., Any] | None:
 
 def is_tuned(op: object) -> bool:
     """Return whether the op has candidates, and so must reach Inductor in one piece."""
-    registry = sys.modules.get("torch._inductor.op_tuning.registry")
+    registry = sys.modules.get("torch._inductor.fusion.ops.registry")
     return registry is not None and registry.is_tuned(op)

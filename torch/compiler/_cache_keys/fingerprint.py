@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OperatorBase, OpOverloadPacket
+from torch.fx._analysis.errors import report_if_internal
 from torch.utils._ordered_set import OrderedSet
 
 
@@ -155,7 +156,9 @@ class _Walker:
         elif isinstance(value, types.BuiltinFunctionType):
             self.each((value.__module__, value.__qualname__, value.__self__))
         elif type(value).__module__.startswith("triton.") and hasattr(value, "fn"):
-            self.each((value.fn, *map(str, getattr(value, "configs", ()))))
+            configs = map(str, getattr(value, "configs", ()))
+            heuristics = getattr(value, "values", {}).items()
+            self.each((value.fn, *configs, *heuristics))
         elif is_library(type(value).__module__) and hasattr(value, "__wrapped__"):
             self.visit(value.__wrapped__)  # staticmethod, classmethod, functools.cache
         else:
@@ -249,7 +252,8 @@ class _Walker:
     def reduced(self, value: object) -> None:
         try:
             parts = value.__reduce_ex__(4)
-        except Exception:
+        except Exception as error:
+            report_if_internal(error)
             raise NotFingerprintable(
                 f"it refers to a {type(value).__qualname__}"
             ) from None
@@ -285,5 +289,9 @@ def _globals_read(
                     yield importlib.import_module(
                         "." * level + name, fn.__globals__["__package__"]
                     )
-                except Exception:
+                except (
+                    ImportError,
+                    KeyError,
+                    TypeError,
+                ):  # absent, or not in a package
                     yield None

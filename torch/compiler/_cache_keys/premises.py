@@ -17,10 +17,11 @@ import weakref
 from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx._analysis.errors import report_if_internal
 
 from .frozen_arguments import FrozenArguments
-from .virtualized import V
 
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ class _Answer:
             return self.given_now() == self.answer
         except NotRegistered:
             return True
-        except Exception:  # which the compile that follows will report
+        except Exception as error:  # which the compile that follows will report
+            report_if_internal(error)
             return False
 
 
@@ -110,7 +112,7 @@ def _log_once(reason: str) -> None:
 
 
 def of_current_graph() -> list[Premise]:
-    from .compile_fx import should_use_remote_fx_graph_cache
+    from torch._inductor.compile_fx import should_use_remote_fx_graph_cache
 
     if not (noted := _noted.get(V.fake_mode)):
         return []
@@ -123,6 +125,7 @@ def of_current_graph() -> list[Premise]:
             try:
                 premise.answer = premise.given_now()
             except Exception as error:
+                report_if_internal(error)
                 note_unverifiable(
                     f"{premise.subject} cannot be asked about again: {error}"
                 )

@@ -11,6 +11,7 @@ import sympy
 import torch
 import torch.utils._pytree as pytree
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._analysis.errors import report_if_internal
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 
@@ -52,7 +53,8 @@ class FrozenArguments:
                 raise TypeError(f"it takes a {type(value).__name__} of an unusual kind")
             try:
                 return pickle.loads(pickle.dumps(getattr(value, "real_obj", value)))
-            except Exception:
+            except Exception as error:
+                report_if_internal(error)
                 raise TypeError(f"a {type(value).__name__} cannot be pickled") from None
 
         plain = {k: list(v) if isinstance(v, list) else v for k, v in arguments.items()}

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _PURE = frozenset(
     [
         "torch",
+        "triton",
         "builtins",
         "math",
         "operator",
@@ -72,7 +73,7 @@ def cache_key_part(what: str, value: object, affects_results: bool = True) -> st
             require_self_contained(value)
         return fingerprint(value)
     except NotFingerprintable as error:
-        from .codecache import BypassFxGraphCache
+        from torch._inductor.codecache import BypassFxGraphCache
 
         reason = f"{what} cannot be fingerprinted: {error}"
         _log_bypass(reason)
@@ -110,6 +111,10 @@ def _parts(value: Any) -> Iterator[object]:
         yield from (value.func, value.args, value.keywords)
     elif kind is types.FunctionType:
         yield from _read_by(value)
+    elif kind.__module__.startswith("triton."):
+        # A kernel, perhaps in an autotuner or with heuristics, or else a constant.
+        members = getattr(value, "__dict__", {})
+        yield from (members.get("fn"), members.get("values"))
     elif not _is_whole(value):
         name = getattr(value, "__name__", f"a {kind.__qualname__}")
         raise NotFingerprintable(f"it refers to {name}, which may read anything")
