@@ -203,7 +203,6 @@ CHANGES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("when", ["before compiling", "after compiling"])
 def test_a_late_layer_that_differs_is_noticed(change, when):
@@ -237,7 +236,6 @@ def test_what_layers_reach_through_their_class_is_guarded_once():
     check(layers, run, compiled)
 
 
-@pytest.mark.slow
 def test_a_late_layer_with_a_hook_runs_it():
     layers, run = stack()
     layers[4].up.register_forward_hook(lambda module, args, out: out * 3)

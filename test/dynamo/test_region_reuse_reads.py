@@ -19,6 +19,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor import decisions
 from torch.compiler import mark_region, nested_compile_region
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    checkpoint_wrapper,
+)
 from torch.testing._internal.compile_controls import (
     inlining_allowed,
     isolated,  # noqa: F401
@@ -501,3 +504,112 @@ def test_the_identity_of_tensors_and_a_handled_exception_are_seen():
 
     x = torch.randn(4)
     torch.testing.assert_close(torch.compile(run, backend="aot_eager")(x), run(x))
+
+
+USED_WHOLE = {
+    "a slice": (
+        [slice(i, i + 1) for i in range(DEPTH)],
+        lambda value, y: y + y[:, value],
+    ),
+    "a range": ([range(i) for i in range(DEPTH)], lambda value, y: y + sum(value)),
+    "a function": ([max, min, pow, max], lambda value, y: y * value(1, 2)),
+    "a class": ([int, float, bool, int], lambda value, y: y * value(2.5)),
+}
+
+
+@pytest.mark.parametrize("name", USED_WHOLE)
+def test_a_value_that_the_caller_has_read_is_each_layers_own(name):
+    values, use = USED_WHOLE[name]
+
+    def run(layers, x, state):
+        for layer in layers:
+            x = layer(use(layer.value, x), state)
+        return x
+
+    record = compare(stack(lambda layer, y, _: use(layer.value, y), values), run=run)
+    assert record["traced"] >= 3
+
+
+def test_blocks_in_checkpoint_wrappers_are_traced_once():
+    layers = nn.ModuleList(
+        map(checkpoint_wrapper, stack(lambda layer, y, state: y.sin()))
+    )
+    assert compare(layers)["traced"] == 1
+
+
+class Forwarding(Layer):
+    def __getattr__(self, name):
+        return super().__getattr__(self.value if name == "chosen" else name)
+
+
+@pytest.mark.parametrize(("names", "traces"), [("aaaa", 1), ("abab", 2)])
+def test_a_getattr_that_picks_a_member(names, traces):
+    layers = nn.ModuleList(
+        Forwarding(0, lambda layer, y, _: y * layer.chosen, x) for x in names
+    )
+    for layer in layers:
+        layer.a, layer.b = nn.Buffer(torch.randn(4)), nn.Buffer(torch.randn(4))
+    assert compare(layers)["traced"] == traces
+
+
+class Scaled(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, weight):
+        return self.function(weight)
+
+
+@pytest.mark.parametrize(
+    ("functions", "traces"), [([torch.sin] * 4, 1), ([torch.sin, torch.cos] * 2, 2)]
+)
+def test_parametrized_weights(functions, traces):
+    layers = stack(lambda layer, y, state: y.tanh())
+    for layer, function in zip(layers, functions, strict=True):
+        nn.utils.parametrize.register_parametrization(
+            layer.linear, "weight", Scaled(function)
+        )
+    assert compare(layers)["traced"] == traces
+
+
+@pytest.mark.parametrize(("factors", "traces"), [([2] * 4, 1), ([2, 3] * 2, 2)])
+def test_classes_that_one_piece_of_code_made(factors, traces):
+    def made(factor):
+        return type(
+            "Part",
+            (nn.Module,),
+            {"factor": factor, "forward": lambda self, y: y * self.factor},
+        )()
+
+    layers = stack(lambda layer, y, state: layer.value(y), map(made, factors))
+    compiled = torch.compile(run_layers, backend="aot_eager")
+    assert compare(layers, compiled=compiled)["traced"] == traces
+    type(layers[2].value).factor = 7
+    compare(layers, compiled=compiled)
+
+
+def test_sums_of_numbers_that_the_layers_hold():
+    def body(layer, y, state):
+        start = layer.value * 1
+        return y * y[:, start : start + layer.value * 2].sum()
+
+    assert compare(stack(body, [1] * DEPTH))["traced"] == 1
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_caches_with_dynamic_lengths_share_a_trace_while_those_are_equal(backend):
+    def body(layer, y, state):
+        past = state[layer.index]
+        return y / len(past) * (past.sum(0) if backend == "aot_eager" else 1)
+
+    layers, compiled = stack(body), torch.compile(run_layers, backend=backend)
+
+    def traces(*lengths):
+        record = compare(
+            layers, [torch.randn(n, 4) for n in lengths], compiled=compiled
+        )
+        return record and record["traced"]
+
+    assert [traces(*[n] * DEPTH) for n in (5, 6, 7)] == [1, 1, None]
+    assert traces(7, 7, 9, 7) == 2

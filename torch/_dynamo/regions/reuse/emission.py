@@ -8,19 +8,13 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops.regions.graphs import (
-    graphs_in,
-    identifier_of,
-    operands_of,
-    storages,
-    unbacked_symbols,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import identifier_of, operands_of
 from torch._higher_order_ops.regions.options import annotate_call, OPTIONS
 from torch._higher_order_ops.regions.surgery import copy_body
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node, Proxy
+from torch.fx._analysis.values import graphs_in, storages, unbacked_symbols, value_of
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...variables.builder import wrap_fx_proxy

@@ -9,13 +9,13 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch._guards import Guard, Source
-from torch._higher_order_ops.regions.graphs import graphs_in, value_of
+from torch.fx._analysis.values import graphs_in, value_of
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from ...guards import GuardBuilder, install_guard
 from ...source import CallMethodItemSource, TensorPropertySource, TypeSource
 from .causes import Cause, MustTrace
-from .heap import Heap, is_constant, MISSING, same_constant
+from .heap import are_twins, Heap, is_constant, MISSING, same_constant
 
 
 if TYPE_CHECKING:
@@ -94,14 +94,15 @@ class TracedGuards:
     ) -> None:
         self._all, self._earlier = list(output.guards), earlier
         self._ordered = list(output.guard_on_key_order)
-        self._dynamic = _dynamic_sources(output, body)
+        self.dynamic = [
+            x
+            for x in _dynamic_numbers(output, body)
+            if not isinstance(x.source, TensorPropertySource)
+        ]
         self._under: dict[frozenset[str], tuple[list[Guard], list[TypeSource]]] = {}
 
     def moved(self, heap: Heap, roots: Roots, free: Iterable[Source]) -> list[Guard]:
         """Return the guards for another call. ``free`` are the numbers that differ in it."""
-        for source in filter(roots.covers, self._dynamic):
-            if not isinstance(source, TensorPropertySource):
-                raise MustTrace(Cause.NUMBER, f"{source.name} is dynamic")
         key = frozenset(roots.targets)
         if key not in self._under:
             under = [g for g in self._all if roots.covers(g.originating_source)]
@@ -151,12 +152,12 @@ def _is_same_class(source: TypeSource, heap: Heap, roots: Roots) -> bool:
     return old is not MISSING and type(old) is type(new)
 
 
-def _dynamic_sources(output: OutputGraph, body: GraphModule) -> list[Source]:
-    """Return the sources of the symbols that the trace may have depended on."""
+def _dynamic_numbers(output: OutputGraph, body: GraphModule) -> list[Any]:
+    """Return the symbols, each with its source, that the trace may have depended on."""
     symbolic = torch.SymInt, torch.SymFloat
     numbers = [x for x in output.tracked_fakes if isinstance(x.fake, symbolic)]
     if not any(isinstance(x.source, CallMethodItemSource) for x in numbers):
-        return [x.source for x in numbers]
+        return numbers
     # A scalar tensor on the host gets a symbol for its value, whether or not anything reads that.
     values = [value_of(node) for graph in graphs_in(body) for node in graph.graph.nodes]
     leaves = [
@@ -168,7 +169,7 @@ def _dynamic_sources(output: OutputGraph, body: GraphModule) -> list[Source]:
         *(g.expr.free_symbols for g in output.shape_env.guards)
     )
     return [
-        x.source
+        x
         for x in numbers
         if not isinstance(x.source, CallMethodItemSource)
         or not x.fake.node.expr.is_Symbol  # type: ignore[union-attr]
@@ -197,7 +198,7 @@ def _moved(guard: Guard, heap: Heap, roots: Roots) -> Guard | None:
         holds = False
     elif is_constant(old):
         holds = same_constant(old, new) or _is_hook_number(source, new)
-    elif old is new or type(old) is not type(new):
+    elif old is new or not (type(old) is type(new) or are_twins(type(old), type(new))):
         holds = old is new
     elif kind == "NOT_PRESENT_IN_GENERIC_DICT":
         holds = keywords["attr"] not in vars(new)

@@ -16,7 +16,9 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch._guards import Source
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx._analysis.errors import report_if_internal
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._sympy.numbers import int_oo
 
 from ... import variables
 from ...guards import _get_closure_vars
@@ -38,9 +40,9 @@ _CONSTANTS = {
 _COLLECTIONS = dict, list, set, collections.deque
 
 
-def is_variable(thing: object) -> bool:
+def is_variable(obj: object) -> bool:
     # isinstance would realize a lazy variable, and so add guards.
-    return issubclass(type(thing), VariableTracker)
+    return issubclass(type(obj), VariableTracker)
 
 
 def source_of(variable: Any) -> Source | None:
@@ -49,10 +51,10 @@ def source_of(variable: Any) -> Source | None:
     return None if isinstance(source, LocalCellSource) else source
 
 
-def is_constant(thing: Any) -> bool:
-    if type(thing) in (tuple, torch.Size):
-        return all(map(is_constant, thing))
-    return type(thing) in _CONSTANTS
+def is_constant(obj: Any) -> bool:
+    if type(obj) in (tuple, torch.Size):
+        return all(map(is_constant, obj))
+    return type(obj) in _CONSTANTS
 
 
 def same_constant(a: Any, b: Any) -> bool:
@@ -65,6 +67,14 @@ def same_constant(a: Any, b: Any) -> bool:
     return a == b
 
 
+def same_value(a: Any, b: Any) -> bool:
+    """Return whether two are one object, or immutable and equal."""
+    if type(a) is type(b) and type(a) in (slice, range):
+        parts = [(x.start, x.stop, x.step) for x in (a, b)]
+        return a is b or (is_constant(parts[0]) and same_constant(*parts))
+    return a is b
+
+
 def is_placement_class(kind: object) -> bool:
     """Return whether it is one of DTensor's, whose instances are immutable and compare by value."""
     module = sys.modules.get("torch.distributed.tensor.placement_types")
@@ -72,27 +82,59 @@ def is_placement_class(kind: object) -> bool:
     return any(kind is getattr(module, name) for name in names)
 
 
-def is_placement(thing: object) -> bool:
-    return is_placement_class(type(thing))
+def is_placement(obj: object) -> bool:
+    return is_placement_class(type(obj))
 
 
-def is_tensor(thing: Any) -> bool:
-    return issubclass(type(thing), (torch.Tensor, variables.TensorVariable))
+def is_tensor(obj: Any) -> bool:
+    return issubclass(type(obj), (torch.Tensor, variables.TensorVariable))
 
 
-def is_symbolic(thing: object) -> bool:
-    return type(thing) is SymNodeVariable
+def is_symbolic(obj: object) -> bool:
+    return type(obj) is SymNodeVariable
 
 
-def type_of(thing: Any) -> type:
+def type_of(obj: Any) -> type:
     """Return the Python type of an object, or the class of a variable that has no plain one."""
-    if not is_variable(thing):
-        return type(thing)
+    if not is_variable(obj):
+        return type(obj)
     if issubclass(
-        type(thing), (variables.UserDefinedObjectVariable, variables.TensorVariable)
+        type(obj), (variables.UserDefinedObjectVariable, variables.TensorVariable)
     ):
-        return thing.python_type()
-    return thing.python_type() if items_of(thing) is not None else type(thing)
+        return obj.python_type()
+    return obj.python_type() if items_of(obj) is not None else type(obj)
+
+
+class Layout:
+    """Compares sizes by what is known of them by now, and adds no guard."""
+
+    def __init__(self, sizes: tuple[Any, ...]) -> None:
+        self.sizes = sizes
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and [*map(str, self.sizes)] == [
+            *map(str, other.sizes)
+        ]
+
+
+def may_be_equated(old: Any, new: Any) -> bool:
+    """Return whether two dynamic ints are equal now, and a guard on that breaks no declared range."""
+    if not (
+        type(old) is type(new) is torch.SymInt
+        and old.node.hint == new.node.hint is not None
+    ):
+        return False
+    ranges = old.node.shape_env.var_to_range
+    if not (old.node.expr.free_symbols and new.node.expr.free_symbols):
+        return False
+    own = ranges.get(new.node.expr)
+    return own is None or own.upper == int_oo or own == ranges.get(old.node.expr)
+
+
+def are_twins(a: type, b: type) -> bool:
+    """Return whether one piece of code may have made both classes, as a parametrization does."""
+    parts = [(type(x), x.__name__, x.__bases__, list(vars(x))) for x in (a, b)]
+    return parts[0] == parts[1] and issubclass(a, torch.nn.Module)
 
 
 def tensor_metadata(value: Any) -> tuple[Any, ...]:
@@ -111,7 +153,7 @@ def tensor_metadata(value: Any) -> tuple[Any, ...]:
         )
     elif value.constant is not None:  # Dynamo may have computed with its values
         inner = repr(value.constant.tolist())
-    sizes = tuple(map(str, (*value.shape, *value.stride(), value.storage_offset())))
+    sizes = Layout((*value.shape, *value.stride(), value.storage_offset()))
     flags = value.requires_grad, value.is_conj(), value.is_neg()
     return (
         type(value),
@@ -187,10 +229,11 @@ class Heap:
     def value(self, source: Source) -> Any:
         try:
             return source.get_value(self._scope, {}, self._values)
-        except Exception:  # the source may run a property of the user's
+        except Exception as error:  # the source may run a property of the user's
+            report_if_internal(error)
             return MISSING
 
-    def thing(self, variable: Any) -> Any:
+    def resolve(self, variable: Any) -> Any:
         """Return the constant or the outside object behind a variable, or else the variable."""
         if not is_variable(variable):
             return variable
@@ -227,14 +270,19 @@ class Heap:
                 return value
         return variable
 
-    def tracked(self, thing: Any) -> Any:
+    def outside(self, variable: Any) -> Any:
+        """Return the outside object that a variable was made from, or ``MISSING``."""
+        source = source_of(variable)
+        return self.value(source) if source else MISSING
+
+    def tracked(self, obj: Any) -> Any:
         """Return the variable that would hold the frame's changes to an object, if it has one."""
         effects = self.output.side_effects
-        return thing if is_variable(thing) else effects.id_to_variable.get(id(thing))
+        return obj if is_variable(obj) else effects.id_to_variable.get(id(obj))
 
-    def state(self, thing: Any) -> State:
-        effects, variable = self.output.side_effects, self.tracked(thing)
-        if variable is None or not (variable is thing or effects.is_modified(variable)):
+    def state(self, obj: Any) -> State:
+        effects, variable = self.output.side_effects, self.tracked(obj)
+        if variable is None or not (variable is obj or effects.is_modified(variable)):
             return State()
         if type(variable) is variables.UserMethodVariable:
             return State([variable.get_function(), *variable.self_args()])
@@ -248,7 +296,7 @@ class Heap:
         is_plain = (
             is_tensor(variable) or type(variable) is variables.UserDefinedObjectVariable
         )
-        is_opaque = items is None and has_more and not (is_plain and variable is thing)
+        is_opaque = items is None and has_more and not (is_plain and variable is obj)
         return State(items, dict(attributes or {}), is_opaque)
 
     def changed(self) -> list[Any]:
@@ -275,14 +323,12 @@ class Heap:
         changed = [
             x for x in self.changed() if not (isinstance(x, named) or is_tensor(x))
         ]
-        return [
-            thing for thing in map(self.thing, changed) if not self._is_numbered(thing)
-        ]
+        return [obj for obj in map(self.resolve, changed) if not self._is_numbered(obj)]
 
-    def _is_numbered(self, thing: Any) -> bool:
+    def _is_numbered(self, obj: Any) -> bool:
         """Return whether it is a dict that cannot be a namespace, since no key is a name."""
-        state = self.state(thing)
-        keys = [*thing, *(state.items or ())] if type(thing) is dict else []
+        state = self.state(obj)
+        keys = [*obj, *(state.items or ())] if type(obj) is dict else []
         return (
             bool(keys)
             and not state.attributes

@@ -8,13 +8,17 @@ import types
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import storages, value_of
+from torch.fx._analysis.values import storages, value_of
+from torch.fx.experimental.symbolic_shapes import TrackedFake
 
 from ... import variables
+from ...guards import GuardBuilder, install_guard
+from ...source import CallMethodItemSource
 from ...variables.builder import VariableBuilder
 from .causes import Cause, MustTrace
 from .guards import Roots
 from .heap import (
+    are_twins,
     CONTAINERS,
     Heap,
     is_constant,
@@ -23,8 +27,10 @@ from .heap import (
     is_tensor,
     is_variable,
     items_of,
+    may_be_equated,
     MISSING,
     same_constant,
+    same_value,
     source_of,
     State,
     tensor_metadata,
@@ -60,12 +66,16 @@ class Match:
         self._pairs: dict[tuple[str, object], object] = {}
         self._picks: list[tuple[Use, Any, str]] = []
         self._picked_from: set[int] = set()
+        self._given: list[Any] = []
+        self._equal_sizes: list[tuple[Any, Any]] = []
+        self._equal_ints: list[TrackedFake] = []
 
     @property
     def progress(self) -> int:
         return len(self._partners)
 
     def run(self, old: Sequence[Any], new: Sequence[Any], names: Sequence[str]) -> None:
+        self._given = [self.heap.resolve(x) for x in new]
         for pair in zip(old, new, names, strict=True):
             self._pair(*pair, None)
         self._pair_picks()
@@ -77,30 +87,30 @@ class Match:
         scopes = set(map(id, self.seen.scopes))
         for key, use in self.seen.uses.items():
             if key not in self._partners and (
-                key in scopes or not is_variable(use.thing)
+                key in scopes or not is_variable(use.obj)
             ):
                 source = source_of(use.variable)
-                name = source.name if source else f"a {type_of(use.thing).__name__}"
-                self._pair(use.thing, use.thing, name, use.line)
+                name = source.name if source else f"a {type_of(use.obj).__name__}"
+                self._pair(use.obj, use.obj, name, use.line)
                 self._pair_picks()
         self._repeat_tests()
         for use in self.seen.uses.values():
             self._check_source(use)
-            if id(use.thing) not in self._picked_from:
+            if id(use.obj) not in self._picked_from:
                 self._require_same(use.keys, use.line)
-            if use.node is not None and id(use.thing) in self._partners:
+            if use.node is not None and id(use.obj) in self._partners:
                 self._compare_tensors(use)
 
     def variable(self, use: Use) -> Any:
         """Return the later call's variable for an object that the trace used."""
-        key = id(use.thing)
+        key = id(use.obj)
         if key not in self._variables:
             partner = self._partners.get(key, MISSING)
-            if partner is use.thing and use.variable is not None:
+            if partner is use.obj and use.variable is not None:
                 return use.variable
             source = use.variable and use.variable.source
             if partner is MISSING or not source:
-                kind = type_of(use.thing).__name__
+                kind = type_of(use.obj).__name__
                 raise MustTrace(
                     Cause.SHARING, f"it reaches a {kind} in an unknown way", use.line
                 )
@@ -122,7 +132,7 @@ class Match:
     def _pair(self, old: Any, new: Any, path: str, line: str | None) -> None:
         if is_variable(old) and is_variable(new) and old.is_realized():
             old, new = old.realize(), new.realize()
-        a, b = self.heap.thing(old), self.heap.thing(new)
+        a, b = self.heap.resolve(old), self.heap.resolve(new)
         if is_constant(a) or a is MISSING:
             if not same_constant(a, b):
                 raise MustTrace(
@@ -135,6 +145,9 @@ class Match:
                     Cause.DIFFERS, f"{path} is another dynamic number", line
                 )
             return
+        if id(a) not in self.seen.uses and id(self.heap.outside(a)) in self.seen.uses:
+            # It was used while its variable was still lazy.
+            a, b = self.heap.outside(a), self.heap.outside(b) if is_variable(b) else b
         use = self.seen.uses.get(id(a))
         if (
             use is None
@@ -143,12 +156,15 @@ class Match:
         ):
             return
         line = line or (use.line if use else None)
-        if type_of(a) is not type_of(b) or (
+        if not self._pair_classes(type_of(a), type_of(b), path, line) or (
             is_variable(a) != is_variable(b) and not is_tensor(a)
         ):
-            raise MustTrace(
-                Cause.DIFFERS, f"{path} is {_show(b)}, not {_show(a)}", line
+            other = (
+                f"not {_show(a)}"
+                if _show(a) != _show(b)
+                else "but of another class with that name"
             )
+            raise MustTrace(Cause.DIFFERS, f"{path} is {_show(b)}, {other}", line)
         if is_variable(old) and is_variable(new):
             self._variables.setdefault(id(a), new)
             self.roots.add(source_of(old), source_of(new))
@@ -157,29 +173,77 @@ class Match:
                 raise MustTrace(Cause.DIFFERS, f"{path} is {b}, not {a}", line)
         elif use is not None and use.keys and type_of(a) is tuple and a is b:
             self._compare_items(use, b, State(), path, line)
-        elif use is None or isinstance(a, (tuple, types.MethodType)):
-            # These have no identity.
+        elif _is_tuple(a) or type_of(a) is types.MethodType:
+            self._pair_parts(a, b, path, line)  # these have no identity
+        elif use is None:
+            # Only of some kinds of object is it certain that a use would have been noticed.
+            if id(a) in self.seen.hidden or not _is_transparent(a):
+                _require_same_value(a, b, path, line)
             self._pair_parts(a, b, path, line)
         elif self._bind("object", id(a), id(b), path, line):
             self._partners[id(a)] = b
             self._compare(use, b, path, line)
         self._partners.setdefault(id(a), b)
 
+    def _pair_classes(self, a: type, b: type, path: str, line: str | None) -> bool:
+        """Return whether instances of the two behave alike, as long as no code looks at the class."""
+        if a is b or id(a) in self.seen.uses or not are_twins(a, b):
+            return a is b
+        if self._bind("class", id(a), id(b), path, line):
+            for name, member in vars(a).items():
+                self._pair(member, vars(b)[name], f"the class of {path}'s {name}", line)
+        return True
+
+    def equate(self, old: Any, source: Source) -> None:
+        """Pair a dynamic number that the trace may have read with the later call's."""
+        value = self.heap.value(source)
+        if (
+            isinstance(source, CallMethodItemSource)
+            or type(value) is not int
+            or value != old.node.hint
+        ):
+            raise MustTrace(Cause.NUMBER, f"{source.name} is dynamic, and differs")
+        self._equal_ints.append(TrackedFake(old, source, None))
+
+    def guard_equalities(self) -> None:
+        """Keep the later call's dynamic sizes and ints equal to those that were traced."""
+        for (
+            number
+        ) in self._equal_ints:  # two sources of one symbol are guarded to be equal
+            install_guard(number.source.make_guard(GuardBuilder.TYPE_MATCH))
+            self.tx.output.tracked_fakes.append(number)
+        for old, new in self._equal_sizes:
+            # The body has the old symbol, and the graph may drop the input that gives the new one.
+            if (
+                new.node.expr.is_Symbol
+                and new.node.expr not in old.node.expr.free_symbols
+            ):
+                old.node.shape_env._set_replacement(
+                    new.node.expr, old.node.expr, "region"
+                )
+            bool(old == new)
+
     def _bind(
         self, kind: str, old: object, new: object, path: str, line: str | None
     ) -> bool:
-        """Return whether the two are new to the match. Both calls must share things alike."""
+        """Return whether the two are new to the match. Both calls must share objects alike."""
         is_new = (kind, old) not in self._pairs
         forward = self._pairs.setdefault((kind, old), new)
         if forward != new or self._pairs.setdefault((f"{kind} from", new), old) != old:
-            raise MustTrace(Cause.SHARING, f"{path} is shared in another way", line)
+            raise MustTrace(
+                Cause.SHARING,
+                f"{path} is also reached by another name in only one of the calls",
+                line,
+            )
         return is_new
 
     def _pair_parts(self, a: Any, b: Any, path: str, line: str | None) -> None:
         """Pair what Dynamo looks into without an instruction of the user's."""
-        if type_of(a) is tuple:
+        if _is_tuple(a):
             self._pair_items(items_of(a) or a, items_of(b) or b, path, line)
-        elif isinstance(a, (types.FunctionType, types.MethodType, functools.partial)):
+        elif isinstance(
+            a, (types.FunctionType, types.MethodType, functools.partial, property)
+        ):
             if (
                 a is b
                 and id(a) not in self.seen.uses
@@ -194,12 +258,12 @@ class Match:
             self._pair_items(_parts(a), _parts(b), path, line)
 
     def _compare(self, use: Use, new: Any, path: str, line: str | None) -> None:
-        old, state, kind = use.thing, self.heap.state(new), type_of(new)
+        old, state, kind = use.obj, self.heap.state(new), type_of(new)
         if use.state.is_opaque or state.is_opaque:
             text = f"the compiled function makes or changes {path}, a {kind.__name__}"
             raise MustTrace(Cause.OPERATION, text, line)
-        if old is not new and (use.is_irreplaceable or not _is_transparent(old)):
-            raise MustTrace(Cause.DIFFERS, f"{path} is another {kind.__name__}", line)
+        if use.is_irreplaceable or not _is_transparent(old):
+            _require_same_value(old, new, path, line)
         if kind in CONTAINERS or use.state.items is not None:
             self._compare_items(use, new, state, path, line)
         elif kind in (set, frozenset):
@@ -214,7 +278,7 @@ class Match:
     def _compare_items(
         self, use: Use, new: Any, state: State, path: str, line: str | None
     ) -> None:
-        old, before = use.thing, use.state.items
+        old, before = use.obj, use.state.items
         if not (use.is_measured or use.is_read_whole or type_of(old) is not list):
             return  # at most, it was appended to
         after: Any
@@ -278,7 +342,7 @@ class Match:
     def _compare_attributes(
         self, use: Use, new: Any, state: State, path: str, line: str | None
     ) -> None:
-        old, before, after = use.thing, use.state.attributes, state.attributes
+        old, before, after = use.obj, use.state.attributes, state.attributes
         own = [*before, *after]
         if old is not new:
             own += [name for x in (old, new) if not is_variable(x) for name in _vars(x)]
@@ -363,13 +427,9 @@ class Match:
     def _check_source(self, use: Use) -> None:
         """Check that the guards on an object, once moved, are on its partner."""
         source = use.variable and use.variable.source
-        if (
-            source
-            and not is_variable(use.thing)
-            and id(use.thing) not in self._variables
-        ):
-            partner, moved = self._partners[id(use.thing)], self.roots.move(source)
-            value = use.thing if moved is source else self.heap.value(moved)
+        if source and not is_variable(use.obj) and id(use.obj) not in self._variables:
+            partner, moved = self._partners[id(use.obj)], self.roots.move(source)
+            value = use.obj if moved is source else self.heap.value(moved)
             is_by_value = inspect.isroutine(value) or type(value) is tuple
             if not (
                 value is partner
@@ -387,7 +447,17 @@ class Match:
         if type(variable) is not type(use.variable):
             raise MustTrace(Cause.TENSOR, f"{name} is of another kind", use.line)
         old, new = value_of(use.node), value_of(variable.proxy.node)
-        if (metadata := tensor_metadata(new)) != use.metadata:
+        metadata, traced = list(tensor_metadata(new)), use.metadata
+        # What each block holds for itself, such as its cache, gets sizes of its own from Dynamo.
+        if variable.source and not any(
+            self._partners[id(use.obj)] is x for x in self._given
+        ):
+            pairs = zip(traced[3].sizes, metadata[3].sizes, strict=False)
+            others = [(a, b) for a, b in pairs if str(a) != str(b)]
+            if old.ndim == new.ndim and all(may_be_equated(*pair) for pair in others):
+                self._equal_sizes += others
+                metadata[3] = traced[3]
+        if tuple(metadata) != traced:
             parts = (
                 "type",
                 "dtype",
@@ -397,8 +467,9 @@ class Match:
                 "mode",
                 "contents",
             )
-            pairs = zip(parts, metadata, use.metadata, strict=True)  # type: ignore[call-overload]
-            part = next(part for part, a, b in pairs if a != b)
+            part = next(
+                x for x, a, b in zip(parts, metadata, traced, strict=True) if a != b
+            )
             part = (
                 "shape"
                 if part == "layout" and str(old.shape) != str(new.shape)
@@ -418,10 +489,10 @@ class Match:
         ]
 
 
-def _show(thing: Any) -> str:
-    if thing is MISSING:
+def _show(obj: Any) -> str:
+    if obj is MISSING:
         return "missing"
-    return repr(thing)[:60] if is_constant(thing) else f"a {type_of(thing).__name__}"
+    return repr(obj)[:60] if is_constant(obj) else f"a {type_of(obj).__name__}"
 
 
 def _answer(function: Any, operands: Sequence[Any]) -> Any:
@@ -429,6 +500,17 @@ def _answer(function: Any, operands: Sequence[Any]) -> Any:
         return function(*operands)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         return type(error)
+
+
+def _is_tuple(obj: Any) -> bool:
+    """Return whether it is a tuple, or a named one, that holds nothing but its items."""
+    return type_of(obj) is tuple or (isinstance(obj, tuple) and not _vars(obj))
+
+
+def _require_same_value(old: Any, new: Any, path: str, line: str | None) -> None:
+    if not same_value(old, new):
+        text = f"{path} is another {type_of(new).__name__}"
+        raise MustTrace(Cause.DIFFERS, text, line)
 
 
 def _same_keys(old: Any, new: Any, path: str, line: str | None) -> None:
@@ -456,32 +538,34 @@ def _item(items: Any, key: Any) -> Any:
     return items[key] if type(key) is int and 0 <= key < len(items) else MISSING
 
 
-def _vars(thing: Any) -> Any:
+def _vars(obj: Any) -> Any:
     try:
-        return object.__getattribute__(thing, "__dict__")
+        return object.__getattribute__(obj, "__dict__")
     except AttributeError:
         return {}
 
 
-def _attribute(thing: Any, name: str) -> Any:
+def _attribute(obj: Any, name: str) -> Any:
     """Look an attribute up without running any code of the user's."""
-    if is_variable(thing):
-        return inspect.getattr_static(type_of(thing), name, MISSING)
-    own = _vars(thing)
+    if is_variable(obj):
+        return inspect.getattr_static(type_of(obj), name, MISSING)
+    own = _vars(obj)
     if name in own:
         return own[name]
-    for table in _MEMBERS if isinstance(thing, torch.nn.Module) else ():
+    for table in _MEMBERS if isinstance(obj, torch.nn.Module) else ():
         if name in own.get(table, ()):
             return own[table][name]
-    value = inspect.getattr_static(thing, name, MISSING)
-    if isinstance(value, types.MemberDescriptorType) and not isinstance(thing, type):
-        return getattr(thing, name, MISSING)
+    value = inspect.getattr_static(obj, name, MISSING)
+    if isinstance(value, types.MemberDescriptorType) and not isinstance(obj, type):
+        return getattr(obj, name, MISSING)
     return value
 
 
 def _parts(function: Any) -> list[Any]:
     if isinstance(function, types.MethodType):
         return [function.__func__, function.__self__]
+    if isinstance(function, property):
+        return [function.fget, function.fset, function.fdel]
     if isinstance(function, functools.partial):
         return [function.func, function.args, tuple(function.keywords.items())]
     cells = [
@@ -495,17 +579,17 @@ def _parts(function: Any) -> list[Any]:
     ]
 
 
-def _is_transparent(thing: Any) -> bool:
+def _is_transparent(obj: Any) -> bool:
     """Return whether all of an object's state is in what a match compares."""
-    kind = type_of(thing)
-    if is_tensor(thing) or kind in (*CONTAINERS, set, frozenset, torch.Size):
+    kind = type_of(obj)
+    if is_tensor(obj) or kind in (*CONTAINERS, set, frozenset, torch.Size):
         return True
-    if is_variable(thing):
-        return type(thing) in (
+    if is_variable(obj):
+        return type(obj) in (
             variables.UserDefinedObjectVariable,
             variables.UserMethodVariable,
         )
-    if kind in (types.FunctionType, types.SimpleNamespace, functools.partial):
+    if kind in (types.FunctionType, types.SimpleNamespace, functools.partial, property):
         return True
     is_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
     return is_python and kind.__new__ is object.__new__

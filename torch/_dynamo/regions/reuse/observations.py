@@ -7,7 +7,7 @@ import os
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import value_of
+from torch.fx._analysis.values import value_of
 
 from ... import variables
 from .heap import (
@@ -17,6 +17,7 @@ from .heap import (
     is_tensor,
     is_variable,
     items_of,
+    MISSING,
     source_of,
     State,
     tensor_metadata,
@@ -64,7 +65,7 @@ class Test(NamedTuple):
 class Use:
     """What the trace did with one object."""
 
-    thing: Any
+    obj: Any
     state: State  # before the call
     line: str
     variable: Any = None
@@ -80,13 +81,15 @@ class Use:
     is_irreplaceable: bool = False  # no other object can stand in for it
     # For a tensor, as they were before the call.
     node: Node | None = None
-    metadata: object = None
+    metadata: Any = None
 
 
 class Observations:
     def __init__(self, tx: InstructionTranslatorBase) -> None:
         self.heap, self.frame = Heap(tx), tx
         self.uses: dict[int, Use] = {}
+        # By id, the outside objects that were used through a variable that does not stand for them.
+        self.hidden: dict[int, Any] = {}
         self.tests: list[Test] = []
         # Keyed by the owner's id and the name.
         self.numbers: dict[tuple[int, str], Number] = {}
@@ -95,8 +98,8 @@ class Observations:
         self.computed: dict[int, tuple[Computed, Any]] = {}
         # Where numbers went into the graph.
         self.literals: list[tuple[Literal, Number]] = []
-        changed = map(self.heap.thing, self.heap.changed())
-        self.before = {id(thing): self.heap.state(thing) for thing in changed}
+        changed = map(self.heap.resolve, self.heap.changed())
+        self.before = {id(obj): self.heap.state(obj) for obj in changed}
         self._versions: dict[int, int] = {}
         tracer: SubgraphTracer | None = tx.output.current_tracer
         while tracer is not None:
@@ -117,13 +120,15 @@ class Observations:
 
     def use(self, variable: Any, node: Node | None = None) -> Use | None:
         """Note that an object's type and identity matter. A constant has no record."""
-        thing = self.heap.thing(variable)
-        if is_constant(thing):
+        obj = self.heap.resolve(variable)
+        if is_constant(obj):
             return None
-        if (use := self.uses.get(id(thing))) is None:
-            state = self.before.get(id(thing))
-            state = state or (self.heap.state(thing) if is_variable(thing) else State())
-            use = self.uses[id(thing)] = Use(thing, state, self.line())
+        if (use := self.uses.get(id(obj))) is None:
+            state = self.before.get(id(obj))
+            state = state or (self.heap.state(obj) if is_variable(obj) else State())
+            use = self.uses[id(obj)] = Use(obj, state, self.line())
+            if (outside := self.heap.outside(obj)) is not MISSING:
+                self.hidden[id(outside)] = outside
         if use.variable is None and is_variable(variable) and variable.is_realized():
             use.variable = variable = variable.realize()
             if use.state.items is None:
@@ -163,12 +168,12 @@ class Observations:
             if (use := self.use(variable)) is None or id(use) in found:
                 continue
             found[id(use)] = use
-            if type(use.thing) is variables.MappingProxyVariable:
-                pending.append(use.thing.dv_dict)
-            state = self.heap.state(use.thing)
+            if type(use.obj) is variables.MappingProxyVariable:
+                pending.append(use.obj.dv_dict)
+            state = self.heap.state(use.obj)
             items = items_of(use.variable) or state.items
-            if items is None and type(use.thing) in CONTAINERS:
-                items = use.thing
+            if items is None and type(use.obj) in CONTAINERS:
+                items = use.obj
             if (
                 items is None
                 and use.variable is not None

@@ -184,7 +184,7 @@ ATTRIBUTE_METHODS = {
     "__new__": "glance",
 }
 
-# Classes of variables, by name because releases differ in which they have.
+# Classes of variables, for ``compat.is_among``.
 PYTHON_CALLABLES = _names("""
     BaseUserFunctionVariable FunctoolsPartialVariable PolyfilledFunctionVariable
     UserDefinedClassVariable UserDefinedObjectVariable WrapperUserFunctionVariable
@@ -204,7 +204,3 @@ COLLECTIONS = _names("""
     LocalGeneratorObjectVariable MappingProxyVariable SetVariable UserDefinedDictVariable
     UserDefinedTupleVariable
 """)
-
-
-def is_among(kind: type, names: frozenset[str]) -> bool:
-    return not names.isdisjoint(base.__name__ for base in kind.__mro__)

@@ -6,10 +6,11 @@ import dataclasses
 import operator
 from typing import Any, TYPE_CHECKING
 
-from torch._higher_order_ops.regions.graphs import index_of
+from torch.fx._analysis.values import index_of
 
 from ... import variables
 from ...variables.base import ValueMutationNew
+from ..compat import store_options
 from .causes import Cause, MustTrace
 from .heap import is_constant, is_variable, items_of, type_of
 from .observations import Number, Observations, Use
@@ -33,7 +34,6 @@ class _Store:
     kind: str  # "attribute", "item" or "append"
     key: Any
     value: Value
-    # How newer releases repeat it after the graph has run.
     options: tuple[Any, ...] = ()
 
 
@@ -55,72 +55,69 @@ class Outcome:
             *(x for state in self._seen.before.values() for x in state.parts()),
         ]
         while pending:
-            thing = self._heap.thing(pending.pop())
-            if is_variable(thing) and id(thing) not in found:
-                found.add(id(thing))
-                use = self._seen.uses.get(id(thing))
-                pending += (use.state if use else self._heap.state(thing)).parts()
+            obj = self._heap.resolve(pending.pop())
+            if is_variable(obj) and id(obj) not in found:
+                found.add(id(obj))
+                use = self._seen.uses.get(id(obj))
+                pending += (use.state if use else self._heap.state(obj)).parts()
         return found
 
-    def _existed(self, thing: Any) -> bool:
-        return not is_variable(thing) or id(thing) in self._earlier
+    def _existed(self, obj: Any) -> bool:
+        return not is_variable(obj) or id(obj) in self._earlier
 
     def _value(self, variable: Any) -> Value:
         variable = variable.realize()
-        thing = self._heap.thing(variable)
-        if is_constant(thing):
+        obj = self._heap.resolve(variable)
+        if is_constant(obj):
             self._seen.pin(self._seen.number(variable))
-            return "constant", thing
-        if self._existed(thing) and type(variable) is not variables.SymNodeVariable:
+            return "constant", obj
+        if self._existed(obj) and type(variable) is not variables.SymNodeVariable:
             return "kept", self._seen.use(variable)
         if (
-            type(variable) is variables.TensorVariable
-            and not self._heap.state(thing).attributes
+            type(variable) in (variables.TensorVariable, variables.SymNodeVariable)
+            and not self._heap.state(obj).attributes
         ):
             node = variable.proxy.node
             if node.target is operator.getitem and node.args[0] is self._call:
                 self.handed_out.add(index_of(node))
                 return "result", index_of(node)
-        elif type_of(thing) in (tuple, list) and id(thing) not in self._made:
-            self._made |= {id(thing)} if type_of(thing) is list else set()
+        elif type_of(obj) in (tuple, list) and id(obj) not in self._made:
+            self._made |= {id(obj)} if type_of(obj) is list else set()
             return "made", type(variable), list(map(self._value, variable.items))
-        raise MustTrace(
-            Cause.RESULT, f"it returns or stores a {type_of(thing).__name__}"
-        )
+        raise MustTrace(Cause.RESULT, f"it returns or stores a {type_of(obj).__name__}")
 
     def _find_stores(self) -> list[_Store]:
         seen, heap = self._seen, self._heap
         scopes = set(map(id, heap.changed_scopes()))
         stores = []
-        for thing in map(heap.thing, heap.changed()):
-            before = seen.before.get(id(thing))
-            if id(thing) not in seen.uses or (
-                id(thing) in scopes and type_of(thing) is not dict
+        for obj in map(heap.resolve, heap.changed()):
+            before = seen.before.get(id(obj))
+            if id(obj) not in seen.uses or (
+                id(obj) in scopes and type_of(obj) is not dict
             ):
-                if before is None or not before.is_same(heap.state(thing)):
+                if before is None or not before.is_same(heap.state(obj)):
                     raise MustTrace(
                         Cause.RESULT, "it sets a global, or a variable of a closure"
                     )
-        for use in [use for use in seen.uses.values() if self._existed(use.thing)]:
-            state = heap.state(use.thing)
+        for use in [use for use in seen.uses.values() if self._existed(use.obj)]:
+            state = heap.state(use.obj)
             if state.is_opaque and not use.state.is_opaque:
-                text = f"it changes a {type_of(use.thing).__name__}"
+                text = f"it changes a {type_of(use.obj).__name__}"
                 raise MustTrace(Cause.RESULT, text, use.line)
             for name, value in state.attributes.items():
                 if (
                     name in use.stored_names
                     or use.state.attributes.get(name) is not value
                 ):
-                    kinds = vars(heap.output.side_effects).get("attr_mutation_kinds")
-                    options = (kinds[heap.tracked(use.thing)][name],) if kinds else ()
+                    options = store_options(heap.output, heap.tracked(use.obj), name)
                     stores.append(
                         _Store(use, "attribute", name, self._value(value), options)
                     )
-            if state.items is not None and type_of(use.thing) in (list, dict):
+            if state.items is not None and type_of(use.obj) in (list, dict):
                 stores += self._stored_items(use, state.items)
             elif state.items is not None and not use.state.is_same(state):
                 raise MustTrace(
-                    Cause.RESULT, f"it changes a {type_of(use.thing).__name__}"
+                    Cause.RESULT, f"it changes a {type_of(use.obj).__name__}"
                 )
         return stores
 
@@ -150,7 +147,7 @@ class Outcome:
         is_explained = type(use.state)(expected).is_same(type(use.state)(after))
         # What was read whole may have been changed, and changed back, by one of its methods.
         if not is_explained or (use.is_read_whole and use.stored_keys and not stores):
-            text = f"it rearranges a {type_of(use.thing).__name__}"
+            text = f"it rearranges a {type_of(use.obj).__name__}"
             raise MustTrace(Cause.RESULT, text, use.line)
         return stores
 
@@ -166,7 +163,7 @@ class Outcome:
         """Return a key for the outcome of the match's call, or else of the traced one."""
 
         def identity(use: Use) -> int:
-            return id(self._heap.thing(match.variable(use)) if match else use.thing)
+            return id(self._heap.resolve(match.variable(use)) if match else use.obj)
 
         def plain(value: Value) -> object:
             if value[0] == "made":

@@ -62,7 +62,7 @@ def _operators(tx: InstructionTranslatorBase) -> list[object]:
 
 
 def tallies(tx: InstructionTranslatorBase) -> object:
-    """Count the things that a trace can add to without leaving a mark in its graph."""
+    """Count the objects that a trace can add to without leaving a mark in its graph."""
     output = tx.output
     return (
         len(output.random_calls),

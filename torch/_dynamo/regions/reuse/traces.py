@@ -11,7 +11,8 @@ import torch
 from ... import config, exc
 from ...utils import counters
 from ...variables.higher_order_ops import are_same_graph_modules
-from ..frame import frame_regions, Region
+from ..changing_numbers import has_changed, pins_a_number
+from ..frame import frame_regions, Region, state_of
 from . import recording
 from .causes import Cause, MustTrace
 from .emission import TracedCall
@@ -73,7 +74,7 @@ class _Trace:
 
 
 @dataclasses.dataclass
-class _Plan:
+class _Reuse:
     trace: _Trace
     match: Match
     guards: list[Guard]
@@ -92,8 +93,8 @@ class _History:
     causes: list[MustTrace | None] = dataclasses.field(default_factory=list)
 
 
-def _histories(output: Any) -> dict[int, _History]:
-    return vars(output).setdefault("region_histories", {})
+class _Histories(dict[int, _History]):
+    """By the identity of a region."""
 
 
 def _last_call(tx: Any) -> Node:
@@ -120,7 +121,9 @@ def reuse_or_trace(
     if tx.output.export or is_keyed:
         return trace_region()
     region = frame_regions(tx).enclosing[-1]
-    history = _histories(tx.output).setdefault(region.identity, _History(region))
+    history = state_of(tx.output, _Histories).setdefault(
+        region.identity, _History(region)
+    )
     history.calls += 1
     call = plan = cause = None
     try:
@@ -149,7 +152,7 @@ def reuse_or_trace(
     return result
 
 
-def _plan(tx: InstructionTranslator, call: _Call, history: _History) -> _Plan | None:
+def _plan(tx: InstructionTranslator, call: _Call, history: _History) -> _Reuse | None:
     """Find a trace that fits. Otherwise raise the difference from the one that came closest."""
     differences = []
     for trace in reversed(history.traces):
@@ -159,9 +162,20 @@ def _plan(tx: InstructionTranslator, call: _Call, history: _History) -> _Plan | 
                 if trace.call.surroundings[name] != value:
                     raise MustTrace(Cause.MODE, f"{name} differs")
             match.run(trace.call.arguments, call.arguments, call.names)
+            for number in trace.guards.dynamic:
+                if match.roots.covers(number.source):
+                    match.equate(number.fake, match.roots.move(number.source))
             guards = trace.guards.moved(match.heap, match.roots, match.free_sources())
+            for guard in filter(pins_a_number, guards):
+                source = guard.originating_source
+                if has_changed(tx, guard, match.heap.value(source)):
+                    raise MustTrace(
+                        Cause.NUMBER, f"{source.name} changes between calls"
+                    )
             trace.outcome.prepare(match)
-            return _Plan(trace, match, guards, trace.traced.operands(match))
+            operands = trace.traced.operands(match)
+            match.guard_equalities()
+            return _Reuse(trace, match, guards, operands)
         except MustTrace as difference:
             differences.append((match.progress, difference))
     if (
@@ -195,7 +209,7 @@ def _observe(
         return result, refusal
 
 
-def _emit(tx: InstructionTranslator, plan: _Plan) -> VariableTracker:
+def _emit(tx: InstructionTranslator, plan: _Reuse) -> VariableTracker:
     trace = plan.trace
     trace.guards.install(tx.output, plan.match.roots, plan.guards)
     counters["compile_regions"]["reused_traces"] += 1
@@ -205,7 +219,7 @@ def _emit(tx: InstructionTranslator, plan: _Plan) -> VariableTracker:
 
 def _verify(
     tx: Any,
-    plan: _Plan,
+    plan: _Reuse,
     region: Region,
     call: Any,
     trace_region: Callable[[], VariableTracker],
@@ -244,12 +258,12 @@ def _verify(
 
 def reported_traces(output: Any) -> contextlib.AbstractContextManager[None]:
     """Put the traces of the graph's regions in the record of decisions, while it is compiled."""
-    if not _histories(output):
+    if not state_of(output, _Histories):
         return contextlib.nullcontext()
     from torch._inductor import decisions
 
     records = []
-    for history in _histories(output).values():
+    for history in state_of(output, _Histories).values():
         causes = [
             {"cause": str(cause), "source": cause.line, "advice": cause.cause.value}
             for cause in history.causes
