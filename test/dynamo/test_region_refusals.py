@@ -7,8 +7,8 @@ import pytest
 
 import torch
 from torch import Tensor
-from torch._dynamo.region_tracing import RegionInlinedWarning
 from torch._dynamo.regions import boundary, call
+from torch._dynamo.regions.inlining import RegionInlinedWarning
 from torch._dynamo.testing import EagerAndRecordGraphs
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._higher_order_ops.regions.graphs import direct_calls
@@ -140,3 +140,52 @@ def test_an_inlined_region_keeps_a_setting_that_guards_its_numerics():
     assert [key for key in settings if seen[0][key] == settings[key]] == [
         "emulate_precision_casts"
     ]
+
+
+class Accumulate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.save_for_backward(total)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.saved_tensors[0].add_(gradient)
+        return gradient * 2, None
+
+
+def test_a_write_in_backward_is_kept():
+    block = region(lambda x, total: Accumulate.apply(x.sin(), total))
+    x, total = torch.randn(4, requires_grad=True), torch.zeros(4)
+    with pytest.warns(RegionInlinedWarning, match="its backward writes"):
+        assert_matches_eager(
+            lambda x, total: block(x, total), x, total, backend="aot_eager"
+        )
+
+
+def test_a_sparse_gradient_stays_sparse():
+    tables = [torch.nn.Embedding(8, 4, sparse=True) for _ in range(2)]
+    block, ids = region(lambda table, ids: table(ids).sin()), torch.tensor([1, 3])
+
+    def gradients(loss):
+        return torch.autograd.grad(loss(ids), [table.weight for table in tables])
+
+    def loss(ids):
+        return sum(block(table, ids).sum() for table in tables)
+
+    with pytest.warns(RegionInlinedWarning, match="sparse gradient"):
+        got = gradients(torch.compile(loss, backend="aot_eager"))
+    torch.testing.assert_close(got, gradients(loss))
+
+
+@pytest.mark.filterwarnings(
+    "error::torch._dynamo.regions.inlining.RegionInlinedWarning"
+)
+def test_a_result_that_one_call_leaves_unused_gets_no_gradient():
+    block = region(lambda x, w: (x.sin(), (x * w).cos()))
+
+    def fn(x, first, last):
+        return block(sum(block(x, first)), last)[0]
+
+    inputs = (torch.rand(4, requires_grad=True) for _ in range(3))
+    assert_matches_eager(fn, *inputs, backend="aot_eager")

@@ -4,7 +4,7 @@ import pytest
 
 import torch
 from torch import nn
-from torch._dynamo.region_tracing import RegionInlinedWarning
+from torch._dynamo.regions.inlining import RegionInlinedWarning
 from torch.compiler import nested_compile_region as region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,

@@ -1,11 +1,16 @@
 import operator
 
+import pytest
+
 import torch
 from torch.fx import Graph, GraphModule, symbolic_trace
 
 
 def test_a_body_with_two_names_keeps_both_when_its_caller_is_inlined():
-    from torch._higher_order_ops.passes import inline_invoke_subgraph as inlining
+    # Releases before 2.13 have no such pass.
+    inlining = pytest.importorskip(
+        "torch._higher_order_ops.passes.inline_invoke_subgraph"
+    )
 
     def calling(names, body):
         graph = Graph()

@@ -85,7 +85,6 @@ def regions(records):
     ]
 
 
-@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
@@ -105,7 +104,6 @@ def test_one_body_each_way_and_eagers_results(name, training, device):
     assert regions(records) == [(3, 1)] * (1 + training)
 
 
-@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 @torch.no_grad()

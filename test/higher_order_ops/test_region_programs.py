@@ -12,7 +12,6 @@ import warnings
 from dataclasses import dataclass
 from unittest import mock
 
-import pytest
 from hypothesis import assume, example, given, HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
@@ -21,9 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.regions import boundary
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
-from torch._higher_order_ops.regions.graphs import attribute_of, direct_calls
+from torch._higher_order_ops.regions.graphs import direct_calls
 from torch._inductor import config, scheduler
 from torch.compiler import nested_compile_region
+from torch.fx._analysis.values import attribute_of
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     define_op,
@@ -325,7 +325,6 @@ DONATES_AN_INPUT = (("matmul", 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 0))
 WITHOUT_SPLITS = [name for name in STEPS if "split" not in name]
 
 
-@pytest.mark.slow
 @on_each_device
 @examples
 @example(Program((MATMUL, (RECYCLES_A_SAVED_BUFFER, (0, 0))), True))
@@ -347,7 +346,6 @@ programs_with_splits = programs(
 WRITES_UNSEEN = (("tanh", 3, 0), ("split_", 7, 4), ("tail", 6, 3)), (0, 5)
 
 
-@pytest.mark.slow
 @examples
 @example(
     Program(

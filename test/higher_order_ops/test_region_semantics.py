@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.region_tracing import RegionInlinedWarning
+from torch._dynamo.regions.inlining import RegionInlinedWarning
 from torch.compiler import nested_compile_region as region
 from torch.nn.attention import sdpa_kernel, SDPBackend
 from torch.testing._internal.compile_controls import (

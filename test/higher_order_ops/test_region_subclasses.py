@@ -112,9 +112,7 @@ def test_a_dtensor_result_that_wraps_an_input(mesh):
 
 
 @torch._dynamo.config.patch(strict_compile_regions=True)
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_tensor_parallel_layers_share_one_body(mesh, compiler):
     layers = [
         nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)) for _ in range(5)

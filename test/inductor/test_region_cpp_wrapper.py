@@ -24,3 +24,18 @@ def test_cpp_wrapper(grad, device):
 
     x, w = (torch.randn(8, 8, device=device, requires_grad=grad) for _ in "xw")
     assert_matches_eager(fn, x, w, torch.randperm(8, device=device))
+
+
+def test_an_op_that_is_called_through_python_in_two_regions():
+    @torch.library.custom_op("region_cpp::first_sine", mutates_args=())
+    def first_sine(parts: list[torch.Tensor], kind: str) -> torch.Tensor:
+        return parts[0].sin()
+
+    first_sine.register_fake(lambda parts, kind: torch.empty_like(parts[0]))
+    block = region(lambda x: first_sine([x], "exact"))
+
+    def fn(x):
+        return first_sine([block(block(x))], "exact")
+
+    with config.patch(cpp_wrapper=True):
+        torch.testing.assert_close(torch.compile(fn)(x := torch.randn(8)), fn(x))

@@ -9,6 +9,7 @@ import torch
 import torch._inductor.compile_fx
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import controls
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
@@ -23,14 +24,14 @@ def graphs_of(fn, *args):
     """Compares with eager, and returns the ops of the outer graph and of its bodies."""
     found = []
 
-    def note(gm, *rest, prepare=torch._inductor.compile_fx.prepare_regions):
+    def note(gm, *rest, prepare=controls.before_lowering):
         prepare(gm, *rest)
         found.extend(
             [str(n.target) for n in module.graph.nodes] for module in gm.modules()
         )
 
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(torch._inductor.compile_fx, "prepare_regions", note)
+        patch.setattr(controls, "before_lowering", note)
         assert_matches_eager(fn, *args, options={"hoist_from_regions": True})
     assert len(found) > 1
     return found[0], [op for body in found[1:] for op in body]
@@ -164,6 +165,51 @@ def test_no_partition_takes_a_counter(starts):
         for arguments in partitions.arguments
         for value in arguments
     )
+
+
+class WarmedUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.steps = nn.Parameter(torch.randn(8)), 0
+
+    def forward(self, x):
+        self.steps += 1
+        y = (x * self.gain).sin() * min(1.0, self.steps / 4)
+        return y + (self.steps - y).mean() / self.steps
+
+
+def train(model, device):
+    model, x = model.to(device), torch.randn(8, device=device)
+    eager = copy.deepcopy(model)
+    compiled = torch.compile(model, mode="regional-autotune")
+    for _ in range(6):
+        torch.compiler.cudagraph_mark_step_begin()
+        got, want = (
+            torch.autograd.grad(run(x).sum(), [*run.parameters()])
+            for run in (compiled, eager)
+        )
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_no_partition_takes_a_counter_in_training(blocks):
+    with partitioned_on_cpu() as partitions:
+        train(nn.Sequential(*(WarmedUp() for _ in range(blocks))), "cpu")
+    assert len(partitions.arguments) == 12
+    assert all(torch.is_tensor(x) for given in partitions.arguments for x in given)
+
+
+@gpu
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_a_counter_in_training_causes_no_new_recording(blocks):
+    begin = torch.cuda.CUDAGraph.capture_begin
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "capture_begin", autospec=True, side_effect=begin
+    ) as spy:
+        train(nn.Sequential(*(WarmedUp() for _ in range(blocks))), "cuda")
+    # Forward, backward, and an empty graph that keeps their pool.
+    assert spy.call_count in (2, 3) and not counters["inductor"]["cudagraph_skips"]
 
 
 @gpu

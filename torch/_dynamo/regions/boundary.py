@@ -14,40 +14,35 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.aliases import move_aliases_out
-from torch._higher_order_ops.regions.graphs import (
-    calls_by_body,
-    inputs_of,
-    may_overlap,
-    operands_of,
-    outputs_of,
-    owner_of,
-    storages,
-    unbacked_symbols,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import calls_by_body, operands_of
 from torch._higher_order_ops.regions.info import region_info, update_info
 from torch._higher_order_ops.regions.refusals import (
     CannotKeepRegion,
     internal_error,
     Refusal,
 )
-from torch._higher_order_ops.regions.surgery import (
-    replace_node,
-    set_outputs,
-    splice,
-    take_result,
-)
+from torch._higher_order_ops.regions.surgery import set_outputs, splice, take_result
 from torch._higher_order_ops.regions.verify import verify_boundaries
+from torch.fx._analysis.splicing import replace_node
+from torch.fx._analysis.values import (
+    inputs_of,
+    may_overlap,
+    outputs_of,
+    owner_of,
+    storages,
+    unbacked_symbols,
+    value_of,
+)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..backend_settings import backend_setting
+from .backend_settings import backend_setting
 from .checkpoints import repeat_checkpoints_inside
 from .frame import frame_regions
 from .inlining import restart_inlined
 from .lifting import lift_differing_floats
 from .sharing import SharedBodies
 from .traced_values import restore_values
-from .trial_runs import inputs_without_gradient, needs_gradient, writes_and_effects
+from .trial_runs import examine_backward, needs_gradient, writes_and_effects
 
 
 if TYPE_CHECKING:
@@ -93,11 +88,8 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
     if not exporting:
         lift_differing_floats(gm, tx.output)
     shared = SharedBodies(fake_mode, exporting, strict_export)
-    # Tracing cond or a loop runs the regions in it, which caches them with their old boundaries.
-    tx.output.tracing_context.hop_dispatch_set_cache = (
-        torch._guards.HopDispatchSetCache()
-    )
     for body in calls_by_body(gm):
+        _forget_traces(tx)
         info = region_info(body)
         if info.state is None or info.identity is None:
             continue  # made by graph deduplication, which keeps to the assumptions itself
@@ -121,9 +113,17 @@ def normalize_region_boundaries(gm: GraphModule, tx: InstructionTranslatorBase) 
             restart_inlined(tx, frame_regions(tx).regions[info.identity], cause)
         for owner in owners:
             owner.recompile()
+    _forget_traces(tx)
     if not exporting:
         repeat_checkpoints_inside(gm)
     verify_boundaries(gm)
+
+
+def _forget_traces(tx: InstructionTranslatorBase) -> None:
+    """Drop what running a region, as tracing cond or a trial does, has cached of it too early."""
+    tx.output.tracing_context.hop_dispatch_set_cache = (
+        torch._guards.HopDispatchSetCache()
+    )
 
 
 def normalize_piece(piece: GraphModule, call: Node, fake_mode: FakeTensorMode) -> None:
@@ -397,9 +397,7 @@ def _ensure_a_tensor_result(boundary: _Boundary) -> None:
 def _detach_unused_operands(boundary: _Boundary) -> None:
     """Detach the operands that get no gradient, or the backward of what made them would run."""
     unused = (
-        inputs_without_gradient(boundary.body, boundary.fake_mode)
-        if boundary.trains
-        else []
+        examine_backward(boundary.body, boundary.fake_mode) if boundary.trains else []
     )
     for call, position in itertools.product(boundary.calls, unused):
         operand = operands_of(call)[position]

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.ambient import AmbientState
 from torch._higher_order_ops.regions.info import update_info
 from torch._higher_order_ops.regions.refusals import (
     CannotKeepRegion,
-    first_line,
     internal_error,
     Refusal,
 )
+from torch.fx._analysis.errors import first_line
 
 from .. import config, exc
+from .compat import share_closures
 from .frame import frame_regions
 from .inlining import keeping_safeguards, restart_inlined
-from .sharing import share_closures
 from .traced_values import snapshot_values
 
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
     from torch.fx import GraphModule, Proxy
 
-    from ..output_graph import OutputGraph
     from ..symbolic_convert import InstructionTranslator
     from ..variables.base import VariableTracker
 
@@ -83,39 +82,6 @@ def inline_if_untraceable(trace_call: TraceCall) -> TraceCall:
         finally:
             frame.enclosing.pop()
         restart_inlined(tx, region, cause)
-
-    return call
-
-
-def reusing_traces(trace_call: TraceCall) -> TraceCall:
-    """Decorate that same method, below ``inline_if_untraceable``."""
-
-    @functools.wraps(trace_call)
-    def call(
-        operator: VariableTracker,
-        tx: InstructionTranslator,
-        args: Sequence[VariableTracker],
-        kwargs: dict[str, VariableTracker],
-    ) -> VariableTracker:
-        # Imported here because it needs Dynamo's variables, which import this file.
-        from .reuse.traces import reuse_or_trace
-
-        return reuse_or_trace(
-            lambda: trace_call(operator, tx, args, kwargs), tx, args, kwargs
-        )
-
-    return call
-
-
-def reporting_traces(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate the method by which Dynamo hands a graph to the backend."""
-
-    @functools.wraps(compile_graph)
-    def call(output: OutputGraph, *args: Any, **kwargs: Any) -> Any:
-        from .reuse.traces import reported_traces
-
-        with reported_traces(output):
-            return compile_graph(output, *args, **kwargs)
 
     return call
 

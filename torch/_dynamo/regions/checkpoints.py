@@ -10,18 +10,12 @@ from __future__ import annotations
 import operator
 
 import torch
-from torch._higher_order_ops.regions.graphs import (
-    attribute_of,
-    calls_in,
-    identifier_of,
-    inputs_of,
-    outputs_of,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import calls_in, identifier_of
 from torch._higher_order_ops.regions.info import region_info, update_info
 from torch._higher_order_ops.regions.surgery import copy_body, retarget
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._analysis.values import attribute_of, inputs_of, outputs_of, value_of
 
 from .trial_runs import needs_gradient
 

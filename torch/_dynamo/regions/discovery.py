@@ -8,6 +8,7 @@ when it is about to inline ``forward``.
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -16,16 +17,17 @@ from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
 from .. import config
-from ..backend_settings import backend_setting
 from ..source import AttrSource, ChainedSource, DictGetItemSource, GetItemSource
-from .frame import frame_regions
-from .inlining import record_inlined
+from . import compat
+from .backend_settings import backend_setting
+from .frame import frame_regions, Region
+from .inlining import record_inlined, restart_inlined
 
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from torch._guards import Source
+    from torch._guards import Guard, Source
 
     from ..symbolic_convert import InstructionTranslatorBase
     from ..variables.base import VariableTracker
@@ -50,10 +52,12 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
         ):
             frame = frame_regions(tx)
             is_outermost = not (frame.in_repeated_block or frame.enclosing)
-            if is_outermost and _is_forward_of_repeated_block(tx, _unbound(fn), args):
+            if is_outermost and _is_forward_of_repeated_block(
+                tx, compat.unbound(fn), args
+            ):
                 frame.in_repeated_block = True
                 try:
-                    return _call_as_region(tx, _unbound(fn), args, kwargs)
+                    return _call_as_region(tx, compat.unbound(fn), args, kwargs)
                 finally:
                     frame.in_repeated_block = False
         return inline(tx, fn, args, kwargs, *more, **named)
@@ -61,28 +65,33 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _unbound(fn: VariableTracker) -> VariableTracker:
-    # In newer releases a method holds its function. In older ones it is a kind of function.
-    return vars(fn).get("im_func", fn)
-
-
 def _is_forward_of_repeated_block(
     tx: InstructionTranslatorBase, fn: VariableTracker, args: Sequence[VariableTracker]
 ) -> bool:
     from ..variables import UnspecializedNNModuleVariable, UserFunctionVariable
 
-    # A variable that is still lazy stays so: realizing it would add guards.
-    if not (args and args[0].is_realized() and isinstance(fn, UserFunctionVariable)):
+    if not (args and isinstance(fn, UserFunctionVariable)):
         return False
-    block = args[0].realize()
+    # A variable that is still lazy stays so: realizing it would add guards.
+    block: Any = args[0]
+    if not block.is_realized():
+        block = tx.output.side_effects.id_to_variable.get(id(block.peek_value()))
+    block = None if block is None else block.realize()
     return (
         isinstance(block, UnspecializedNNModuleVariable)
         and fn.get_function() is getattr(type(block.value), "forward", None)
         and not hasattr(fn.get_function(), "__marked_compile_region_fn__")
-        and sum(
-            type(other) is type(block.value) for other in _siblings(tx, block.source)
-        )
-        > 1
+        and _is_repeated(block.value, _siblings(tx, block.source))
+    )
+
+
+def _is_repeated(block: Any, siblings: Sequence[Any]) -> bool:
+    """Single layers of different sizes, such as two embeddings, share no work."""
+    alike = [other for other in siblings if type(other) is type(block)]
+    if len(alike) < 2 or block._modules:
+        return len(alike) > 1
+    return len({tuple(x.shape for x in other.parameters()) for other in alike}) < len(
+        alike
     )
 
 
@@ -95,15 +104,7 @@ def _siblings(tx: InstructionTranslatorBase, source: Source | None) -> Sequence[
     holder = source.base
     while isinstance(holder, ChainedSource) and holder.name == holder.base.name:
         holder = holder.base
-    if (
-        isinstance(holder, ChainedSource)
-        and getattr(holder, "member", None) == "_modules"
-    ):
-        holder = holder.base
-    elif isinstance(holder, DictGetItemSource) and holder.index == "_modules":
-        # Newer releases go through __dict__.
-        holder = getattr(holder.base, "base", holder)
-    container = _resolve(tx, holder)
+    container = _resolve(tx, compat.owner_of_modules(holder))
     if isinstance(container, _CONTAINERS):
         return list(container._modules.values())
     if isinstance(container, dict):
@@ -139,9 +140,7 @@ def _call_as_region(
     from ..variables import UserFunctionVariable
     from ..variables.higher_order_ops import TorchHigherOrderOperatorVariable
 
-    forward = UserFunctionVariable(
-        fn.get_function(), source=getattr(fn, "source_fn", fn.source)
-    )
+    forward = UserFunctionVariable(fn.get_function(), source=compat.function_source(fn))
     region = frame_regions(tx).region_for(forward)
     region.is_discovered = True
     if not _is_under_checkpoints_only(tx):
@@ -150,4 +149,23 @@ def _call_as_region(
     operator = TorchHigherOrderOperatorVariable.make(
         torch.ops.higher_order.invoke_subgraph
     )
-    return operator.call_function(tx, [forward, *args], kwargs)
+    earlier = len(tx.output.guards)
+    result = operator.call_function(tx, [forward, *args], kwargs)
+    if not (region.is_inlined or config.specialize_float):
+        added = itertools.islice(tx.output.guards, earlier, None)
+        _refuse_changing_floats(tx, region, list(added))
+    return result
+
+
+def _refuse_changing_floats(
+    tx: InstructionTranslatorBase, region: Region, guards: Sequence[Guard]
+) -> None:
+    from .changing_numbers import has_changed, pins_a_number
+    from .reuse.heap import Heap
+
+    heap = Heap(tx)
+    for guard in filter(pins_a_number, guards):
+        value = heap.value(source := guard.originating_source)
+        if type(value) is float and has_changed(tx, guard, value):
+            cause = CannotKeepRegion(Refusal.CHANGING_FLOAT, source.name)
+            restart_inlined(tx, region, cause)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import types
-from typing import Any, TYPE_CHECKING
+from typing import Any, TYPE_CHECKING, TypeVar
 
 
 if TYPE_CHECKING:
     from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 
-    from ..symbolic_convert import InstructionTranslatorBase
+    from ..output_graph import OutputGraph
+    from ..symbolic_convert import InstructionTranslatorBase, SpeculationLog
     from ..variables.base import VariableTracker
+
+_State = TypeVar("_State")
 
 
 @dataclasses.dataclass
@@ -80,10 +83,15 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 def frame_regions(tx: InstructionTranslatorBase) -> FrameRegions:
-    log = vars(tx.speculation_log)
-    if "regions" not in log:
-        log["regions"] = FrameRegions()
-    return log["regions"]
+    return state_of(tx.speculation_log, FrameRegions)
+
+
+def state_of(owner: OutputGraph | SpeculationLog, kind: type[_State]) -> _State:
+    """Return the owner's one instance of a class of ours. The log outlives a restart, and the graph does not."""
+    states = owner.region_state  # type: ignore[union-attr]
+    if kind not in states:
+        states[kind] = kind()
+    return states[kind]
 
 
 def name_of(function: Any) -> str:

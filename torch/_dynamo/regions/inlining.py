@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from typing import Any, NoReturn, TYPE_CHECKING
 
@@ -10,17 +11,19 @@ import torch
 from torch._higher_order_ops.regions.options import SAFEGUARDS, settings_of
 from torch._higher_order_ops.regions.refusals import (
     CannotKeepRegion,
-    first_line,
+    internal_error,
     Refusal,
 )
+from torch.fx._analysis.errors import first_line
 
 from .. import config, exc
 from .frame import frame_regions, name_of, Region
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
+    from ..output_graph import OutputGraph
     from ..symbolic_convert import InstructionTranslatorBase
 
 _warned: set[tuple[str, str]] = set()
@@ -38,9 +41,61 @@ def restart_inlined(
         record_inlined(tx, region, cause)
     if not region.is_discovered or cause.refusal is Refusal.INTERNAL_ERROR:
         _report(region.name, cause, _safeguards(region))
-    region.is_inlined = True
+    _restart(tx, [region], cause)
+
+
+def _restart(
+    tx: InstructionTranslatorBase, regions: list[Region], cause: CannotKeepRegion
+) -> NoReturn:
+    for region in regions:
+        region.is_inlined = True
     tx.speculation_log.clear()
     raise exc.RestartAnalysis(restart_reason=str(cause)) from None
+
+
+def inline_if_backend_fails(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate the method by which Dynamo hands a graph to the backend.
+
+    Nobody asked for the regions that a mode found, so they may not be why a compile fails. An error
+    that has another cause is raised by the next attempt.
+    """
+
+    @functools.wraps(compile_graph)
+    def call(output: OutputGraph, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return compile_graph(output, *args, **kwargs)
+        except (exc.ShortenTraceback, exc.Unsupported) as failure:
+            cause, marked_too = _refusal_for(
+                getattr(failure, "inner_exception", failure)
+            )
+            regions = [
+                region
+                for region in frame_regions(output.root_tx).regions
+                if not region.is_inlined and (region.is_discovered or marked_too)
+            ]
+            if cause is None or not regions:
+                raise
+        for region in regions:
+            if region.is_discovered:
+                record_inlined(output.root_tx, region, cause)
+            else:
+                _report(region.name, cause, _safeguards(region))
+        _restart(output.root_tx, regions, cause)
+
+    return call
+
+
+def _refusal_for(error: Exception) -> tuple[CannotKeepRegion | None, bool]:
+    """Return the cause that a backend's error stands for, and whether it holds for marked regions."""
+    if isinstance(error, CannotKeepRegion):
+        return error, True
+    if "modified by an inplace operation" in str(error):
+        return CannotKeepRegion(Refusal.UNUSED_RESULT), False
+    # A limit that regions do not meet is the user's to raise, and the error says how far.
+    has_limit = getattr(torch._functorch.config, "memory_limit", None) is not None
+    if config.verify_compile_regions or has_limit:
+        return None, False
+    return internal_error(error), False
 
 
 def record_inlined(

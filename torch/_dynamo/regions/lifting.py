@@ -14,18 +14,13 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions import rates
-from torch._higher_order_ops.regions.graphs import (
-    calls_by_body,
-    identifier_of,
-    inputs_of,
-    owner_of,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import calls_by_body, identifier_of
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import retarget
+from torch.fx._analysis.values import inputs_of, owner_of, value_of
 from torch.fx.node import map_arg
 
-from ..backend_settings import backend_setting, is_inductor
+from .backend_settings import backend_setting, is_inductor
 from .literals import ARITHMETIC, Literal, literals_of, Role
 
 

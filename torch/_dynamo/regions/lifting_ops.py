@@ -9,18 +9,12 @@ import torch
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.regions.cutting import outline
-from torch._higher_order_ops.regions.graphs import (
-    attribute_of,
-    calls_by_body,
-    identifier_of,
-    owner_of,
-    unbacked_symbols,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import calls_by_body, identifier_of
 from torch._higher_order_ops.regions.info import region_info, update_info
 from torch._higher_order_ops.regions.surgery import splice
 from torch._higher_order_ops.regions.verify import verify_boundaries
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx._analysis.values import attribute_of, owner_of, unbacked_symbols, value_of
 
 from .boundary import normalize_piece
 

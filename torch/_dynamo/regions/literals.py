@@ -8,8 +8,8 @@ import operator
 from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import value_of
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx._analysis.values import value_of
 
 
 if TYPE_CHECKING:

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import types
 from typing import Any, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import (
-    graphs_in,
-    identifier_of,
-    inputs_of,
-    unbacked_symbols,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import identifier_of
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import retarget
 from torch._higher_order_ops.regions.tensor_metadata import subclass_metadata
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.fx._analysis.values import graphs_in, inputs_of, unbacked_symbols, value_of
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    is_concrete_int,
+    statically_known_true,
+)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .traced_values import traced_input_metadata
@@ -30,27 +28,6 @@ if TYPE_CHECKING:
 
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx import GraphModule, Node
-
-
-def share_closures(body: GraphModule, known: list[types.FunctionType]) -> None:
-    """Have the body call the first of equal closures that Dynamo made, and add its new ones.
-
-    Older releases put a DTensor's placements into a new closure at each use.
-    """
-
-    def contents(function: types.FunctionType) -> list[object]:
-        cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        return [function.__code__, *(getattr(x, "value", x) for x in cells)]
-
-    for node in body.graph.nodes:
-        made = node.target
-        if isinstance(made, types.FunctionType) and made.__code__.co_name.endswith(
-            "_prim_types"
-        ):
-            node.target = next(
-                (f for f in known if contents(f) == contents(made)), made
-            )
-            known += [made] if node.target is made else []
 
 
 def same_details(a: GraphModule, b: GraphModule) -> bool:
@@ -123,6 +100,9 @@ class SharedBodies:
         if (name := region_info(a).name) != region_info(b).name:
             return False
         equations = []
+        sizes = free_symbols(
+            [x for x in map(value_of, inputs_of(a)) if torch.is_tensor(x)]
+        )
         with contextlib.ExitStack() as stack:
             for x, y in zip(inputs_of(a), inputs_of(b), strict=False):
                 (x_metadata, x_sizes), (y_metadata, y_sizes) = map(
@@ -130,7 +110,7 @@ class SharedBodies:
                 )
                 pairs = list(zip(x_sizes, y_sizes, strict=False))
                 if x_metadata == y_metadata and all(
-                    self._may_equate(*pair) for pair in pairs
+                    self._may_equate(*pair, sizes) for pair in pairs
                 ):
                     equations += pairs
                     stack.callback(y.meta.update, example_value=value_of(y))
@@ -164,9 +144,12 @@ class SharedBodies:
             flags,
         ), sizes
 
-    def _may_equate(self, a: Any, b: Any) -> bool:
+    def _may_equate(self, a: Any, b: Any, sizes: Any) -> bool:
         if statically_known_true(a == b):
             return True
+        # Two numbers that are no sizes may only happen to be equal.
+        if free_symbols(a) - sizes:
+            return False
         if self._exporting or is_concrete_int(a) or is_concrete_int(b):
             return False
         return a.node.hint is not None and a.node.hint == b.node.hint

@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import inputs_of, value_of
 from torch._higher_order_ops.regions.info import region_info, TracedValues, update_info
+from torch.fx._analysis.values import inputs_of, value_of
 
 
 if TYPE_CHECKING:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops.regions.graphs import inputs_of, value_of
-from torch._higher_order_ops.regions.info import region_info
-from torch._higher_order_ops.regions.refusals import (
-    CannotKeepRegion,
-    first_line,
-    Refusal,
-)
+from torch._higher_order_ops.regions.autograd import is_custom_step, steps_behind
+from torch._higher_order_ops.regions.info import region_info, update_info
+from torch._higher_order_ops.regions.refusals import CannotKeepRegion, Refusal
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx._analysis.errors import first_line, report_if_internal
+from torch.fx._analysis.values import inputs_of, storages, value_of
 
 from ..utils import _disable_saved_tensors_hooks_during_tracing
 
@@ -45,34 +43,46 @@ def _running(body: GraphModule, fake_mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _functionalizing() -> Iterator[FunctionalTensorMode]:
+    """Version counters miss the writes of batch norm, Triton kernels and some custom ops."""
+    with (
+        torch._C._ExcludeDispatchKeyGuard(
+            torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
+        ),
+        FunctionalTensorMode(_allow_token_discovery=True) as mode,
+    ):
+        try:
+            yield mode
+        except CannotKeepRegion:
+            raise
+        except Exception as error:
+            report_if_internal(error)
+            raise CannotKeepRegion(
+                Refusal.CANNOT_RUN_ALONE, first_line(error)
+            ) from error
+
+
+def _leaves(body: GraphModule, trains: bool) -> list[Any]:
+    return [
+        x.detach().requires_grad_(trains and x.requires_grad)
+        if torch.is_tensor(x)
+        else x
+        for x in map(value_of, inputs_of(body))
+    ]
+
+
 def writes_and_effects(
     body: GraphModule, fake_mode: FakeTensorMode
 ) -> tuple[tuple[int, ...], bool]:
-    """Return the inputs that the body writes to, and whether it has an op with an effect token.
-
-    This functionalizes it, since version counters miss batch norm, Triton kernels and some custom
-    ops.
-    """
+    """Return the inputs that the body writes to, and whether it has an op with an effect token."""
     from torch._functorch._aot_autograd import functional_utils
 
     with _running(body, fake_mode):
-        examples = [
-            x.detach() if torch.is_tensor(x) else x
-            for x in map(value_of, inputs_of(body))
-        ]
-        with (
-            torch._C._ExcludeDispatchKeyGuard(
-                torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)
-            ),
-            FunctionalTensorMode(_allow_token_discovery=True) as mode,
-        ):
+        examples = _leaves(body, trains=False)
+        with _functionalizing() as mode:
             inputs = [functional_utils.to_fun(example) for example in examples]
-            try:
-                body(*inputs)
-            except Exception as error:
-                raise CannotKeepRegion(
-                    Refusal.CANNOT_RUN_ALONE, first_line(error)
-                ) from error
+            body(*inputs)
             tensors = {
                 i: x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)
             }
@@ -88,23 +98,41 @@ def writes_and_effects(
             return tuple(written), bool(mode._tokens)
 
 
-def inputs_without_gradient(body: GraphModule, fake_mode: FakeTensorMode) -> list[int]:
-    """Return the inputs that ask for a gradient, though no result passes one back to them."""
+def examine_backward(body: GraphModule, fake_mode: FakeTensorMode) -> list[int]:
+    """Refuse a backward that a region cannot have. Return the inputs that get no gradient."""
     with _running(body, fake_mode), torch.enable_grad():
-        inputs = [
-            x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x
-            for x in map(value_of, inputs_of(body))
-        ]
-        results = body(*inputs)
-    reached = {getattr(result, "grad_fn", None) for result in results}
-    pending = list(reached)
-    while pending:
-        earlier = {
-            step for step, _ in getattr(pending.pop(), "next_functions", ())
-        } - reached
-        reached |= earlier
-        pending.extend(earlier)
-    leaves = {id(getattr(step, "variable", None)) for step in reached}
+        inputs = _leaves(body, trains=True)
+        results = body(*inputs)  # which keep the steps alive
+        steps = steps_behind(getattr(x, "grad_fn", None) for x in results)
+        flags = "_saved_sparse", "_saved_sparse_grad"
+        if any(getattr(step, flag, False) for step in steps for flag in flags):
+            raise CannotKeepRegion(Refusal.SPARSE_GRADIENT)
+        if any(map(is_custom_step, steps)):
+            update_info(body, has_custom_backward=True)
+            _refuse_effects_of_backward(body)
+    leaves = {id(getattr(step, "variable", None)) for step in steps}
     return [
         i for i, x in enumerate(inputs) if needs_gradient(x) and id(x) not in leaves
     ]
+
+
+def _refuse_effects_of_backward(body: GraphModule) -> None:
+    from torch._functorch._aot_autograd.functional_utils import from_fun, to_fun
+
+    examples = _leaves(body, trains=True)
+    with _functionalizing() as mode, torch.autograd.set_multithreading_enabled(False):
+        inputs = [*map(to_fun, examples)]
+        results = body(*inputs)
+        visible = [x for x in (*inputs, *results) if torch.is_tensor(x)]
+        before = [*map(from_fun, visible)]
+        trained = [*filter(needs_gradient, results)]
+        tangents = [*map(torch.ones_like, trained)]
+        wanted = [*filter(needs_gradient, inputs)]
+        gradients = torch.autograd.grad(trained, wanted, tangents, allow_unused=True)
+        # Under functionalization, a write gives the tensor new memory.
+        if storages([*map(from_fun, visible)]) != storages(before):
+            raise CannotKeepRegion(Refusal.WRITES_IN_BACKWARD)
+        if any(x is not None and x.layout != torch.strided for x in gradients):
+            raise CannotKeepRegion(Refusal.SPARSE_GRADIENT)
+        if mode._tokens:
+            raise CannotKeepRegion(Refusal.ORDERED_EFFECT)

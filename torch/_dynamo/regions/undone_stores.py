@@ -11,7 +11,7 @@ import functools
 from typing import Any, TYPE_CHECKING
 
 from .. import exc
-from .frame import frame_regions
+from .frame import frame_regions, state_of
 
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ class _Checkpoint:
         ] = {}
 
 
-def _checkpoints(output: OutputGraph) -> list[_Checkpoint]:
-    return vars(output).setdefault("checkpoints_in_regions", [])
+class _Checkpoints(list[_Checkpoint]):
+    """Those that are being traced, from the outermost on."""
 
 
 def checking_stores(trace_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
@@ -46,11 +46,11 @@ def checking_stores(trace_checkpoint: Callable[..., Any]) -> Callable[..., Any]:
         if not frame_regions(tx).enclosing or operator.allow_side_effects:
             return trace_checkpoint(operator, tx, *args, **kwargs)
         checkpoint = _Checkpoint(tx.output.current_tracer)
-        _checkpoints(tx.output).append(checkpoint)
+        state_of(tx.output, _Checkpoints).append(checkpoint)
         try:
             result = trace_checkpoint(operator, tx, *args, **kwargs)
         finally:
-            _checkpoints(tx.output).pop()
+            state_of(tx.output, _Checkpoints).pop()
         for (_, name), (before, after) in checkpoint.values.items():
             if not _is_same(before.realize(), after.realize()):
                 exc.unimplemented(
@@ -73,7 +73,9 @@ def deferring_checks(store_attr: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         output = effects.output_graph_weakref()
         checkpoint = (
-            _checkpoints(output)[-1] if output and _checkpoints(output) else None
+            state_of(output, _Checkpoints)[-1]
+            if output and state_of(output, _Checkpoints)
+            else None
         )
         if not (
             output and checkpoint and output.current_tracer.parent is checkpoint.around

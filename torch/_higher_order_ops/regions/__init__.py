@@ -29,7 +29,7 @@
 #    region's partitioner and budget. Afterwards each forward call returns what its backward call
 #    reads. The caller's partitioner runs a forward call again only under a checkpoint.
 #
-# 5. Preparation, in _inductor/regions/prepare.py, after the post-grad passes. Work that calls
+# 5. Preparation, in _inductor/controls.py, after the post-grad passes. Work that calls
 #    share, and ops that must stay out of CUDA graphs, move to the caller.
 #
 # 6. Lowering and code generation, in _inductor/regions/lowering.py. A body becomes a function in

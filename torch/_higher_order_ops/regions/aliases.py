@@ -9,11 +9,19 @@ from typing import Any, TYPE_CHECKING
 import torch
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
+from torch.fx._analysis.splicing import replace_node
+from torch.fx._analysis.values import (
+    index_of,
+    inputs_of,
+    outputs_of,
+    storages,
+    value_of,
+)
 from torch.fx.node import map_arg
 
-from .graphs import index_of, inputs_of, operands_of, outputs_of, storages, value_of
+from .graphs import operands_of
 from .refusals import CannotKeepRegion, Refusal
-from .surgery import replace_node, set_outputs, take_result
+from .surgery import set_outputs, take_result
 
 
 if TYPE_CHECKING:

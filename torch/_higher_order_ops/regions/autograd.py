@@ -10,21 +10,25 @@ import torch
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule
+from torch.fx._analysis.functional import run_with_writes_last
 from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
     transform_subclass,
 )
 
 from .ambient import AmbientState, autocast_state
-from .functional import run_with_writes_last, with_node_meta
+from .functional import with_node_meta
 from .graphs import calls_by_body
-from .info import settings_in_force
+from .info import region_info, settings_in_force, unwrapped_body
+from .refusals import CannotKeepRegion, Refusal
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
 
 
+# In the identifier of a backward, this comes before the results that it has no gradient for.
+WITHOUT = "_without"
 _variants: weakref.WeakKeyDictionary[Any, dict[str, dict[object, int]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -104,7 +108,57 @@ def identifier_for_gradients(identifier: str, operands: Sequence[Any]) -> str:
     return f"{identifier}_v{index}" if index else identifier
 
 
-def as_in_forward(body: Callable[..., Any], state: AmbientState) -> Callable[..., Any]:
+def steps_behind(last: Iterable[Any]) -> set[Any]:
+    """Return these nodes of an autograd graph, and all that they pass gradients to."""
+    reached = set(filter(None, last))
+    pending = list(reached)
+    while pending:
+        earlier = {step for step, _ in pending.pop().next_functions if step} - reached
+        reached |= earlier
+        pending += earlier
+    return reached
+
+
+def is_custom_step(step: Any) -> bool:
+    """Return whether a node of an autograd graph runs a backward that is not torch's own."""
+    if isinstance(step, torch.autograd.function.BackwardCFunction):
+        return not hasattr(step, "_output_metadata")  # which a region's has
+    return "CppNode" in step.name()
+
+
+def unused_results(ctx: Any, tangents: Sequence[Any]) -> list[int]:
+    """Return the positions of the differentiable results that no gradient reaches.
+
+    A call is one node, so it cannot tell a result that is not used from one whose gradient is None,
+    and autograd also runs what only feeds such results. Torch's own nodes do nothing in either
+    case. A custom one runs on zeros in the second, so there the difference shows.
+    """
+
+    def refuse_if_unused(gradients: Sequence[Any]) -> None:
+        if all(gradient is None for gradient in gradients):
+            raise CannotKeepRegion(Refusal.UNUSED_RESULT)
+
+    known = ctx._output_metadata
+    ignored = known.indexes_with_no_grad | known.indexes_with_symint
+    unused = [i for i, x in enumerate(tangents) if x is None and i not in ignored]
+    if unused and region_info(unwrapped_body(ctx._subgraph)).has_custom_backward:
+        raise CannotKeepRegion(Refusal.UNUSED_RESULT)
+    if unused and not ctx.metadata.get("is_watched"):
+        for step in steps_behind([ctx]):
+            step.metadata["is_watched"] = True
+            if is_custom_step(step):
+                step.register_prehook(refuse_if_unused)
+    return unused
+
+
+def identifier_without(identifier: str, unused: Sequence[int]) -> str:
+    """Return an identifier that only the backwards of calls with these unused results share."""
+    return identifier + "".join(f"{WITHOUT}{index}" for index in unused)
+
+
+def as_in_forward(
+    body: Callable[..., Any], state: AmbientState, unused: Sequence[int]
+) -> Callable[..., Any]:
     """Wrap the body for tracing its joint graph, whose forward half alone runs under the state."""
     backward = autocast_state()
 
@@ -113,7 +167,7 @@ def as_in_forward(body: Callable[..., Any], state: AmbientState) -> Callable[...
             outputs = with_node_meta(body)(*args)
         for device, enabled, _ in backward:
             torch.set_autocast_enabled(device, enabled)
-        return outputs
+        return tuple(x.detach() if i in unused else x for i, x in enumerate(outputs))
 
     forward.subgraph = body  # type: ignore[attr-defined]
     return forward

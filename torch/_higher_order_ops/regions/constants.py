@@ -9,16 +9,10 @@ from typing import cast, TYPE_CHECKING
 
 import torch
 from torch._guards import detect_fake_mode
+from torch.fx._analysis.splicing import adopt
+from torch.fx._analysis.values import attribute_of, inputs_of, owner_of, value_of
 
-from .graphs import (
-    attribute_of,
-    calls_by_body,
-    identifier_of,
-    inputs_of,
-    owner_of,
-    value_of,
-)
-from .surgery import adopt
+from .graphs import calls_by_body, identifier_of
 
 
 if TYPE_CHECKING:

@@ -11,26 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._analysis.effects import returned_argument
+from torch.fx._analysis.values import attribute_of, inputs_of, value_key, value_of
 
-from .graphs import attribute_of, inputs_of, value_key, value_of
 from .info import inherit_info
 
 
 Test = Callable[[Node], bool]
 _SIZES = torch.SymInt, torch.SymFloat, torch.SymBool
-
-
-def _written_argument(node: Node) -> Node | None:
-    """Return the argument that an in-place op returns."""
-    if (
-        isinstance(node.target, OpOverload)
-        and len(returns := node.target._schema.returns) == 1
-    ):
-        if returns[0].alias_info is not None and returns[0].alias_info.is_write:
-            return node.kwargs.get("out", node.args[0])  # type: ignore[return-value]
-    return None
 
 
 class _Copier:
@@ -50,7 +39,7 @@ class _Copier:
         if node not in self.env:
             if self.is_free(node):
                 self.copy(node)
-            elif (written := _written_argument(node)) is not None:
+            elif (written := returned_argument(node)) is not None:
                 self.env[node] = self.get(written)
             else:
                 self.env[node] = self.from_outside(node)

@@ -43,6 +43,8 @@ class RegionInfo:
     traced_values: TracedValues | None = None
     # The positions of the inputs that it writes to, if they are known.
     mutated_inputs: tuple[int, ...] | None = None
+    # Whether its backward runs code that is not torch's own, such as an autograd.Function's.
+    has_custom_backward: bool = False
     # Whether it was traced under functionalization.
     is_functional: bool = False
     # Whether a checkpoint around its calls will run them again anyway, for the ops after them.
@@ -77,7 +79,13 @@ def inherit_info(
 ) -> None:
     """Tell a module that tracing has made which region it stands for."""
     info = region_info(unwrapped_body(traced_from))
-    names = ["identity", "name", "options", "recomputed_by_caller"]
+    names = [
+        "identity",
+        "name",
+        "options",
+        "recomputed_by_caller",
+        "has_custom_backward",
+    ]
     names += ["mutated_inputs", "saved_bytes"] * same_signature
     if info != RegionInfo():
         update_info(body, **{name: getattr(info, name) for name in names})

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import difflib
 import enum
-from collections.abc import Callable, Mapping
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.utils._inductor_settings import checked_configs, copy_containers
 
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from torch.fx import Node
 
     from ..invoke_subgraph import NestedCompileRegionOptions
@@ -88,35 +89,6 @@ class RegionOptionsBase:
         vars(self).update(values)
         if validate := getattr(self, "__post_init__", None):
             validate()
-
-
-def checked_configs(configs: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """Return a private copy of Inductor settings, after checking that their keys exist."""
-    if configs is None:
-        return None
-    if not isinstance(configs, Mapping):
-        raise TypeError(
-            f"Inductor settings must be a dict, got {type(configs).__name__}"
-        )
-    from torch._inductor import config
-
-    known = config._config  # type: ignore[attr-defined]
-    for key in configs:
-        if key not in known:
-            (nearest,) = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
-            raise ValueError(
-                f"Invalid inductor config key {key!r}. Did you mean {nearest!r}?"
-            )
-    return _copy_containers(dict(configs))
-
-
-def _copy_containers(value: Any) -> Any:
-    """Return a deep copy that keeps passes and other objects themselves, as their owner expects."""
-    if isinstance(value, dict):
-        return {key: _copy_containers(item) for key, item in value.items()}
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_copy_containers, value))
-    return value
 
 
 def _check_budget(budget: object) -> None:
@@ -241,7 +213,7 @@ def annotate_call(node: Node, options: NestedCompileRegionOptions) -> None:
 def annotations_for(options: NestedCompileRegionOptions) -> dict[str, Any]:
     custom: dict[str, Any] = {OPTIONS: options}
     if getattr(options, "backend", None) is NestedCompileBackend.INDUCTOR:
-        configs = _copy_containers(options.inductor_configs or {})
+        configs = copy_containers(options.inductor_configs or {})
         custom["compile_with_inductor"] = {"inductor_configs": configs}
     if getattr(options, "partitioner", None) is not None:
         custom["partitioner"] = options.partitioner

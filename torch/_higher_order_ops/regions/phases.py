@@ -63,7 +63,8 @@ _TABLE = {
         bucket_all_gathers_fx bucket_all_gathers_fx_bucket_size_determinator bucket_all_reduces_fx
         bucket_all_reduces_fx_bucket_size_determinator bucket_reduce_scatters_bucket_mode
         bucket_reduce_scatters_fx bucket_reduce_scatters_fx_bucket_size_determinator
-        builtin_candidates cpp.enable_concat_linear cpp.enable_cpu_flash_attention_decomposition
+        builtin_candidates
+        disabled_builtin_candidates cpp.enable_concat_linear cpp.enable_cpu_flash_attention_decomposition
         cpp.enable_grouped_gemm_template cpp.weight_prepack cpu_gpu_bw custom_partitioner_fn dce
         dedup_reduce_scatters disabled_passes efficient_conv_bn_eval_fx_passes
         enable_linear_binary_folding force_fuse_int_mm_with_mul force_shape_pad

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 
+from torch.fx._analysis.errors import first_line
+
 
 class Refusal(enum.Enum):
     """A cause, which completes "it was inlined, because ...", and what to change."""
@@ -51,6 +53,19 @@ class Refusal(enum.Enum):
         "it has an ordered effect, and also trains or writes to an input",
         "Move that op out.",
     )
+    WRITES_IN_BACKWARD = (
+        "its backward writes to an input or a result",
+        "Call that function outside the region.",
+    )
+    SPARSE_GRADIENT = "it has a sparse gradient", "Move that op out."
+    UNUSED_RESULT = (
+        "one of its results gets no gradient, which changes what backward runs",
+        "Detach that result inside the region.",
+    )
+    CHANGING_FLOAT = (
+        "it was not marked, and reads {}, a float that changes between calls",
+        "Hold it in a tensor.",
+    )
     SIZE_FROM_DATA = (
         "a size that it computes from data cannot be handed to its caller",
         "Return a tensor of that very size. For export or cpp_wrapper, compute it outside.",
@@ -76,10 +91,6 @@ class CannotKeepRegion(Exception):
     def __init__(self, refusal: Refusal, detail: object = "") -> None:
         super().__init__(refusal.cause.format(detail))
         self.refusal = refusal
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
 
 
 def internal_error(error: Exception) -> CannotKeepRegion:

@@ -7,8 +7,10 @@ import json
 import warnings
 from typing import Any, TYPE_CHECKING
 
+from torch.fx._analysis.values import graphs_in, owner_of
+
 from ..invoke_subgraph import NestedCompileRegionOptions
-from .graphs import body_of, calls_in, graphs_in, owner_of
+from .graphs import body_of, calls_in
 from .info import region_info, update_info
 from .options import annotations_for, finalized, OPTIONS
 

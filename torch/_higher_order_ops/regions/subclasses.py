@@ -10,13 +10,14 @@ from typing import Any, cast, TYPE_CHECKING
 import torch
 from torch._C import DispatchKey
 from torch._guards import detect_fake_mode
+from torch.fx._analysis.functional import run_with_writes_last
 from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
     transform_subclass,
 )
 
 from ..utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
-from .functional import run_with_writes_last, with_node_meta
+from .functional import with_node_meta
 from .info import inherit_info
 from .tensor_metadata import subclass_metadata
 
@@ -75,22 +76,6 @@ def call_unwrapped(
             _plain_bodies[body] = plain
         body = _plain_bodies[body]
     return tuple(_rebuilders[body](iter(hop(body, identifier, *flat))))
-
-
-def note_outputs(ctx: Any, outputs: Sequence[Any]) -> None:
-    """Keep the outputs for ``all_tangents``. Autograd would give an unused subclass plain zeros."""
-    if any(map(is_traceable_wrapper_subclass, outputs)):
-        ctx.set_materialize_grads(False)
-        ctx._outputs = [x.detach() if torch.is_tensor(x) else None for x in outputs]
-
-
-def all_tangents(ctx: Any, tangents: tuple[Any, ...]) -> tuple[Any, ...]:
-    filled = list(tangents)
-    for index, output in enumerate(getattr(ctx, "_outputs", ())):
-        if filled[index] is None and output is not None:
-            is_ignored = index in ctx._output_metadata.indexes_with_no_grad
-            filled[index] = output if is_ignored else torch.zeros_like(output)
-    return tuple(filled)
 
 
 def tangents_key(subgraph: object, tangents: Sequence[torch.Tensor]) -> int:

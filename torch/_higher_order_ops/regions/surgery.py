@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import operator
 from typing import Any, cast, TYPE_CHECKING
 
 from torch.fx import CodeGen, GraphModule, Node
-from torch.fx.node import map_arg
-
-from .graphs import (
+from torch.fx._analysis.splicing import adopt, drop_if_unused, replace_node
+from torch.fx._analysis.values import (
     attribute_of,
     index_of,
     inputs_of,
-    operands_of,
     owner_of,
     value_key,
     value_of,
 )
+
+from .graphs import operands_of
 
 
 if TYPE_CHECKING:
@@ -47,15 +46,6 @@ def set_outputs(
     body.recompile()
     for call in calls:
         call.meta[value_key(call)] = tuple(map(value_of, outputs))
-
-
-def replace_node(node: Node, value: Any) -> None:
-    """Replace and erase a node. Unlike with ``replace_all_uses_with``, a constant will do."""
-    for user in list(node.users):
-        user.args, user.kwargs = map_arg(
-            (user.args, user.kwargs), lambda source: value if source is node else source
-        )
-    node.graph.erase_node(node)
 
 
 def copy_body(
@@ -94,24 +84,3 @@ def retarget(call: Node, body: GraphModule, identifier: str) -> None:
         new = call.graph.get_attr(adopt(owner_of(call), identifier, body))
     call.args = new, identifier, *operands_of(call)
     drop_if_unused(old)
-
-
-def adopt(gm: GraphModule, stem: str, value: object) -> str:
-    """Make the value an attribute of the module, under a name like ``stem``, and return that."""
-    names = (
-        f"{stem}{f'_{n}' if n else ''}".replace(".", "_") for n in itertools.count()
-    )
-    name = next(name for name in names if getattr(gm, name, value) is value)
-    setattr(gm, name, value)
-    return name
-
-
-def drop_if_unused(attribute: Node) -> None:
-    gm = owner_of(attribute)
-    if not attribute.users:
-        gm.graph.erase_node(attribute)
-        if all(
-            node.target != attribute.target
-            for node in gm.graph.find_nodes(op="get_attr")
-        ):
-            gm.delete_submodule(cast("str", attribute.target))

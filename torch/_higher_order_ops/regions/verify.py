@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch.fx import GraphModule, Node
-
-from .aliases import allocation_of
-from .graphs import (
-    calls_by_body,
-    identifier_of,
+from torch.fx._analysis.values import (
     index_of,
     inputs_of,
-    operands_of,
     outputs_of,
     storages,
     value_of,
 )
+
+from .aliases import allocation_of
+from .graphs import calls_by_body, identifier_of, operands_of
 from .info import region_info
 
 

@@ -37,5 +37,9 @@ def codegen_call(wrapper: Any, call: Any) -> None:
     results = [output.get_name() for output in call.outputs]
     wrapper.writelines([f"RAIIAtenTensorHandle {result};" for result in results])
     wrapper.writelines(["{", EnterSubgraphLine(wrapper, call.subgraph.graph)])
+    has_handle = (
+        wrapper.custom_op_wrapper_loaded
+    )  # one that the body declares ends with it
     wrapper.codegen_subgraph(call.subgraph, operands, results)
+    wrapper.custom_op_wrapper_loaded = has_handle
     wrapper.writelines([ExitSubgraphLine(wrapper), "}"])

@@ -10,15 +10,9 @@ import operator
 from typing import TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import (
-    attribute_of,
-    calls_by_body,
-    inputs_of,
-    operands_of,
-    storages,
-    value_of,
-)
-from torch._ops import OpOverload
+from torch._higher_order_ops.regions.graphs import calls_by_body, operands_of
+from torch.fx._analysis.effects import is_pure_op
+from torch.fx._analysis.values import attribute_of, inputs_of, storages, value_of
 from torch.utils._ordered_set import OrderedSet
 
 from ..constant_folding import ConstantFolder
@@ -61,9 +55,8 @@ def _computed_from(gm: GraphModule, sources: OrderedSet[Node]) -> OrderedSet[Nod
     for node in gm.graph.nodes:
         op = node.target
         is_pure = op is operator.getitem or (
-            isinstance(op, OpOverload)
+            is_pure_op(op)
             and not (node.is_impure() or folder.is_impure(node))
-            and torch.Tag.nondeterministic_seeded not in op.tags
             and not node.meta.get("unbacked_bindings")
         )
         if is_pure and found.issuperset(node.all_input_nodes):

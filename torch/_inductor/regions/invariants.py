@@ -10,24 +10,19 @@ from typing import Any, cast, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.aliases import move_aliases_out
-from torch._higher_order_ops.regions.graphs import (
-    body_of,
-    calls_by_body,
-    storages,
-    value_of,
-)
+from torch._higher_order_ops.regions.graphs import calls_by_body
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx._analysis.effects import graph_writes, is_pure_op, writes
+from torch.fx._analysis.values import storages, value_of
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._ordered_set import OrderedSet
 
-from ..cudagraph_partition.splits import may_split
-from ..op_arguments import bind
-from .host_counters import INT_ON_DEVICE, load_in_caller
+from .host_counters import load_in_caller, NUMBER_ON_DEVICE, NUMBERS
 from .operands import drop_unused_inputs, make_input
 
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Collection, Sequence
 
     from torch.fx import GraphModule, Node
 
@@ -38,50 +33,42 @@ aten = torch.ops.aten
 _LARGEST_FUSIBLE_BYTES = 1 << 20
 
 
-def hoist_from_regions(gm: GraphModule) -> None:
+def hoist_from_regions(gm: GraphModule, must_stay: Callable[[object], bool]) -> None:
+    """Hoist all that the calls share, except the ops for which ``must_stay`` holds."""
     for copy in gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
         # Such a copy is left where a write was reinplaced.
         if copy.args[0] is copy.args[1] and not copy.users:
             gm.graph.erase_node(copy)
-    written = _written_storages(gm)
+    written = graph_writes(gm)
     for body, calls in calls_by_body(gm).items():
         if all(call.graph is gm.graph for call in calls):
-            _hoist_integers(body, calls)
+            _hoist_numbers(body, calls)
             if len(calls) > 1:
-                _hoist_invariants(body, calls, written)
+                _hoist_invariants(body, calls, written, must_stay)
                 _batch_increments(body, calls)
             drop_unused_inputs(body, calls)
             body.recompile()
     gm.recompile()
 
 
-def _written_storages(gm: GraphModule) -> OrderedSet[Any]:
-    """Return all memory that the graph may write to after it has been made."""
-    written: OrderedSet[Any] = OrderedSet()
-    for node in gm.graph.nodes:
-        targets: Any = []
-        if isinstance(node.target, OpOverload):
-            arguments = bind(node.target, node.args, node.kwargs)
-            schema = node.target._schema.arguments
-            targets = [arguments[a.name] for a in schema if a.alias_info and a.is_write]
-        elif node.target is torch.ops.higher_order.invoke_subgraph and (
-            body := body_of(gm, node)
-        ):
-            inside = _written_storages(body)
-            pairs = zip(
-                node.args[2:], body.graph.find_nodes(op="placeholder"), strict=True
-            )
-            targets = [
-                operand for operand, own in pairs if storages(value_of(own)) & inside
-            ]
-        elif isinstance(node.target, torch._ops.HigherOrderOperator):
-            targets = node.all_input_nodes
-        written |= storages(torch.fx.node.map_arg(targets, value_of))
-    return written
+def hoist_counters(gm: GraphModule) -> None:
+    """Keep the ints that are no sizes out of the regions of a training graph, too."""
+    values = [*map(value_of, gm.graph.find_nodes(op="placeholder"))]
+    sizes = free_symbols([x for x in values if isinstance(x, torch.Tensor)])
+    for body, calls in calls_by_body(gm).items():
+        numbers = [x for x in map(value_of, calls[0].args) if isinstance(x, NUMBERS)]
+        if free_symbols(numbers) - sizes and all(c.graph is gm.graph for c in calls):
+            _hoist_numbers(body, calls)
+            drop_unused_inputs(body, calls)
+            body.recompile()
+    gm.recompile()
 
 
 def _hoist_invariants(
-    body: GraphModule, calls: Sequence[Node], written: OrderedSet[Any]
+    body: GraphModule,
+    calls: Sequence[Node],
+    written: Collection[Any],
+    must_stay: Callable[[object], bool],
 ) -> None:
     """Compute what depends only on inputs that all calls share before the first of them."""
     placeholders = body.graph.find_nodes(op="placeholder")
@@ -89,16 +76,16 @@ def _hoist_invariants(
     for position, placeholder in enumerate(placeholders, 2):
         operand = calls[0].args[position]
         is_shared = all(call.args[position] is operand for call in calls)
-        if is_shared and not storages(value_of(operand)) & written:
+        if is_shared and storages(value_of(operand)).isdisjoint(written):
             in_caller[placeholder] = operand
     # What the body writes to or returns must be its own in each call.
-    own = _written_storages(body) | storages(
+    own = graph_writes(body) | storages(
         [*map(value_of, body.graph.output_node().all_input_nodes)]
     )
     invariant, from_inputs = OrderedSet(in_caller), OrderedSet(in_caller)
     for node in body.graph.nodes:
         if _is_pure(node) and invariant.issuperset(node.all_input_nodes):
-            if not storages(value_of(node)) & own:
+            if not (storages(value_of(node)) & own or must_stay(node.target)):
                 invariant.add(node)
                 if from_inputs.intersection(node.all_input_nodes):
                     from_inputs.add(node)
@@ -136,17 +123,11 @@ def _hoist_invariants(
 
 def _is_pure(node: Node) -> bool:
     """Return whether the node is an op of torch's that always makes one same tensor."""
-    op = node.target
-    # Inductor's own random ops have no tag.
     return (
-        isinstance(op, OpOverload)
-        and op.namespace in ("aten", "prims")
+        is_pure_op(node.target)
+        and node.target.namespace in ("aten", "prims")  # type: ignore[union-attr]
         and isinstance(value_of(node), torch.Tensor)
-        and not (
-            op._schema.is_mutable or may_split(op) or node.meta.get("unbacked_bindings")
-        )
-        and torch.Tag.nondeterministic_seeded not in op.tags
-        and not any(word in op.name() for word in ("rand", "seed"))
+        and not node.meta.get("unbacked_bindings")
     )
 
 
@@ -198,17 +179,8 @@ def _batch_increments(body: GraphModule, calls: Sequence[Node]) -> None:
 
 def _is_plain_read(user: Node, counter: Node) -> bool:
     """Return whether the user neither writes to the counter nor makes a view of it."""
-    if not isinstance(user.target, OpOverload) or storages(value_of(user)) & storages(
-        value_of(counter)
-    ):
-        return False
-    arguments = bind(user.target, user.args, user.kwargs)
-    written = [
-        arguments[a.name]
-        for a in user.target._schema.arguments
-        if a.alias_info and a.is_write
-    ]
-    return not storages(torch.fx.node.map_arg(written, value_of)) & storages(
+    touched = storages(value_of(user)) | writes(user)
+    return isinstance(user.target, OpOverload) and not touched & storages(
         value_of(counter)
     )
 
@@ -225,23 +197,23 @@ def _is_last_use(operand: Node, call: Node) -> bool:
     )
 
 
-def _hoist_integers(body: GraphModule, calls: Sequence[Node]) -> None:
+def _hoist_numbers(body: GraphModule, calls: Sequence[Node]) -> None:
     """Leave arithmetic on Python ints to the caller, which can do it outside a CUDA graph."""
     if any(
         isinstance(value_of(n), torch.SymInt)
         for n in body.graph.output_node().all_input_nodes
     ):
         move_aliases_out(body, calls, only_tensors=True)
-    for load in body.graph.find_nodes(op="call_function", target=INT_ON_DEVICE):
+    for load in body.graph.find_nodes(op="call_function", target=NUMBER_ON_DEVICE):
         operands = [load_in_caller(load, call) for call in calls]
         if None not in operands:
             make_input(load, calls, cast("list[Node]", operands))
     for node in reversed(body.graph.nodes):
-        is_integer = node.target is INT_ON_DEVICE or isinstance(
-            value_of(node), torch.SymInt
+        is_number = node.target is NUMBER_ON_DEVICE or isinstance(
+            value_of(node), NUMBERS
         )
         if (
-            is_integer
+            is_number
             and node.op == "call_function"
             and not (node.users or node.is_impure())
         ):

@@ -6,9 +6,11 @@ writes none of its inputs and that each output is a buffer of its own.
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, cast, TYPE_CHECKING
 
 import torch
+from torch.fx._analysis.values import may_overlap, value_of
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from .. import ir
@@ -46,6 +48,17 @@ def declare_mutations(call: ir.InvokeSubgraph) -> None:
         call.mutation_outputs.append(ir.MutationOutput(layout, operand, call))
 
 
+def writes_apart(node: torch.fx.Node) -> bool:
+    """Return whether the node calls a region that writes to tensors of which no two overlap.
+
+    All of them can then be updated in place, also the two halves of one storage.
+    """
+    bases: Any = node.kwargs.get("_all_bases", ())
+    return node.args[:1] == (torch.ops.higher_order.invoke_subgraph,) and not any(
+        may_overlap(*pair) for pair in itertools.combinations(map(value_of, bases), 2)
+    )
+
+
 def as_body_takes(
     body: torch.fx.GraphModule, examples: Sequence[Any]
 ) -> tuple[Any, ...]:
@@ -57,11 +70,8 @@ def as_body_takes(
         ):
             return given
         is_alike = given.dtype == taken.dtype and _known_equal(given.shape, taken.shape)
-        return (
-            taken
-            if is_alike and not _known_equal(given.stride(), taken.stride())
-            else given
-        )
+        layouts = ([*x.stride(), x.storage_offset()] for x in (given, taken))
+        return taken if is_alike and not _known_equal(*layouts) else given
 
     taken = [node.meta.get("val") for node in body.graph.find_nodes(op="placeholder")]
     return tuple(map(restrided, examples, taken))

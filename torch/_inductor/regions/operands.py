@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import value_of
+from torch.fx._analysis.values import value_of
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 

@@ -7,10 +7,11 @@ from collections import Counter
 from typing import Any, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import calls_in, source_line, value_of
+from torch._higher_order_ops.regions.graphs import calls_in
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.options import settings_of
 from torch.fx import GraphModule, Node
+from torch.fx._analysis.values import source_line, value_of
 
 
 if TYPE_CHECKING:

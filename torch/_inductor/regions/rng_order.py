@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-import torch
+from torch.fx._analysis.effects import may_draw
 
 from .. import config, ir
 from ..virtualized import V
@@ -29,5 +29,4 @@ def preserve_rng_order() -> None:
 def _uses_rng(op: ir.Operation) -> bool:
     if isinstance(op, ir.InvokeSubgraph):
         return any(map(_uses_rng, lowered(op.subgraph).operations))
-    tags = getattr(getattr(op, "op_overload", None), "tags", ())
-    return torch.Tag.nondeterministic_seeded in tags
+    return may_draw(getattr(op, "op_overload", None))

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TYPE_CHECKING, TypeVar
 
-from torch._higher_order_ops.regions.graphs import graphs_in
 from torch._higher_order_ops.regions.info import (
     inherit_info,
     own_settings,
@@ -16,10 +15,11 @@ from torch._higher_order_ops.regions.info import (
 )
 from torch._higher_order_ops.regions.options import SAFEGUARDS, settings_of
 from torch._higher_order_ops.regions.phases import Phase, phase_of
+from torch.compiler._cache_keys.self_contained import cache_key_part
 from torch.fx import GraphModule
+from torch.fx._analysis.values import graphs_in
 
 from .. import config, decisions
-from ..self_contained import cache_key_part
 from .report import count_calls, describe_regions
 
 

@@ -10,7 +10,7 @@ from typing import Any, cast, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import index_of, unbacked_symbols, value_of
+from torch.fx._analysis.values import index_of, unbacked_symbols, value_of
 from torch.fx.experimental.symbolic_shapes import CallMethodKey
 
 from .. import ir

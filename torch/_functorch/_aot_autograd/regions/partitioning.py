@@ -9,13 +9,10 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.regions.graphs import (
-    attribute_of,
     body_of,
     direct_calls,
     identifier_of,
-    inputs_of,
     operands_of,
-    owner_of,
 )
 from torch._higher_order_ops.regions.info import (
     region_info,
@@ -26,10 +23,11 @@ from torch._higher_order_ops.regions.info import (
 from torch._higher_order_ops.regions.options import derive, for_backward
 from torch._inductor import config
 from torch.fx import GraphModule, Node
+from torch.fx._analysis.effects import draws
+from torch.fx._analysis.values import attribute_of, inputs_of, owner_of
 
-from ..random_ops import is_random
-from .memory.calls import copy_with_subgraphs, planned_call
-from .memory.repartition import AfterJointPasses, Repartitioner
+from .planned_calls import copy_with_subgraphs, planned_call
+from .repartition import AfterJointPasses, Repartitioner
 from .saved_values import (
     recompute_scalars,
     relabel_calls,
@@ -134,7 +132,7 @@ def _avoid_recomputing_twice(joint: GraphModule, info: RegionInfo) -> None:
 
     The caller cannot do that for a region with random ops.
     """
-    if info.recomputed_by_caller and not any(map(is_random, joint.graph.nodes)):
+    if info.recomputed_by_caller and not any(map(draws, joint.graph.nodes)):
         for node in joint.graph.nodes:
             node.meta.pop("recompute", None)
 

@@ -10,25 +10,30 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.regions.aliases import allocation_of, move_aliases_out
+from torch._higher_order_ops.regions.autograd import WITHOUT
 from torch._higher_order_ops.regions.graphs import (
     calls_by_body,
     direct_calls,
     identifier_of,
+    operands_of,
+)
+from torch._higher_order_ops.regions.info import region_info
+from torch._higher_order_ops.regions.surgery import retarget
+from torch._higher_order_ops.regions.verify import verify_partitioned
+from torch._ops import OpOverload
+from torch.fx._analysis.effects import draws
+from torch.fx._analysis.splicing import replace_node
+from torch.fx._analysis.values import (
     index_of,
     inputs_of,
-    operands_of,
     outputs_of,
     unbacked_symbols,
     value_of,
 )
-from torch._higher_order_ops.regions.info import region_info
-from torch._higher_order_ops.regions.surgery import replace_node, retarget
-from torch._higher_order_ops.regions.verify import verify_partitioned
-from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.node import map_arg
 
-from ..random_ops import is_random, never_recompute
+from ..random_ops import never_recompute
 
 
 if TYPE_CHECKING:
@@ -45,7 +50,8 @@ def pair_calls(forwards: Sequence[Node], backwards: Sequence[Node]) -> dict[Node
     """Return the forward call of each backward call. One whose results get no gradient has none."""
     unpaired, pairs = list(reversed(forwards)), {}
     for backward in backwards:
-        name = "fw" + identifier_of(backward).removeprefix("bw").rpartition("_")[0]
+        stem = identifier_of(backward).removeprefix("bw").rpartition("_")[0]
+        name = "fw" + stem.partition(WITHOUT)[0]
         matches = [
             call
             for call in unpaired
@@ -208,7 +214,7 @@ def _save_what_cannot_run_again(body: GraphModule, calls: Sequence[Node]) -> Non
     The partitioner cannot save one result of a node that it recomputes. It would run every layer
     again before the backward of the last.
     """
-    if is_random(calls[0]) or not region_info(body).recomputed_by_caller:
+    if draws(calls[0]) or not region_info(body).recomputed_by_caller:
         for call in calls:
             if "recompute" in call.meta:
                 never_recompute(call)
@@ -227,7 +233,7 @@ def _save_equal_values_once(body: GraphModule, calls: Sequence[Node]) -> None:
         )
         if (
             is_builtin
-            and not is_random(node)
+            and not draws(node)
             and all(n in inputs for n in node.all_input_nodes)
         ):
             inputs[node] = frozenset().union(
