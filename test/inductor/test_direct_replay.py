@@ -1,6 +1,7 @@
 """Direct replay stays right, and keeps replaying, under what a server does to it."""
 
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -9,8 +10,8 @@ import pytest
 import torch
 from torch import nn, Tensor
 from torch._dynamo.utils import counters
-from torch._inductor import config, cudagraph_trees
-from torch._inductor.cudagraph_partition import direct_replay
+from torch._inductor import config, cudagraph_trees, decisions
+from torch._inductor.cudagraph_partition import direct_replay, replay_pool
 from torch._inductor.scheduler import register_should_partition_rule
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
@@ -90,7 +91,7 @@ def reload(linear):
 
 def live_graphs():
     gc.collect()
-    return sum(type(x) is torch.cuda.CUDAGraph for x in gc.get_objects())
+    return sum(issubclass(type(x), torch.cuda.CUDAGraph) for x in gc.get_objects())
 
 
 @gpu
@@ -177,7 +178,7 @@ def test_only_the_listed_sizes_are_captured(replay):
 
 @gpu
 def test_recordings_are_bounded(replay, monkeypatch):
-    monkeypatch.setattr(direct_replay, "MOST_SIZES", 3)
+    monkeypatch.setattr(replay_pool, "GRAPHS_BYTES", 3 << 19)  # two recordings
     model, before = Stack(), live_graphs()
     run = compiled(model)
     counts = steps(model, run, [n for n in range(2, 12) for _ in range(3)], replay)
@@ -273,8 +274,11 @@ def test_a_partition_that_is_not_captured_is_logged():
 
     x, states = torch.randn(8, device="cuda"), torch.zeros(2, 8, device="cuda")
     run = torch.compile(fn, options=DIRECT)
-    for _ in range(3):
-        torch.testing.assert_close(run(x, states[0]), fn(x, states[1]))
+    with decisions.collect() as records:
+        for _ in range(3):
+            torch.testing.assert_close(run(x, states[0]), fn(x, states[1]))
+    planned, skipped = map(decisions.describe, records)
+    assert "0 captured" in planned and "mutated inputs" in skipped
     assert counters["inductor"]["cudagraph_skips"] == 1
     with config.patch({"triton.cudagraph_or_error": True}):
         torch.compiler.reset()
@@ -347,3 +351,114 @@ def test_threads_on_their_own_streams_meet_new_sizes(replay):
     for index, got in served:
         torch.testing.assert_close(got, wanted[index], rtol=1e-3, atol=1e-3)
     assert replay.call_count > 120 * PARTITIONS
+
+
+@gpu
+@pytest.mark.parametrize("first", [2, 3, 7, 20])
+@pytest.mark.parametrize(
+    "hold", [lambda x: x, lambda x: x[1:].detach()], ids=["itself", "a view"]
+)
+def test_what_a_split_op_keeps_on_a_later_call_is_not_overwritten(first, hold):
+    kept, calls = [], iter(range(10**6))
+
+    def keep(x: Tensor) -> Tensor:
+        if next(calls) == first:
+            kept.append((hold(x), hold(x).clone()))
+        return x + 1
+
+    model, other = Stack(split_op(keep, fake=torch.empty_like)), Stack()
+    runs = compiled(model), compiled(other)
+    for _ in range(12):
+        x = torch.randn(8, 32, device="cuda")
+        for run in runs:
+            run(x)
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(runs[0](x), model(x), rtol=1e-3, atol=1e-3)
+    assert kept and all(torch.equal(*pair) for pair in kept)
+
+
+@gpu
+def test_deterministic_algorithms_do_not_overwrite_the_inputs(replay):
+    def fn(x):
+        return x * 2 + 1
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert steps(fn, compiled(fn), [8] * 4, replay) == [0, 1, 1, 1]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@gpu
+def test_blocks_that_share_a_graph_are_all_replayed(replay):
+    model = nn.Sequential(*(nn.Linear(32, 32, device="cuda") for _ in range(24)))
+    block = torch.compile(lambda linear, x: linear(x).sin(), options=DIRECT)
+
+    def through(step):
+        return lambda x: [x := step(linear, x) for linear in model][-1]
+
+    eager = through(lambda linear, x: linear(x).sin())
+    assert steps(eager, through(block), [8] * 4, replay)[2:] == [24, 24]
+
+
+@gpu
+def test_sizes_that_grow_in_even_steps_are_not_all_recorded(replay):
+    model, before = Stack(), live_graphs()
+    run = compiled(model)
+    steps(model, run, [*range(2, 30)] * 3, replay)
+    assert live_graphs() - before <= 3 * PARTITIONS
+    assert steps(model, run, [40] * 3, replay)[-1] == PARTITIONS
+
+
+@gpu
+def test_a_few_sizes_that_take_turns_are_all_replayed(replay):
+    model, sizes = Stack(), [4, 8, 9, 65, 300, 17]
+    run = compiled(model)
+    steps(model, run, sizes * 3, replay)
+    assert steps(model, run, sizes, replay) == [PARTITIONS] * len(sizes)
+
+
+@gpu
+def test_another_thread_draws_undisturbed_during_a_capture(replay):
+    drawn = []
+
+    def draw():
+        drawn.append(torch.rand(4, device="cuda").cpu())
+
+    def meanwhile(x: Tensor) -> Tensor:
+        if torch.cuda.is_current_stream_capturing():
+            (thread := threading.Thread(target=draw)).start()
+            thread.join()
+        return x + 1
+
+    op = define_op(meanwhile, fake=torch.empty_like)
+    run, x = compiled(lambda x: op(x.sin()) * 2), torch.ones(8, device="cuda")
+    run(x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(run(x), (x.sin() + 1) * 2)
+    torch.manual_seed(1)
+    draw()
+    assert replay.called and torch.equal(*drawn)
+
+
+@gpu
+def test_a_graph_that_draws_is_replayed_with_new_numbers(replay):
+    run, x = compiled(lambda x: x + torch.rand_like(x)), torch.ones(64, device="cuda")
+    assert len({float(run(x).sum()) for _ in range(5)}) == 5 and replay.call_count == 4
+
+
+@gpu
+def test_a_capture_that_fails_costs_no_call(replay):
+    failures = [1]
+
+    def waiting(x: Tensor) -> Tensor:
+        if torch.cuda.is_current_stream_capturing() and failures and failures.pop():
+            torch.cuda.synchronize()
+        return x + 1
+
+    op = define_op(waiting, fake=torch.empty_like)
+
+    def fn(x):
+        return op(x.sin()) * 2
+
+    assert steps(fn, compiled(fn), [8] * 8, replay)[-1] == 1 and not failures

@@ -242,7 +242,6 @@ def test_without_cuda_graphs_no_rule_is_asked_and_the_code_is_the_same():
     assert codes[0] == codes[1]
 
 
-@pytest.mark.slow
 def test_another_process_is_served_by_its_own_rule(tmp_path):
     source = """
         import sys, torch

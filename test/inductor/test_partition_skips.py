@@ -56,8 +56,9 @@ def replays(fn, arguments_at, direct, monkeypatch):
         lambda x, w: (w @ w) @ w + x.median(),
         lambda x, w: (x.sin(), w.cos() * 2),
         lambda x, w: (x.sum(0) @ w).sin() @ w,
+        lambda x, w: ((x.T @ x) @ w) @ w,
     ],
-    ids=["dynamic input", "static pointwise", "static after dynamic"],
+    ids=["dynamic input", "static pointwise", "static after dynamic", "matmuls"],
 )
 @config.patch({"triton.cudagraph_skip_dynamic_graphs": True})
 def test_skipping_dynamic_graphs_captures_the_static_ops_alone(fn):

@@ -12,9 +12,10 @@ from typing import cast, TYPE_CHECKING
 
 import torch
 from torch._higher_order_ops.regions.cutting import outline
-from torch._higher_order_ops.regions.graphs import attribute_of, operands_of, value_of
+from torch._higher_order_ops.regions.graphs import operands_of
 from torch._higher_order_ops.regions.surgery import splice
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx._analysis.values import attribute_of, value_of
 from torch.fx.experimental.proxy_tensor import is_sym_node  # type: ignore[attr-defined]
 from torch.fx.graph_module import _get_attr
 from torch.utils._ordered_set import OrderedSet

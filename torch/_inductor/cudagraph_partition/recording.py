@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
+import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch._dynamo.utils import counters
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._ordered_set import OrderedSet
 
+from ..runtime.graph_capture import bytes_of
 from ..utils import clone_preserve_strides
 from .replay_pool import release, ReplayPool
 
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
+MUTATES_INPUTS = (
+    "has mutated inputs that are not static. Use torch._dynamo.mark_static_address"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +37,7 @@ class Program:
     static: Collection[int]
     mutated: Collection[int]
     capture_sizes: Collection[Any] | None
+    is_whole: bool  # whether it is one partition, with nothing outside
 
     def with_partitions(self, wrap: Callable[[int, Boxed], Boxed]) -> Boxed:
         return type(self.runner)(
@@ -36,7 +46,7 @@ class Program:
 
 
 @dataclasses.dataclass
-class Use:
+class ReplayCount:
     """How much a recording has served. This outlives it."""
 
     replays: int = 0
@@ -61,43 +71,95 @@ def _borrow(tensor: torch.Tensor) -> torch.Tensor:
     return _view(storage, tensor)
 
 
+class _Loan:
+    """A partition's result, which the ops outside the graphs get on every replay."""
+
+    def __init__(self, owner: torch.Tensor) -> None:
+        self.owner = StorageWeakRef(owner.untyped_storage())
+        self.tensor = _borrow(owner)
+        self.storage = self.tensor.untyped_storage()
+        self.own_references = 0
+
+    def references(self) -> int:
+        native = torch._C._storage_Use_Count(self.storage._cdata)
+        return native + sys.getrefcount(self.tensor) + sys.getrefcount(self.storage)
+
+
 class Recording:
     """It holds for one set of sizes, and one address for each static input."""
 
     def __init__(
         self, pool: ReplayPool, weights: Mapping[int, torch.Tensor], count: int
     ) -> None:
-        self.pool, self.use, self.is_stale = pool, Use(), False
+        self.pool, self.use, self.last_call, self.bytes = (
+            pool,
+            ReplayCount(),
+            pool.calls,
+            0,
+        )
+        self.is_stale = self.was_kept = False
         self.addresses = [
             weights[i].data_ptr() if i in weights else None for i in range(count)
         ]
-        self._storages = [StorageWeakRef(x.untyped_storage()) for x in weights.values()]
+        self._storages = {
+            i: StorageWeakRef(x.untyped_storage()) for i, x in weights.items()
+        }
         self._weight_at = {_address(x): position for position, x in weights.items()}
         self._in_pool: OrderedSet[int] = OrderedSet()
         self._results_in_pool: list[list[int]] = []  # grouped by storage
         self._results_in_weights: list[tuple[int, int]] = []
+        self._loans: list[_Loan] = []  # those that last until the end of a call
+        self._all_loans: list[_Loan] = []
         self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.skipped: list[str] = []  # why partitions were not captured
+        self.skipped: dict[int, str] = {}  # why partitions were not captured
         weakref.finalize(self, release, self.graphs).atexit = False
 
-    def has_lost_a_weight(self) -> bool:
-        return any(storage.expired() for storage in self._storages)
+    def lost_inputs(self) -> list[int]:
+        return [i for i, storage in self._storages.items() if storage.expired()]
 
     def replay(self, inputs: list[Any]) -> Sequence[Any]:
         self.use.replays += 1
+        counters["cudagraphs"]["replays"] += bool(self.graphs)
+        self.last_call = self.pool.calls
         viewed = [inputs[source] for _, source in self._results_in_weights]
-        return self._copy_out(list(self._call(inputs)), viewed)
+        results = self._copy_out(list(self._call(inputs)), viewed)
+        self._call_in(self._loans)
+        return results
+
+    def _call_in(self, loans: Sequence[_Loan]) -> None:
+        """Give up the pool if an op has kept one of these, before any graph writes over it."""
+        if held := [x.storage for x in loans if x.references() > x.own_references]:
+            self.is_stale = self.was_kept = True
+            self.pool.start_anew(held)
 
     def record(self, program: Program, inputs: list[Any]) -> Sequence[Any]:
+        results = self._record(program, inputs)
+        self.bytes = sum(map(bytes_of, self.graphs))
+        for loan in self._all_loans:
+            loan.own_references = loan.references()
+        if not all(loan.owner.expired() for loan in self._loans):
+            self.is_stale = self.was_kept = True
+            self.pool.start_anew()
+        return results
+
+    def _record(self, program: Program, inputs: list[Any]) -> Sequence[Any]:
         replays, weights = {}, {i: inputs[i] for i in self._weight_at.values()}
+        whole: list[Any] = []
 
         def recorder(index: int, partition: Boxed) -> Boxed:
             def run(args: list[Any]) -> Sequence[Any]:
-                if self._should_capture(program, index, args):
-                    replays[index], outputs = self._capture(
-                        partition, program, index, args
-                    )
-                    return outputs
+                if not self.is_stale and self._should_capture(program, index, args):
+                    try:
+                        replays[index], from_inputs, outputs = self._capture(
+                            partition, program, index, args
+                        )
+                        if program.is_whole and from_inputs:
+                            whole.extend([from_inputs, outputs])
+                        return outputs
+                    except RuntimeError as error:
+                        # Another thread may have waited for the device. Nothing has run yet.
+                        self.is_stale, cause = True, str(error).partition("\n")[0]
+                        self.skipped[index] = f"failed to be captured ({cause})"
                 return partition(args)
 
             return run
@@ -114,9 +176,25 @@ class Recording:
                 groups.setdefault(address, []).append(position)
         self._results_in_pool = list(groups.values())
         self._call = program.with_partitions(replays.get)  # type: ignore[arg-type]
+        if whole:
+            self._skip_the_wrapper(whole.pop(0), whole.pop(), results)
         return self._copy_out(
             results, [weights[source] for _, source in self._results_in_weights]
         )
+
+    def _skip_the_wrapper(
+        self, replay: Boxed, outputs: Sequence[Any], results: Sequence[Any]
+    ) -> None:
+        """The generated code would only hand hundreds of inputs on, and the outputs back."""
+        places = {id(x): place for place, x in enumerate(outputs) if torch.is_tensor(x)}
+        if all(id(result) in places for result in results):
+            order = [places[id(result)] for result in results]
+
+            def call(inputs: list[Any]) -> Sequence[Any]:
+                made = replay(inputs)
+                return [made[place] for place in order]
+
+            self._call = call
 
     def _is_fixed(self, tensor: torch.Tensor) -> bool:
         return _address(tensor) in self._in_pool or _address(tensor) in self._weight_at
@@ -140,15 +218,16 @@ class Recording:
         elif any(tensor.device != self.pool.device for tensor in tensors.values()):
             cause = "reads a tensor on another device"
         elif any(source in program.mutated for source in copied):
-            cause = "has mutated inputs that are not static. Use torch._dynamo.mark_static_address"
+            cause = MUTATES_INPUTS
         else:
             return True
-        self.skipped.append(f"partition {index}, which {cause}")
+        self.skipped[index] = cause
         return False
 
     def _capture(
         self, partition: Boxed, program: Program, index: int, args: list[Any]
-    ) -> tuple[Boxed, Sequence[Any]]:
+    ) -> tuple[Boxed, Boxed | None, Sequence[Any]]:
+        """Return a replay on the partition's arguments, maybe one on the graph's, and its outputs."""
         tensors = {
             i: arg for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)
         }
@@ -164,41 +243,61 @@ class Recording:
         addresses = [
             arg.data_ptr() if i in fixed else None for i, arg in enumerate(args)
         ]
-        del tensors, others  # the partition frees its inputs as it goes
+        due = [loan for loan in self._loans if loan.owner.expired()]
 
-        self.graphs.append(graph := torch.cuda.CUDAGraph())
-        with self.pool.capture(graph):
-            for i, tensor in copied.items():
-                args[i] = tensor.new_empty_strided(tensor.shape, tensor.stride())
-            buffers = [(i, _borrow(args[i])) for i in copied]
-            outputs = partition(args)
+        def run() -> tuple[list[tuple[int, torch.Tensor]], Sequence[Any]]:
+            own = list(args)
+            for i, x in copied.items():
+                # Under deterministic algorithms, torch.empty would have each replay write NaN.
+                own[i] = _empty_strided_cuda(tuple(x.shape), x.stride(), x.dtype)
+            return [(i, _borrow(own[i])) for i in copied], partition(own)
+
+        graph, (buffers, outputs) = self.pool.capture(run)
+        self.graphs.append(graph)
+        args.clear()
         made = OrderedSet(_address(x) for x in outputs if isinstance(x, torch.Tensor))
         self._in_pool |= made - self._weight_at.keys()
-        kept = tuple(_borrow(x) if isinstance(x, torch.Tensor) else x for x in outputs)
-        same_addresses, launch = (
-            torch._C._tensors_data_ptrs_at_indices_equal,
-            graph.replay,
-        )
+        self._loans = [loan for loan in self._loans if loan not in due]
+        kept = tuple(self._lend(x) if torch.is_tensor(x) else x for x in outputs)
+        same_addresses = torch._C._tensors_data_ptrs_at_indices_equal
         # Without a cycle, it goes as soon as it is dropped.
         recording = weakref.proxy(self)
 
+        copy_in = _copier([buffer for _, buffer in buffers])
+        places = [i for i, _ in buffers]
+        sources: list[Any] = [program.sources[index][i] for i in places]
+
+        def launch(places: Sequence[int], values: Any) -> Sequence[Any]:
+            copy_in([values[i] for i in places])
+            graph.replay()
+            return kept
+
         def replay(args: list[Any]) -> Sequence[Any]:
+            if due:
+                recording._call_in(due)
             if (
                 recording.is_stale
-                or not same_addresses(args, addresses, fixed)
+                or (fixed and not same_addresses(args, addresses, fixed))
                 or (sizes and any(args[i] != size for i, size in sizes))
             ):
                 recording.is_stale = True
                 return partition(args)
-            for i, buffer in buffers:
-                _copy_into(buffer, args[i])
-            launch()
-            return kept
+            return launch(places, args)
 
-        for i, buffer in buffers:
-            _copy_into(buffer, copied[i])
-        launch()
-        return replay, outputs
+        launch(places, copied)
+        is_direct = not fixed and None not in sources
+        return (
+            replay,
+            functools.partial(launch, sources) if is_direct else None,
+            outputs,
+        )
+
+    def _lend(self, output: torch.Tensor) -> torch.Tensor:
+        loan = _Loan(output)
+        if _address(output) in self._in_pool and output.numel():
+            self._loans.append(loan)
+            self._all_loans.append(loan)
+        return loan.tensor
 
     def _copy_out(
         self, results: list[Any], viewed: Sequence[torch.Tensor]
@@ -220,10 +319,18 @@ class Recording:
         return results
 
 
-def _copy_into(buffer: torch.Tensor, value: torch.Tensor) -> None:
-    if 0 in buffer.stride():  # an expanded tensor cannot be written to as a whole
-        once = tuple(
-            slice(1) if stride == 0 else slice(None) for stride in buffer.stride()
-        )
-        buffer, value = buffer[once], value[once]
-    buffer.copy_(value)
+def _copier(buffers: list[torch.Tensor]) -> Callable[[list[torch.Tensor]], object]:
+    if not buffers:
+        return len
+    if not any(0 in buffer.stride() for buffer in buffers):
+        return functools.partial(torch._foreach_copy_, buffers)
+    # An expanded tensor cannot be written to as a whole.
+    parts = [
+        tuple(slice(None if s else 1) for s in buffer.stride()) for buffer in buffers
+    ]
+
+    def once(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [*map(operator.getitem, tensors, parts)]
+
+    targets = once(buffers)
+    return lambda values: torch._foreach_copy_(targets, once(values))

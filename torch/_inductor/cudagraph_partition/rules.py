@@ -9,22 +9,22 @@ from typing_extensions import Self
 
 import torch
 import torch.utils._pytree as pytree
-from torch._dynamo.guard_filters import size_guards_are_checked
 from torch._dynamo.utils import warn_once
-from torch._higher_order_ops.regions.graphs import graphs_in
 from torch._higher_order_ops.regions.options import SAFEGUARDS
 from torch._library.custom_ops import CustomOpDef
 from torch._library.utils import lookup_op
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.compiler._cache_keys import premises
+from torch.compiler._cache_keys.frozen_arguments import FrozenArguments
+from torch.fx._analysis.arguments import bind
+from torch.fx._analysis.size_guards import size_guards_are_checked
+from torch.fx._analysis.values import graphs_in
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     GuardOnDataDependentSymNode,
 )
 
-from .. import premises
-from ..frozen_arguments import FrozenArguments
-from ..op_arguments import bind
 from ..virtualized import V
 
 
@@ -41,7 +41,7 @@ _custom_should_partition_fns: dict[OpOverload, Rule] = {}
 
 
 class PartitionRuleError(RuntimeError):
-    pass
+    """A partition rule raised, or gave no valid answer."""
 
 
 class PartitionRuleHandle:

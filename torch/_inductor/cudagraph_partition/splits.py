@@ -8,11 +8,11 @@ import sympy
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import source_line, value_of
 from torch._higher_order_ops.regions.info import own_settings, region_info
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.fx._analysis.values import source_line, value_of
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.symbol import symbol_is_type, SymT
@@ -116,6 +116,27 @@ def stays_out(graph_input: object, graph: GraphLowering) -> bool:
     return is_partitioned and isinstance(graph_input, FakeScriptObject)
 
 
+def symbols_used_by(operation: Any) -> OrderedSet[sympy.Symbol]:
+    """An extern kernel counts all that the kernels before it used, which makes it look dynamic."""
+    counts_inputs = type(operation) in (
+        ir.ExternKernelOut,
+        ir.FallbackKernel,
+        ir.MultiOutput,
+    )
+    if not (counts_inputs and config.triton.cudagraph_skip_dynamic_graphs):
+        return operation.get_free_symbol_uses()
+    given = [operation.inputs, operation.constant_args, operation.kwargs]
+    symbols: OrderedSet[sympy.Symbol] = OrderedSet()
+    for x in pytree.tree_leaves(given):
+        if isinstance(x, ir.IRNode) and (layout := x.maybe_get_layout()):
+            symbols |= free_symbols([*layout.size, *layout.stride, layout.offset])
+        elif isinstance(x, ir.ShapeAsConstantBuffer):
+            symbols |= x.get_free_symbol_uses()
+        else:
+            symbols |= ir.maybe_free_symbols(x)
+    return symbols
+
+
 def depends_on_dynamic_sizes(operation: Any) -> bool:
     """Return whether a partition with this operation would be recorded anew for each size."""
     producer = _producer(operation)
@@ -123,9 +144,7 @@ def depends_on_dynamic_sizes(operation: Any) -> bool:
         V.graph.try_get_buffer(read.name) for read in producer.get_read_writes().reads
     ]
     buffers += [*producer.get_outputs(), *operation.get_outputs()]
-    symbols = OrderedSet(
-        [*producer.get_free_symbol_uses(), *operation.get_free_symbol_uses()]
-    )
+    symbols = OrderedSet([*symbols_used_by(producer), *symbols_used_by(operation)])
     for layout in (
         buffer.maybe_get_layout() for buffer in buffers if buffer is not None
     ):

@@ -6,7 +6,7 @@ from typing import Any, TYPE_CHECKING
 
 from torch.utils._ordered_set import OrderedSet
 
-from . import ir
+from .. import ir
 
 
 if TYPE_CHECKING:

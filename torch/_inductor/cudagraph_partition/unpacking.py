@@ -9,12 +9,12 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING
 
-from . import config, ir
-from .utils import _unstable_customized_partition_wrapper
+from .. import config, ir
+from ..utils import _unstable_customized_partition_wrapper
 
 
 if TYPE_CHECKING:
-    from .scheduler import BaseSchedulerNode, Scheduler
+    from ..scheduler import BaseSchedulerNode, Scheduler
 
 
 def unpack_before_splits(scheduler: Scheduler) -> list[BaseSchedulerNode]:

@@ -8,32 +8,32 @@ is set, each process also appends them to a file there.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import logging
 import os
 import weakref
-from typing import Any, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from torch._logging import getArtifactLogger, trace_structured, warning_once
 
-from .virtualized import V
+from ..virtualized import V
+from .text import candidate_rows, describe, Record  # noqa: F401
 
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
 
-    from .graph import GraphLowering
-
-Record = dict[str, Any]
+    from ..graph import GraphLowering
 
 log = logging.getLogger(__name__)
 _logs = {
     "region": getArtifactLogger(__name__, "compile_regions"),
     "inlined": getArtifactLogger(__name__, "compile_regions"),
+    "unchanged": getArtifactLogger(__name__, "compile_regions"),
     "traces": getArtifactLogger(__name__, "compile_regions"),
     "memory": getArtifactLogger(__name__, "compile_regions"),
     "partitions": getArtifactLogger(__name__, "cudagraph_partitions"),
+    "skipped": getArtifactLogger(__name__, "cudagraph_partitions"),
     "tuning": getArtifactLogger(__name__, "custom_op_tuning"),
 }
 _pending: weakref.WeakKeyDictionary[GraphLowering, list[Record]] = (
@@ -131,8 +131,7 @@ def publish(records: Sequence[Record]) -> None:
     for entry in records:
         if _logs[entry["kind"]].isEnabledFor(logging.DEBUG):
             _logs[entry["kind"]].debug("%s", describe(entry))
-    if directory := os.environ.get("TORCHINDUCTOR_DECISIONS_DIR"):
-        _append(directory, records)
+    append_to_directory(records)
     trace_structured(
         "artifact",
         metadata_fn=lambda: {"name": "compile_decisions", "encoding": "json"},
@@ -140,8 +139,25 @@ def publish(records: Sequence[Record]) -> None:
     )
 
 
-def _append(directory: str, records: Sequence[Record]) -> None:
+def publish_unchanged(name: str, cause: str) -> None:
+    """Says why a mode leaves some code as stock torch compiles it."""
+    publish([{"kind": "unchanged", "name": name, "cause": cause}])
+
+
+def mark_not_captured(
+    records: Sequence[Record], cause: str, index: int | None = None
+) -> None:
+    """Amends the record of one of the partitions that were meant for CUDA graphs, or of all."""
+    rows = [row for entry in records for row in entry.get("partitions", ())]
+    meant = [row for row in rows if row["captured"] or "skipped" in row]
+    for row in meant if index is None else meant[index : index + 1]:
+        row.update(captured=False, skipped=row.get("skipped", cause))
+
+
+def append_to_directory(records: Sequence[Record]) -> None:
     """A report is no reason to fail a compile. A worker may outlive the directory's owner."""
+    if not (directory := os.environ.get("TORCHINDUCTOR_DECISIONS_DIR")):
+        return
     lines = [json.dumps({**e, "text": describe(e)}) + "\n" for e in records]
     try:
         with open(os.path.join(directory, f"{os.getpid()}.jsonl"), "a") as file:
@@ -158,99 +174,3 @@ def _append(directory: str, records: Sequence[Record]) -> None:
 
 def publish_for(graph: GraphLowering) -> None:
     publish(recorded(graph))
-
-
-def describe(entry: Record) -> str:
-    lines = {
-        "region": _region,
-        "inlined": _inlined,
-        "traces": _traces,
-        "memory": _memory,
-        "partitions": _partitions,
-        "tuning": _tuning,
-    }
-    return "\n  ".join(lines[entry["kind"]](entry))
-
-
-def _inlined(entry: Record) -> Iterator[str]:
-    yield f"block {entry['name']} is inlined, because {entry['cause']}"
-
-
-def _traces(entry: Record) -> Iterator[str]:
-    yield f"region {entry['name']}: calls {entry['calls']}, traced {entry['traced']}"
-    yield from _causes(entry)
-
-
-def _causes(entry: Record) -> Iterator[str]:
-    first: dict[tuple[str, str], Record] = {}
-    for cause in entry["causes"]:
-        first.setdefault((cause["source"], cause["advice"]), cause)
-    for cause in first.values():
-        source = f" at {cause['source']}" if cause["source"] else ""
-        yield f"traced again, because {cause['cause']}{source}. {cause['advice']}"
-
-
-def _region(entry: Record) -> Iterator[str]:
-    yield (
-        f"region {entry['name']} ({entry['graph']}): "
-        f"calls {entry['calls']}, bodies compiled {entry['bodies']}"
-    )
-    if "traced" in entry:
-        yield f"calls traced {entry['traced']}"
-        yield from _causes(entry)
-    for number, difference in enumerate(entry["differences"], 2):
-        yield f"body {number} {difference}"
-    if entry["saved_bytes"]:
-        yield f"saves {entry['saved_bytes']:,} bytes for backward, over all calls"
-    for key, value in entry["settings"].items():
-        yield f"{key} = {value}"
-
-
-def _memory(entry: Record) -> Iterator[str]:
-    def budget(value: float | None) -> str:
-        return (
-            "as without a limit" if value is None else f"with a budget of {value:.2g}"
-        )
-
-    yield f"memory: peak {entry['peak']:,} bytes, limit {entry['limit']:,}"
-    yield f"the peak is {entry['basis']}"
-    if entry["sizes"]:
-        yield f"holds for dynamic sizes up to {entry['sizes']}"
-    yield f"the graph is partitioned {budget(entry['budget'])}"
-    for call, equal in itertools.groupby(
-        enumerate(entry["calls"], 1), lambda pair: pair[1]
-    ):
-        first, *rest = (number for number, _ in equal)
-        numbers = f"calls {first} to {rest[-1]}" if rest else f"call {first}"
-        saved = f"{call['saved_bytes']:,} bytes saved"
-        yield f"{numbers} ({call['name']}): {budget(call['budget'])}, {saved}{' each' * bool(rest)}"
-    for tensor in entry["largest"]:
-        yield f"at the peak: {tensor['what']}, {tensor['bytes']:,} bytes"
-
-
-def _partitions(entry: Record) -> Iterator[str]:
-    partitions = entry["partitions"]
-    captured = sum(partition["captured"] for partition in partitions)
-    outside = len(partitions) - captured
-    yield f"partitions ({entry['graph']}): {captured} captured, {outside} outside"
-    for index, partition in enumerate(partitions):
-        place = "captured" if partition["captured"] else "outside"
-        yield f"{index:>3} {place:<8} {partition['nodes']} nodes"
-        for split in partition["splits"]:
-            source = f" at {split['source']}" if split["source"] else ""
-            yield f"      {split['op']}{source}: {split['reason']}"
-
-
-def _tuning(entry: Record) -> Iterator[str]:
-    yield f"{entry['name']}({entry['arguments']}): calls {entry['calls']}, {entry['basis']}"
-    yield from candidate_rows(entry["candidates"], entry["winner"])
-
-
-def candidate_rows(candidates: Sequence[Record], winner: str) -> Iterator[str]:
-    width = max((len(row["name"]) for row in candidates), default=0)
-    for row in candidates:
-        time = "-" if row["microseconds"] is None else f"{row['microseconds']:.1f} us"
-        error = "-" if row["error"] is None else f"{row['error']:.1e}"
-        verdict = "winner" if row["name"] == winner else row["verdict"]
-        reason = f": {row['reason']}" if row["reason"] else ""
-        yield f"{row['name']:<{width}} {time:>11}  error {error:<7}  {verdict}{reason}"
