@@ -18,8 +18,8 @@ from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
     register_custom_op_autotuning,
 )
-from torch._inductor.op_tuning import launch_configs
 from torch._inductor.op_tuning.errors import TuningWarning
+from torch._inductor.op_tuning.timing import launch_configs
 from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
@@ -411,6 +411,20 @@ def test_another_graph_times_nothing_and_a_new_registration_is_never_served_stal
         assert compile_with("old") and ran == {"old": 1}
         assert not compile_with("old", lambda x: op(x) + 1) and ran == {"old": 1}
         assert not compile_with("new") and ran["op"] and not ran["old"]
+
+
+def test_stored_only_serves_a_fixed_size_from_its_range():
+    by_size = {"tensor_name": "x", "dim": 0, "range_upper_bound": 256}
+    op = tune(slow_op(double), double, dispatch_on=by_size, split_points=[8, 64])
+    torch._dynamo.mark_dynamic(x := torch.randn(40, 8), 0)
+    ranges = tuned(op, x)
+    with config.patch(custom_op_tuning_stored_only=True):
+        for rows, index in (1, 0), (9, 1), (1000, 2):
+            torch.compiler.reset()
+            (record,) = tuned(op, torch.randn(rows, 8), dynamic=False)
+            assert record["candidates"] == ranges[index]["candidates"]
+        with pytest.raises(InductorError, match="No stored result"):
+            tuned(op, torch.randn(1, 9), dynamic=False)
 
 
 def test_stored_only_makes_a_miss_an_error():

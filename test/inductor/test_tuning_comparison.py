@@ -3,7 +3,11 @@
 import pytest
 
 import torch
-from torch._inductor.op_tuning.checking import Accuracy, Allowance, default_tolerance
+from torch._inductor.op_tuning.check.comparison import (
+    Accuracy,
+    Allowance,
+    default_tolerance,
+)
 from torch._inductor.op_tuning.errors import Rejected
 
 

@@ -2,8 +2,9 @@
 
 import torch
 from torch._inductor.op_tuning.call import Call
-from torch._inductor.op_tuning.inputs import make_inputs, private_random_state
-from torch._inductor.op_tuning.integer_ranges import integer_ranges
+from torch._inductor.op_tuning.check.inputs import make_inputs
+from torch._inductor.op_tuning.check.integer_ranges import integer_ranges
+from torch.fx._analysis.made_up_inputs import private_random_state
 from torch.fx.experimental.proxy_tensor import make_fx
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import torch
 from torch._inductor import decisions
-from torch._inductor.op_tuning import registry
+from torch._inductor.fusion.ops import registry
 from torch._inductor.op_tuning.errors import TuningWarning
 from torch._inductor.op_tuning.options import CustomOpConfig, Registration
 from torch.testing._internal.compile_controls import (

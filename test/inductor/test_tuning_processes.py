@@ -20,7 +20,6 @@ def tuning(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.slow
 def test_tune_once_and_deploy_in_another_process(tmp_path, tuning, monkeypatch):
     source = """
         import torch
@@ -49,7 +48,6 @@ def test_tune_once_and_deploy_in_another_process(tmp_path, tuning, monkeypatch):
     assert run_script(tmp_path, source, **deployed) == "stored"
 
 
-@pytest.mark.slow
 def test_two_ranks_choose_alike_and_a_failure_on_one_hangs_nobody(tmp_path):
     source = """
         import datetime, os, sys, time, torch

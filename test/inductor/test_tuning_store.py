@@ -13,11 +13,10 @@ import pytest
 
 import torch
 from torch._inductor.op_tuning import __main__ as command
-from torch._inductor.op_tuning import results
-from torch._inductor.op_tuning.contest import Outcome
+from torch._inductor.op_tuning.benchmark import Outcome
 from torch._inductor.op_tuning.errors import InvalidResults, TuningWarning
-from torch._inductor.op_tuning.results import Result, TuningKey
-from torch._inductor.op_tuning.store import device_name, Store, versions
+from torch._inductor.op_tuning.store import device_name, results, Store, versions
+from torch._inductor.op_tuning.store.results import Result, TuningKey
 from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
 )

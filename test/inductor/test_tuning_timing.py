@@ -12,11 +12,12 @@ import pytest
 import torch
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
-from torch._inductor.op_tuning import contest, timing
-from torch._inductor.op_tuning.contest import Contest
-from torch._inductor.op_tuning.launch_configs import device_milliseconds
+from torch._inductor.op_tuning import benchmark
+from torch._inductor.op_tuning.benchmark import Benchmark
 from torch._inductor.op_tuning.ranks import Ranks
-from torch._inductor.op_tuning.timing import race
+from torch._inductor.op_tuning.timing import samplers
+from torch._inductor.op_tuning.timing.launch_configs import device_milliseconds
+from torch._inductor.op_tuning.timing.samplers import race
 from torch.testing._internal.compile_controls import (
     gpu,
     isolated,  # noqa: F401
@@ -58,12 +59,12 @@ def test_a_race_interleaves_drops_losers_early_and_sees_through_noise():
 def test_close_launches_go_by_device_time_and_close_device_times_by_launch(
     launch_and_device, winner
 ):
-    contest = Contest("", list(launch_and_device))
-    contest.race(
+    benchmark = Benchmark("", list(launch_and_device))
+    benchmark.race(
         {name: lambda t=times: t[0] for name, times in launch_and_device.items()}
     )
-    contest.race_leaders_on_device(lambda name: lambda: launch_and_device[name][1])
-    assert contest.winner("op", 1.0) == winner
+    benchmark.race_leaders_on_device(lambda name: lambda: launch_and_device[name][1])
+    assert benchmark.winner("op", 1.0) == winner
 
 
 def test_a_slow_start_does_not_shorten_a_candidates_batches(monkeypatch):
@@ -73,8 +74,8 @@ def test_a_slow_start_does_not_shorten_a_candidates_batches(monkeypatch):
         def run():
             clock.append(clock[-1] + next(costs, 21e-6))
 
-        monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=lambda: clock[-1]))
-        sample, before = timing.launch_sampler(run, torch.device("cpu")), len(clock)
+        monkeypatch.setattr(samplers, "time", mock.Mock(perf_counter=lambda: clock[-1]))
+        sample, before = samplers.launch_sampler(run, torch.device("cpu")), len(clock)
         assert sample() == pytest.approx(21e-6)
         return len(clock) - before
 
@@ -102,9 +103,9 @@ def test_long_tuning_shows_progress_on_a_terminal(monkeypatch, is_terminal):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    Contest("quick", ["a"]).stage("timing", "raises", str)
-    monkeypatch.setattr(contest, "_QUIET_SECONDS", -1)
-    Contest("long", ["a", "b"]).stage("timing", "raises", str)
+    Benchmark("quick", ["a"]).stage("timing", "raises", str)
+    monkeypatch.setattr(benchmark, "_QUIET_SECONDS", -1)
+    Benchmark("long", ["a", "b"]).stage("timing", "raises", str)
     assert "quick" not in stream.getvalue()
     assert ("tuning long: timing 2/2" in stream.getvalue()) == is_terminal
 

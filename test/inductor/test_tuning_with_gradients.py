@@ -251,3 +251,20 @@ def test_a_pattern_is_replaced_unless_a_write_is_in_its_middle(records):
     assert [(r["winner"], r["calls"]) for r in joint_records(records)] == [
         ("one_matmul", 1)
     ]
+
+
+def test_a_gradient_of_zeros_is_not_one_of_none(records):
+    def first(x: Tensor, y: Tensor) -> Tensor:
+        return x.sin()
+
+    op = define_op(first)
+    op.register_autograd(
+        lambda ctx, gradient: (gradient * ctx.saved_tensors[0].cos(), None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+    )
+    candidates = [CustomOpConfig(lambda x, y: x.sin() + 0 * y), CustomOpConfig(first)]
+    register_custom_op_autotuning(op, candidates)
+    x, y = (torch.randn(8, requires_grad=True) for _ in range(2))
+    with pytest.warns(TuningWarning, match="other inputs get a gradient"):
+        assert_matches_eager(lambda x, y: op(x, y), x, y, options=OPTIONS)
+    assert verdicts(records)["<lambda>"] == "wrong"

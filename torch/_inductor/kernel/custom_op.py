@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast, TYPE_CHECKING
+from typing import Any, TYPE_CHECKING
 
 from torch._inductor import compat
-from torch._inductor.op_tuning import registry
-from torch._inductor.op_tuning.checking import Accuracy, Checker
+from torch._inductor.fusion.ops import registry
+from torch._inductor.op_tuning.check.comparison import Accuracy, Checker
 from torch._inductor.op_tuning.options import (
     checked_candidates,
     CustomOpConfig,
@@ -25,8 +25,7 @@ from torch._ops import OpOverload
 
 if TYPE_CHECKING:
     import torch
-    from torch._inductor.op_tuning.patterns.registry import PatternHandle
-    from torch._inductor.op_tuning.patterns.sites import Pattern
+    from torch._inductor.fusion.registry import PatternHandle
 
 __all__ = [
     "CustomOpConfig",
@@ -108,7 +107,7 @@ def register_custom_op_autotuning(
 
 
 def register_pattern_autotuning(
-    pattern: Callable[..., Any] | Pattern,
+    pattern: Callable[..., Any],
     example_inputs: Sequence[Any] | None = None,
     configs: Sequence[CustomOpConfig] | None = None,
     config_generator: Callable[[dict[str, torch.Tensor]], Sequence[CustomOpConfig]]
@@ -131,8 +130,7 @@ def register_pattern_autotuning(
     :func:`register_custom_op_autotuning`.
 
     Args:
-        pattern: a function of tensors and numbers. It may write to its arguments. A ``Pattern``
-            object can have optional parts instead, as the built-in ones do.
+        pattern: a function of tensors and numbers. It may write to its arguments.
         example_inputs: arguments on which the function can be traced. It matches at other sizes,
             ranks and dtypes too, and with other values for the numbers among them.
 
@@ -152,9 +150,8 @@ def register_pattern_autotuning(
         with register_pattern_autotuning(gated, examples, [CustomOpConfig(one_matmul)]):
             torch.compile(model)(x)
     """
-    from torch._inductor.op_tuning.patterns import registry as patterns
-    from torch._inductor.op_tuning.patterns.sites import Pattern
-    from torch._inductor.op_tuning.patterns.traced import TracedPattern
+    from torch._inductor.fusion import registry as patterns
+    from torch._inductor.fusion.traced import TracedPattern
 
     candidates = _checked_configs(configs, config_generator)
     if any(candidate.decomposition is None for candidate in candidates):
@@ -165,18 +162,17 @@ def register_pattern_autotuning(
         raise ValueError(
             "The code that a pattern matches always competes. Drop include_fallback."
         )
-    if not isinstance(pattern, Pattern):
-        if not callable(pattern):
-            raise TypeError(f"pattern must be a function, got {type(pattern)}")
-        if not isinstance(example_inputs, (list, tuple)):
-            raise TypeError(
-                "example_inputs must be a tuple of arguments for the pattern, such as (x,), "
-                f"got {type(example_inputs)}"
-            )
-        pattern = TracedPattern(pattern, example_inputs)
+    if not callable(pattern):
+        raise TypeError(f"pattern must be a function, got {type(pattern)}")
+    if not isinstance(example_inputs, (list, tuple)):
+        raise TypeError(
+            "example_inputs must be a tuple of arguments for the pattern, such as (x,), "
+            f"got {type(example_inputs)}"
+        )
+    traced = TracedPattern(pattern, example_inputs)
     options = Registration(
-        cast("OpOverload", None),  # each match of the pattern supplies its own
-        f"{pattern.name}_autotuned" if name is None else name,
+        None,
+        f"{traced.name}_autotuned" if name is None else name,
         candidates,
         config_generator,
         _checked_generators(input_gen_fns),
@@ -185,7 +181,7 @@ def register_pattern_autotuning(
         benchmark_with_cudagraphs,
         accuracy=Accuracy(check, rtol, atol),
     )
-    return patterns.register(pattern, options)
+    return patterns.register(traced, options)
 
 
 def autotune_custom_op(
@@ -243,7 +239,7 @@ def autotune_custom_op(
         benchmark_with_cudagraphs=benchmark_with_cudagraphs,
         include_fallback=include_fallback,
     )
-    from torch._inductor.op_tuning.ir_api import tune_ir_call
+    from torch._inductor.fusion.ops.ir_api import tune_ir_call
 
     choice = tune_ir_call(
         registration, decompositions, inputs, non_tensor_args, patches

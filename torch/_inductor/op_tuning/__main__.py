@@ -11,9 +11,8 @@ import torch
 from torch.utils._ordered_set import OrderedSet
 
 from .. import decisions
-from . import results
 from .errors import InvalidResults
-from .store import device_name, Store, versions
+from .store import device_name, results, Store, versions
 
 
 def _devices() -> dict[str, str]:

@@ -12,9 +12,13 @@ import torch
 import torch.utils._pytree as pytree
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._library.utils import is_builtin
-from torch.fx import Graph, GraphModule
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx import Graph, GraphModule, Node
+from torch.fx._analysis.effects import written_arguments
+from torch.fx._analysis.values import may_overlap, tensors_in, value_of
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._ordered_set import OrderedSet
+
+from .opaque import can_be_copied
 
 
 if TYPE_CHECKING:
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     from torch._ops import OpOverload
 
 
+NOTHING_TO_COMPUTE = "it has nothing to compute"
 _Parameter = inspect.Parameter
 INPUT_TYPES = torch.Tensor, torch.SymInt, FakeScriptObject
 
@@ -61,9 +66,7 @@ class Call:
     @cached_property
     def mutated(self) -> list[int]:
         """Return the positions in ``inputs`` that the op writes to."""
-        written = OrderedSet(
-            a.name for a in self.op._schema.arguments if a.alias_info and a.is_write
-        )
+        written = written_arguments(self.op)
         return [i for i, name in enumerate(self.input_names) if name in written]
 
     @cached_property
@@ -230,10 +233,45 @@ def _match(
     return matched
 
 
-def tensors_in(value: object) -> list[torch.Tensor]:
-    return [
-        leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)
-    ]
+def why_not_tunable(
+    call: Call, inputs: Sequence[Node], nodes: Sequence[Node]
+) -> str | None:
+    """Return why ``nodes``, which read ``inputs`` and make up the call, cannot be tuned."""
+    sources = [*map(value_of, inputs)]
+    written = [call.inputs[position] for position in call.mutated]
+    if not all(isinstance(value, INPUT_TYPES) for value in sources):
+        return (
+            "an argument is neither a tensor, a size, an opaque object nor a constant"
+        )
+    if not all(
+        can_be_copied(value) for value in sources if isinstance(value, FakeScriptObject)
+    ):
+        return (
+            "an opaque argument cannot be deep-copied, and a trial run might change it"
+        )
+    if any(node.meta.get("unbacked_bindings") for node in nodes):
+        return "the size of its result depends on data"
+    if len(call.outputs) != sum(
+        leaf is not None for leaf in pytree.tree_leaves(call.result)
+    ):
+        return "it returns something other than tensors"
+    if any(result.alias_info for result in call.op._schema.returns):
+        return "it returns one of its arguments, or a view"
+    if any(
+        tensor.layout != torch.strided
+        for tensor in tensors_in([call.inputs, call.outputs])
+    ):
+        return "it works on sparse tensors"
+    if all(
+        statically_known_true(tensor.numel() == 0)
+        for tensor in [*call.outputs, *written]
+    ):
+        return NOTHING_TO_COMPUTE
+    for position in call.mutated:
+        others = tensors_in(call.inputs[:position] + call.inputs[position + 1 :])
+        if any(may_overlap(call.inputs[position], other) for other in others):
+            return "an argument that it writes to overlaps another"
+    return None
 
 
 def symbols_in(inputs: Sequence[Any]) -> OrderedSet[sympy.Symbol]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._library.triton import triton_ops_to_kernels
+from torch.fx._analysis.errors import report_if_internal
 
 from .. import compat
 from ..virtualized import V
@@ -42,6 +44,7 @@ class Candidate:
     # If set, the op itself stands in, with these arguments, when ``run`` cannot be traced.
     op_arguments: Mapping[str, Any] | None = None
     unsupported: str | None = None  # why it does not take this call
+    function: Callable[..., Any] | None = None  # as the user gave it
 
     def implement(self, call: Call) -> Implementation | Rejected:
         if self.unsupported:
@@ -52,13 +55,14 @@ class Candidate:
                     self.name, call, trace(call, self.run), self.config_patches
                 )
             except Exception as error:
+                report_if_internal(error)
                 if self.op_arguments is None:
                     return Rejected.because("cannot be traced", error)
         gm = call.as_graph(self.op_arguments)
         return Implementation(self.name, call, gm, self.config_patches, is_opaque=True)
 
 
-def configs_for(registration: Registration, call: Call) -> tuple[CustomOpConfig, ...]:
+def _configs_for(registration: Registration, call: Call) -> tuple[CustomOpConfig, ...]:
     configs = _given_configs(registration, call)
     # Untuned, a Triton op is inlined. That is the version to beat.
     if registration.include_fallback and call.op.name() in triton_ops_to_kernels:
@@ -72,6 +76,9 @@ def configs_for(registration: Registration, call: Call) -> tuple[CustomOpConfig,
 def _given_configs(
     registration: Registration, call: Call
 ) -> tuple[CustomOpConfig, ...]:
+    if registration.builtin:
+        with V.fake_mode:
+            return tuple(registration.builtin.configs(call.arguments))
     if registration.config_generator is None:
         return registration.configs
     tensors = {
@@ -92,9 +99,22 @@ def _given_configs(
     return configs
 
 
-def from_configs(
-    name: str, call: Call, configs: Sequence[CustomOpConfig], trace_body: bool
+def offered(
+    registration: Registration,
+    call: Call,
+    stored_name: str | None = None,
+    trace_body: bool = True,
 ) -> list[Candidate]:
+    """Return the candidates for a call, or else a built-in's with the parameters in a stored name."""
+    name = registration.name
+    if stored_name is None:
+        configs = _configs_for(registration, call)
+    elif registration.builtin:
+        pairs = re.findall(r"(\w+)=(True|False|\d{1,9}\b)", stored_name)
+        params = {key: x == "True" if x.isalpha() else int(x) for key, x in pairs}
+        configs = (registration.builtin.config(**params),)
+    else:
+        return []
     for argument in dict.fromkeys(key for config in configs for key in config.params):
         if call.was_passed(argument):
             warn(
@@ -118,7 +138,14 @@ def from_configs(
         )
         patches, unsupported = config.config_patches, _unsupported(config, call)
         candidates.append(
-            Candidate(candidate_name, run, patches, op_arguments, unsupported)
+            Candidate(
+                candidate_name,
+                run,
+                patches,
+                op_arguments,
+                unsupported,
+                config.decomposition,
+            )
         )
     return candidates
 

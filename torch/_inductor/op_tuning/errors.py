@@ -3,19 +3,19 @@ from __future__ import annotations
 import warnings
 
 import torch
-from torch._higher_order_ops.regions.refusals import first_line
+from torch.fx._analysis.errors import first_line
 
 
 class TuningWarning(UserWarning):
-    pass
+    """A candidate was dropped, or a call was left untuned."""
 
 
 class NoValidCandidate(RuntimeError):
-    pass
+    """No candidate passed, and the op itself was left out."""
 
 
 class ResultNotStored(RuntimeError):
-    pass
+    """Only stored results may be used, and a call has none."""
 
 
 class InvalidResults(ValueError):
@@ -23,7 +23,7 @@ class InvalidResults(ValueError):
 
 
 class Rejected(Exception):
-    """A candidate is out of the contest. The verdict is one of a few words, for tables."""
+    """A candidate is out of the benchmark. The verdict is one of a few words, for tables."""
 
     def __init__(self, verdict: str, reason: str, error: float | None = None) -> None:
         super().__init__(reason)

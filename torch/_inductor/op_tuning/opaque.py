@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 from torch._library.fake_class_registry import FakeScriptObject
+from torch.fx._analysis.errors import report_if_internal
 
 
 class _Sealed(FakeScriptObject):
@@ -36,7 +37,8 @@ def real_copy(value: FakeScriptObject) -> object:
 def can_be_copied(value: FakeScriptObject) -> bool:
     try:
         real_copy(value)
-    except Exception:
+    except Exception as error:
+        report_if_internal(error)
         return False
     return True
 

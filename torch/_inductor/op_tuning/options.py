@@ -9,14 +9,14 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TYPE_CHECKING
+from typing import Any, Protocol, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.options import checked_configs
+from torch.compiler._cache_keys.fingerprint import fingerprint
+from torch.utils._inductor_settings import checked_configs
 from torch.utils._ordered_set import OrderedSet
 
-from ..fingerprint import fingerprint
-from .checking import Accuracy
+from .check.comparison import Accuracy
 
 
 if TYPE_CHECKING:
@@ -188,9 +188,20 @@ class Dispatch:
         return Dispatch(name, dim, points, bound, tuple(tune_at))
 
 
+class Builtin(Protocol):
+    """What the tuner asks of a built-in kernel. Its methods take all of a call's arguments."""
+
+    version: int
+
+    def configs(self, arguments: dict[str, Any]) -> list[CustomOpConfig]: ...
+    def config(self, **params: Any) -> CustomOpConfig: ...
+    def prepare_inputs(self, arguments: dict[str, Any]) -> None: ...
+    def why_untimed(self, arguments: dict[str, Any]) -> str | None: ...
+
+
 @dataclass(frozen=True)
 class Registration:
-    op: OpOverload
+    op: OpOverload | None  # None for a pattern, whose every match has an op of its own
     name: str
     configs: tuple[CustomOpConfig, ...] = ()
     config_generator: (
@@ -204,6 +215,7 @@ class Registration:
     accuracy: Accuracy = field(default_factory=Accuracy)
     # For candidates that save memory: one that takes up to this many times the op's time wins.
     allowed_slowdown: float | None = None
+    builtin: Builtin | None = None
 
     def options_digest(self) -> str:
         """Return a hash of all but the candidates."""

@@ -11,8 +11,7 @@ import torch.distributed as dist
 from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload
 from torch.fx import Node
-
-from ..op_arguments import bind
+from torch.fx._analysis.arguments import bind
 
 
 if TYPE_CHECKING:

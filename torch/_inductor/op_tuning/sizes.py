@@ -12,10 +12,11 @@ from typing import Any, TYPE_CHECKING
 import sympy
 
 import torch
+from torch.fx._analysis.values import tensors_in
 from torch.utils._ordered_set import OrderedSet
 
 from ..virtualized import V
-from .call import Call, symbols_in, tensors_in
+from .call import Call, symbols_in
 from .errors import warn
 from .opaque import stable_repr
 from .options import Dispatch, Registration, tensor_argument_names
@@ -200,10 +201,9 @@ def ranges(
     return list(zip([*ends, math.inf], points, strict=True))
 
 
-def guard_on_range(call: Call, dispatch: Dispatch, first: Any) -> Point:
+def guard_on_range(size: sympy.Expr, ranges: list[tuple[float, Point]]) -> Point:
     """Narrow the graph to the range that the size is in now, and return where to tune it."""
-    size = dispatched_size(call, dispatch, first)
-    *bounded, (_, last) = ranges(call, size, dispatch)
+    *bounded, (_, last) = ranges
     holds = V.graph.sizevars.guard_or_false
     return next((point for end, point in bounded if holds(sympy.Le(size, end))), last)
 

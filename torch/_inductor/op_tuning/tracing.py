@@ -14,14 +14,20 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import counters
-from torch._higher_order_ops.regions.functional import is_written, run_with_writes_last
-from torch._higher_order_ops.regions.graphs import unbacked_symbols
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._library.custom_ops import _maybe_get_opdef
 from torch._library.python_kernels import python_kernel
 from torch._library.utils import is_builtin
 from torch._ops import OpOverload
+from torch.compiler._cache_keys.fingerprint import (
+    fingerprint,
+    NotFingerprintable,
+    tensor_digest,
+)
 from torch.fx import GraphModule
+from torch.fx._analysis.errors import report_if_internal
+from torch.fx._analysis.functional import is_written, run_with_writes_last
+from torch.fx._analysis.values import tensors_in, unbacked_symbols
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.graph_module import _get_attr
@@ -30,9 +36,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from .. import config
 from ..decomposition import select_decomp_table
-from ..fingerprint import fingerprint, NotFingerprintable, tensor_digest
 from ..virtualized import V
-from .call import Call, tensors_in
 from .errors import Rejected
 from .opaque import sealed, stable_repr
 
@@ -41,6 +45,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator, Mapping, Sequence
 
     from torch._subclasses.functional_tensor import FunctionalTensor
+
+    from .call import Call
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +109,10 @@ def op_body(op: OpOverload, device: torch.device) -> Callable[..., Any] | None:
 def op_fingerprint(op: OpOverload) -> str:
     """Return a hash of the op's Python code, if it has any.
 
-    The state that it reads is left out, since no graph holds it.
+    The state that it reads is left out, since no graph holds it. So is the code of Inductor's own
+    ops, which may move between files.
     """
-    definition = _maybe_get_opdef(op)
+    definition = None if op.namespace == "inductor" else _maybe_get_opdef(op)
     kernels = () if definition is None else tuple(definition._backend_fns.values())
     return fingerprint((str(op._schema), kernels), state=False)
 
@@ -144,7 +151,8 @@ def behaviour_digest(call: Call, run: Callable[[Sequence[Any]], Any]) -> str | N
         with V.fake_mode, torch.no_grad(), enable_python_dispatcher():
             with V.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
                 gm = make_fx(functional)(*map(sealed, call.inputs))
-    except Exception:
+    except Exception as error:
+        report_if_internal(error)
         return None
     gm.graph.eliminate_dead_code()
     return hashlib.sha256(repr(list(_describe(gm))).encode()).hexdigest()[:16]

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from typing import Any, TYPE_CHECKING
 
 import torch
+from torch.compiler._cache_keys.fingerprint import is_library, nested_code
 from torch.utils._ordered_set import OrderedSet
-
-from ..fingerprint import is_library, nested_code
 
 
 if TYPE_CHECKING:

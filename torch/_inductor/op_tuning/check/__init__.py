@@ -1,0 +1,1 @@
+"""Makes up inputs, and compares each candidate with the reference on them."""

@@ -1,0 +1,1 @@
+"""Compiles candidates together with their neighbours, and times them."""
