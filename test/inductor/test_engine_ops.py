@@ -187,7 +187,6 @@ def test_a_write_is_tuned_beside_a_cache_that_fills_the_card():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.slow
 @on_each_device
 def test_aot_inductor_publishes_its_decisions_and_picks_by_size(device, tmp_path):
     def few(x):
@@ -273,7 +272,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
 def test_four_ranks_of_a_mesh_agree_on_an_op_with_plain_collectives(tmp_path):
     output = run_script(tmp_path, MESH, GLOO_SOCKET_IFNAME="lo")
     assert output.splitlines()[-1] == "passed wrong wrong passed"

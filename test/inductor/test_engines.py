@@ -1,8 +1,11 @@
 """What a serving engine with its own splitter, passes and caches needs."""
 
+import os
 import time
 
 import pytest
+import triton
+import triton.language as tl
 
 import torch
 from torch import Tensor
@@ -10,6 +13,7 @@ from torch._inductor import config, decisions, engines, standalone_compile
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
     register_custom_op_autotuning,
+    register_pattern_autotuning,
 )
 from torch._inductor.scheduler import register_should_partition_rule
 from torch._library.opaque_object import register_opaque_type
@@ -198,7 +202,67 @@ def test_the_hash_follows_rules_registrations_and_winners():
     assert engines.controls_hash() == engines.controls_hash()
 
 
-@pytest.mark.slow
+def setting():
+    return float(os.environ.get("SCALE", 1))
+
+
+def annotated(fn):
+    def body(x: torch.Tensor) -> torch.Tensor:
+        return fn(x)
+
+    return body
+
+
+@triton.heuristics({"BLOCK": lambda args: 8})
+@triton.jit
+def _copy(x, out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)))
+
+
+class Vouched:
+    __name__ = "vouched"
+
+    def __call__(self, x):
+        return x * setting()
+
+    def uuid(self):
+        return "first"
+
+
+@pytest.mark.parametrize("where", ["candidate", "supports", "body", "rule", "pattern"])
+def test_the_hash_never_repeats_for_code_that_may_read_anything(where):
+    def reading(x):
+        return x * setting()
+
+    op = define_op(
+        annotated(reading if where == "body" else torch.sin), fake=torch.empty_like
+    )
+    configs = {
+        "candidate": CustomOpConfig(reading),
+        "supports": CustomOpConfig(torch.sin, supports=lambda x: setting() > 0),
+    }
+    register_custom_op_autotuning(op, [configs.get(where, CustomOpConfig())])
+    if where == "rule":
+        register_should_partition_rule(op, lambda x: setting() > 0)
+    pattern = reading if where == "pattern" else torch.cos
+    with register_pattern_autotuning(
+        pattern, [torch.ones(2)], [CustomOpConfig(torch.sin)]
+    ):
+        assert engines.controls_hash() != engines.controls_hash()
+
+
+def test_the_hash_repeats_for_a_triton_kernel_and_for_code_with_a_uuid():
+    def launching(x):
+        _copy[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    configs = [CustomOpConfig(launching), CustomOpConfig(Vouched())]
+    op = define_op(annotated(lambda x: x * setting()), fake=torch.empty_like)
+    register_custom_op_autotuning(op, configs)
+    with register_pattern_autotuning(torch.cos, [torch.ones(2)], configs):
+        assert engines.controls_hash() == engines.controls_hash()
+
+
 def test_the_hash_is_the_same_in_another_process(tmp_path):
     source = """
         import torch

@@ -4,7 +4,7 @@ import pytest
 
 import torch
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.op_tuning.patterns.skeleton import Skeleton
+from torch._inductor.fusion.skeleton import Skeleton
 from torch.fx.experimental.proxy_tensor import make_fx
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._dynamo.utils import counters
 from torch._inductor import config, decisions
+from torch._inductor.fusion import passes
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.kernel.custom_op import (
     CustomOpConfig,
@@ -19,7 +20,6 @@ from torch._inductor.kernel.custom_op import (
     Unsupported,
 )
 from torch._inductor.op_tuning.errors import TuningWarning
-from torch._inductor.op_tuning.patterns import rewrite
 from torch._inductor.utils import run_and_get_code
 from torch.compiler import nested_compile_region
 from torch.testing._internal.compile_controls import (
@@ -74,7 +74,7 @@ def tuned(*candidates, pattern=gated, examples=None, **options):
 
 @contextlib.contextmanager
 def winning(*candidates, **options):
-    """Skips the contest, so that only the comparison with eager can find a wrong match."""
+    """Skips the benchmark, so that only the comparison with eager can find a wrong match."""
     with config.patch({"test_configs.force_custom_op_decomposition": True}):
         with tuned(*candidates, **options):
             yield
@@ -381,7 +381,7 @@ def test_registrations_are_in_the_cache_keys_and_end_with_their_handle():
 
 
 def test_a_pattern_that_matched_nothing_says_so():
-    with tuned(one_matmul), mock.patch.object(rewrite.log, "info") as info:
+    with tuned(one_matmul), mock.patch.object(passes.log, "info") as info:
         assert uses(torch.sin, torch.randn(3)) == 0
     message, *args = info.call_args.args
     assert (

@@ -1,4 +1,4 @@
-"""All that the compile controls do differently from one PyTorch release to the next."""
+"""What our part of Inductor does differently from one PyTorch release to the next."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ ALWAYS_RETURNS_CHOICE = _RELEASE >= (2, 12)
 ALLOWS_NO_CONFIGS = _RELEASE >= (2, 12)
 # Whether CUDA graph trees take a partition with an opaque argument.
 CAPTURES_OPAQUE_ARGUMENTS = _RELEASE >= (2, 12)
+# Whether a capture makes the default generator raise in other threads.
+CAPTURE_STOPS_ALL_DRAWS = _RELEASE < (2, 12)
 # Whether direct replay has been tested on a GPU, so that a mode may turn it on.
 HAS_TESTED_DIRECT_REPLAY = _RELEASE == (2, 11)
 
@@ -55,15 +57,6 @@ def stock_replay_timer() -> Callable[[Callable[[], object]], float] | None:
     from .runtime.benchmarking import benchmarker
 
     return getattr(benchmarker, "benchmark_gpu_with_cuda_graph", None)
-
-
-def fresh_cublas_workspaces() -> contextlib.AbstractContextManager[None]:
-    """Free cuBLAS's workspaces before and after the block."""
-    if _RELEASE >= (2, 16):
-        from .graph_tree_backend import clear_cublas_manager  # type: ignore[import-not-found]
-    else:
-        from .cudagraph_trees import clear_cublas_manager
-    return clear_cublas_manager()
 
 
 def announce_current_stream() -> None:

@@ -1,0 +1,1 @@
+"""Lowers the calls of tuned ops. See Note [Tuning a custom op]."""
