@@ -1,4 +1,5 @@
 import copy
+import re
 import warnings
 from collections import Counter
 from unittest import mock
@@ -16,6 +17,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.testing._internal.compile_controls import (
     gpu,
     isolated,  # noqa: F401
+    launches,
     partitioned_on_cpu,
     run_script,
     run_under_interpreter,
@@ -43,7 +45,6 @@ FAMILIES = {
 }
 
 
-@pytest.mark.slow
 def test_under_the_interpreter():
     run_under_interpreter(__file__)
 
@@ -58,7 +59,11 @@ def kernels_win():
 
 
 def make_model(kind, device, dtype, **settings):
-    attention = settings.pop("attn_implementation", None)
+    choices = {
+        name: settings.pop(name)
+        for name in [*settings]
+        if name.endswith("_implementation")
+    }
     sizes = {
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -72,9 +77,7 @@ def make_model(kind, device, dtype, **settings):
         "eos_token_id": 2,
     }
     settings = transformers.AutoConfig.for_model(kind, **sizes | tokens | settings)
-    model = transformers.AutoModelForCausalLM.from_config(
-        settings, attn_implementation=attention
-    )
+    model = transformers.AutoModelForCausalLM.from_config(settings, **choices)
     # Otherwise all norms would be ones, and all biases zeros.
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.1)
@@ -98,7 +101,7 @@ def decode(step, tokens, start):
     return torch.cat(logits, 1)
 
 
-def check_decoding(model, batch, steps, length=40):
+def check_decoding(model, batch, steps, length=40, mode=MODE):
     """Returns the records. The error against float32 may be 1.5 times eager's."""
     tokens = torch.randint(3, 128, (batch, 8 + steps), device=model.device)
     want = copy.deepcopy(model).float()(tokens).logits[:, 8:]
@@ -106,7 +109,7 @@ def check_decoding(model, batch, steps, length=40):
     step = decoder(model, tokens[:, :8], length)
     with decisions.collect() as records:
         got = decode(
-            torch.compile(step, fullgraph=True, dynamic=False, mode=MODE), tokens, 8
+            torch.compile(step, fullgraph=True, dynamic=False, mode=mode), tokens, 8
         )
     assert (got - want).norm() <= 1.5 * (eager - want).norm()
     assert not (tokens.is_cuda and counters["inductor"]["cudagraph_skips"])
@@ -122,10 +125,14 @@ def kernels(records):
 
 def compare(fn, *args, **options):
     """Returns the arguments of each kernel that the compiled function uses."""
+    compiled = torch.compile(
+        fn, fullgraph=True, mode=f"{MODE}-no-cudagraphs", **options
+    )
     with decisions.collect() as records:
-        got = torch.compile(
-            fn, fullgraph=True, mode=f"{MODE}-no-cudagraphs", **options
-        )(*args)
+        compiled(*args)
+    with launches() as counts:
+        got = compiled(*args)
+    assert not records or counts.total() == sum(r["calls"] for r in kernels(records))
     torch.testing.assert_close(got, fn(*args), rtol=4e-2, atol=4e-2)
     return [record["arguments"] for record in kernels(records)]
 
@@ -139,12 +146,74 @@ def tensors(device, dtype, *shapes):
 def test_a_family_decodes_with_our_kernels(device, dtype, kind):
     settings, expected = FAMILIES[kind]
     model = make_model(kind, device, dtype, **settings)
-    records = check_decoding(model, batch=1 + 2 * (len(kind) % 2 == 0), steps=3)
+    with launches() as counts:
+        records = check_decoding(
+            model,
+            batch=1 + 2 * (len(kind) % 2 == 0),
+            steps=3,
+            mode=f"{MODE}-no-cudagraphs",
+        )
+    # Each of two layers has four launches of matmuls, and the head has one.
+    assert counts == {"skinny_linear": 3 * 9, "decode_attention": 3 * 2}
     used = kernels(records)
     assert len(used) == sum(record["kind"] == "tuning" for record in records)
     assert [
         text for text in expected if all(text not in r["arguments"] for r in used)
     ] == []
+
+
+EXPERTS = {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 1,
+    **GROUPED,
+}
+
+
+@wherever_kernels_run
+@pytest.mark.parametrize(
+    ("kind", "settings", "tokens", "expected"),
+    [
+        ("llama", GROUPED, 4, "tokens=4"),
+        (
+            "gpt_oss",
+            EXPERTS | {"layer_types": ["full_attention"]},
+            1,
+            "sinks.*up_limit",
+        ),
+        (
+            "mixtral",
+            EXPERTS | {"experts_implementation": "batched_mm"},
+            2,
+            "tokens=2.*normalizes",
+        ),
+    ],
+)
+def test_a_step_leaves_no_matmul_or_attention_to_a_library(
+    device, dtype, kind, settings, tokens, expected
+):
+    model = make_model(kind, device, dtype, **settings)
+    prompt, drafts = torch.randint(3, 128, (1, 8 + tokens), device=device).split(8, 1)
+    inputs = drafts.clone(), torch.arange(8, 8 + tokens, device=device)[None]
+    step = torch.compile(
+        decoder(model, prompt), fullgraph=True, mode=f"{MODE}-no-cudagraphs"
+    )
+    with decisions.collect() as records:
+        got, (code,) = run_and_get_code(step, *inputs)
+    want = decoder(copy.deepcopy(model).float(), prompt)(*inputs)
+    assert (got - want).norm() <= 1.5 * (decoder(model, prompt)(*inputs) - want).norm()
+    assert re.search(
+        expected,
+        " ".join(
+            sorted(
+                (r["arguments"] for r in kernels(records)),
+                key=lambda x: "query" not in x,
+            )
+        ),
+    )
+    assert not re.search(
+        r"extern_kernels\.|= torch\.ops\.(?!inductor)\w+\.", re.sub(r"#.*", "", code)
+    )
 
 
 @wherever_kernels_run
@@ -268,15 +337,15 @@ def test_lookalikes_are_not_taken_for_an_activation_a_bias_or_a_residual(device,
 
 @wherever_kernels_run
 def test_attention_alone_gains_and_what_is_no_decoding_is_left(device, dtype):
-    q, k, v, two = tensors(
-        device, dtype, (2, 4, 1, 64), (2, 2, 21, 64), (2, 2, 21, 64), (2, 4, 2, 64)
+    q, k, v, many = tensors(
+        device, dtype, (2, 4, 1, 64), (2, 2, 21, 64), (2, 2, 21, 64), (2, 4, 17, 64)
     )
 
     def attention(q, k, v, **options):
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
 
     assert len(compare(lambda *args: attention(*args, scale=0.5), q, k, v)) == 1
-    assert compare(lambda *args: attention(*args), two, k, v) == []
+    assert compare(lambda *args: attention(*args), many, k, v) == []
     assert (
         compare(
             lambda q, k: F.scaled_dot_product_attention(q[:, :2], k, k, is_causal=True),
@@ -285,6 +354,69 @@ def test_attention_alone_gains_and_what_is_no_decoding_is_left(device, dtype):
         )
         == []
     )
+
+
+@wherever_kernels_run
+def test_a_kernel_reads_the_result_of_the_one_before_and_not_its_float32(device, dtype):
+    args = tensors(device, dtype, (2, 64), (96, 64), (64, 96))
+    used = compare(lambda x, up, down: F.linear(F.gelu(F.linear(x, up)), down), *args)
+    assert len(used) == 2 and "float32" not in str(used)
+
+
+@wherever_kernels_run
+def test_two_matmuls_that_are_added_both_get_the_kernel(device, dtype):
+    args = tensors(device, dtype, (2, 64), (2, 32), (48, 64), (48, 32))
+    used = compare(lambda x, y, a, b: F.linear(x, a) + F.linear(y, b), *args)
+    assert len(used) == 2 and str(used).count("residual") == 1
+
+
+@wherever_kernels_run
+def test_coordinate_descent_hides_no_matmul_and_no_attention(device, dtype):
+    def product(a, b):
+        """Inductor writes a matmul with one row like this itself, but only on a GPU."""
+        if a.is_cuda:
+            return a @ b
+        return (a.float().unsqueeze(-1) * b.float().unsqueeze(-3)).sum(-2).to(a.dtype)
+
+    def fn(x, weight, keys, values):
+        query = product(F.rms_norm(x, [64]), weight.t()).view(4, 1, 16)
+        keys, values = keys.flatten(0, 1), values.flatten(0, 1)
+        return product((product(query, keys.mT) / 4).softmax(-1), values)
+
+    args = tensors(device, dtype, (1, 64), (64, 64), (1, 4, 9, 16), (1, 4, 9, 16))
+    with config.patch(coordinate_descent_tuning=True):
+        attention, linear = compare(fn, *args)
+    assert "norm='rms'" in linear and "scale=0.25" in attention
+
+
+def with_a_further_column(query, keys, values):
+    scores = F.pad(query @ keys.mT, (0, 1))
+    return scores.softmax(-1)[..., :-1] @ values
+
+
+@pytest.mark.parametrize(
+    ("fn", "tokens", "width", "cause"),
+    [
+        (F.scaled_dot_product_attention, 17, 16, "1 to 16 new tokens"),
+        (lambda q, k, v: (q @ k.mT).softmax(-1) @ v, 17, 16, "1 to 16 new tokens"),
+        (
+            lambda q, k, v: (q[0] @ k[0].mT).softmax(-1) @ v[0].sin(),
+            1,
+            8,
+            "[batch, heads, length, size]",
+        ),
+        (with_a_further_column, 1, 16, "does not take constant_pad_nd"),
+    ],
+)
+def test_attention_that_is_left_alone_says_why(fn, tokens, width, cause):
+    args = tensors(
+        "cpu", torch.float32, (1, 2, tokens, 16), (1, 2, 9, 16), (1, 2, 9, width)
+    )
+    with decisions.collect() as records:
+        got = torch.compile(lambda *own: fn(*own), mode=MODE)(*args)
+    torch.testing.assert_close(got, fn(*args))
+    (record,) = (r for r in records if r.get("name") == "decode_attention")
+    assert cause in decisions.describe(record) and __file__ in record["source"]
 
 
 @wherever_kernels_run
@@ -335,6 +467,28 @@ def test_only_the_autotune_modes_have_the_builtins(device, dtype):
     assert not records
 
 
+@wherever_kernels_run
+@pytest.mark.filterwarnings("error::torch._inductor.op_tuning.errors.TuningWarning")
+@pytest.mark.parametrize(
+    ("broken", "error", "verdict"),
+    [
+        ("kernel.fused.skinny_linear.launch", OSError, "raises"),
+        ("op_tuning.measuring.make_inputs", torch.OutOfMemoryError, "out of memory"),
+        ("op_tuning.timing.probes.cold_turns", torch.OutOfMemoryError, "out of memory"),
+    ],
+)
+def test_a_builtin_that_fails_is_dropped_quietly(device, dtype, broken, error, verdict):
+    x, weight = tensors(device, dtype, (2, 64), (32, 64))
+    with (
+        config.patch({"test_configs.force_custom_op_decomposition": None}),
+        mock.patch(f"torch._inductor.{broken}", side_effect=error("no")),
+        decisions.collect() as records,
+    ):
+        assert compare(lambda x, w: F.linear(x, w), x, weight) == []
+    (record,) = (record for record in records if record["kind"] == "tuning")
+    assert record["candidates"][0]["verdict"] == verdict
+
+
 @gpu
 @pytest.mark.parametrize(("batch", "dtype"), [(1, torch.bfloat16), (4, torch.float16)])
 def test_tuning_keeps_every_candidate_and_the_error_stays_low_for_100_tokens(
@@ -349,6 +503,20 @@ def test_tuning_keeps_every_candidate_and_the_error_stays_low_for_100_tokens(
         "skinny_linear",
         "decode_attention",
     }
+
+
+@wherever_kernels_run
+def test_no_inputs_are_made_where_there_is_no_room_to_check(device, dtype):
+    x, weight = tensors(device, dtype, (2, 64), (32, 64))
+    with (
+        config.patch({"test_configs.force_custom_op_decomposition": None}),
+        mock.patch(
+            "torch._inductor.op_tuning.check.shrinking._free_bytes", lambda _: 4096
+        ),
+        mock.patch("torch._inductor.op_tuning.measuring.make_inputs") as make_inputs,
+    ):
+        assert compare(lambda x, w: F.linear(x, w), x, weight) == []
+    assert not make_inputs.called
 
 
 @gpu
@@ -369,9 +537,9 @@ def test_a_sliding_cache_is_recorded_once():
 def test_every_process_looks_for_the_same_stored_results(device, dtype, tmp_path):
     script = f"""
         import runpy, torch
-        from torch._inductor.op_tuning.tuner import Tuner
-        test, choose = runpy.run_path({__file__!r}), Tuner.choose
-        Tuner.choose = lambda self, point: print(self._key(point)) or choose(self, point)
+        from torch._inductor.op_tuning import choosing, tuner
+        test = runpy.run_path({__file__!r})
+        tuner.choose = lambda *args: print(choosing.key_of(*args)) or choosing.choose(*args)
         torch._inductor.config.test_configs.force_custom_op_decomposition = True
         torch.set_grad_enabled(False)
         model = test["make_model"]("qwen3", "{device}", {dtype}, **test["FAMILIES"]["qwen3"][0])

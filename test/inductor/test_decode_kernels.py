@@ -4,8 +4,8 @@ import pytest
 
 import torch
 import torch.nn.functional as F
-from torch._inductor.kernel.candidates.attention_kernel import attend, write_and_attend
-from torch._inductor.kernel.candidates.linear_kernel import skinny_linear
+from torch._inductor.fusion import registry
+from torch._inductor.kernel import fused
 from torch.testing._internal.compile_controls import (
     gpu,
     run_script,
@@ -27,6 +27,26 @@ ACTIVATIONS = {
 
 def test_under_the_interpreter():
     run_under_interpreter(__file__)
+
+
+def op(name, writes=False):
+    fused.declare_all()
+    return registry.builtins[name].ops[writes]
+
+
+def skinny_linear(x, weights, biases, gated, dtype, **options):
+    options |= {f"weight{index}": weight for index, weight in enumerate(weights)}
+    options |= {f"bias{index}": bias for index, bias in enumerate(biases)}
+    return op("skinny_linear")(x, gated=gated, dtype=dtype, **options)
+
+
+def attend(query, keys, values, scale, *token, **options):
+    """The mask and the tables come without the dimension for tokens."""
+    for name in options.keys() & {"mask", "cos", "sin"}:
+        options[name] = options[name].unsqueeze(-2)
+    return op("decode_attention", bool(token))(
+        query, keys, values, *token, scale=scale, **options
+    )
 
 
 def maker(device, dtype):
@@ -155,6 +175,24 @@ def test_large_inputs_do_not_overflow_float16_before_the_norm(
     )
 
 
+@wherever_kernels_run
+@pytest.mark.parametrize(
+    "tile", [{"block_n": 8}, {}, {"norm_apart": True}, {"slices": 4}], ids=str
+)
+@pytest.mark.parametrize("far", ["x", "residual", "weight", "weight.T"])
+def test_rows_that_span_more_than_32_bits(device, dtype, tile, far):
+    make = maker(device, dtype)
+    given = {name: make(16, 16) for name in ("x", "residual", "weight")}
+    # On a CPU, the pages between the rows are never touched.
+    apart = given["x"].new_empty_strided((16, 16), (2**27 + 2**24, 1))
+    name, _, transposed = far.partition(".")
+    given[name] = (apart.T if transposed else apart).copy_(given[name])
+    x, residual, weight = given.values()
+    options = {"norm": "rms", "residual": residual, "block_k": 16, **tile}
+    (got,) = skinny_linear(x, [weight], [], False, dtype, **options)
+    assert_close(got, F.rms_norm(x.float(), [16]) @ weight.float() + residual)
+
+
 def rotate(x, cos, sin, interleaved):
     first, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
     if interleaved:
@@ -199,8 +237,8 @@ def check_attention(make, shown, position, *, size=64, heads=4, kv_heads=2, **op
     else:
         want_keys[:, :, position], want_values[:, :, position] = k, value
         position = torch.tensor(position, device=query.device)
-        got = write_and_attend(
-            query, keys, values, size**-0.5, key, value, position, mask, **options
+        got = attend(
+            query, keys, values, size**-0.5, key, value, position, mask=mask, **options
         )
     repeated = [
         x.repeat_interleave(heads // kv_heads, 1) for x in (want_keys, want_values)
@@ -327,6 +365,34 @@ def test_caches_of_unequal_lengths_are_refused():
 
 
 @gpu
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_batch_beyond_the_second_dimension_of_a_grid(grouped):
+    make = maker("cuda", torch.bfloat16)
+    query, keys = make(70000, 2, 16), make(70000, 2, 20, 16)
+    weights = (query[:, :, None].float() @ keys.float().mT / 4).softmax(-1)
+    got = attend(query, keys, keys, 0.25, grouped=grouped, block_t=16, splits=0)
+    assert_close(got, (weights @ keys.float())[:, :, 0])
+
+
+@wherever_kernels_run
+@pytest.mark.parametrize("grouped", [False, True])
+def test_one_build_of_attention_serves_every_size(device, dtype, grouped, monkeypatch):
+    make, builds = maker(device, dtype), []
+    hook = "triton.knobs.runtime.jit_post_compile_hook"
+    for batch, length in (2, 3), (3, 64), (2, 161):
+        query, keys = make(batch, 4, 16), make(batch, 2, length, 16)
+        mask = make(batch, 1, length)
+        repeated = keys.float().repeat_interleave(2, 1)
+        scores = query[:, :, None].float() @ repeated.mT / 4 + mask[:, None]
+        got = attend(
+            query, keys, keys, 0.25, mask=mask, grouped=grouped, block_t=16, splits=0
+        )
+        assert_close(got, (scores.softmax(-1) @ repeated)[:, :, 0])
+        monkeypatch.setattr(hook, lambda **named: builds.append(named["fn"].name))
+    assert not builds
+
+
+@gpu
 def test_float16_on_the_card():
     make = maker("cuda", torch.float16)
     check_linear(make, 1, 2048, [256, 64, 64], norm="rms", block_n=2, block_k=1024)
@@ -362,7 +428,9 @@ def test_the_forms_that_the_interpreter_cannot_run_build_for_sm_90(tmp_path):
         from unittest import mock
         import torch, triton
         from triton.backends.compiler import GPUTarget
-        from torch._inductor.kernel.candidates import attention_kernel, launching, linear_kernel
+        from torch._inductor.kernel.fused import launching
+        from torch._inductor.kernel.fused.decode_attention import DecodeAttention
+        from torch._inductor.kernel.fused.skinny_linear import SkinnyLinear
 
         driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32))
         triton.runtime.driver.set_active(driver)
@@ -384,13 +452,14 @@ def test_the_forms_that_the_interpreter_cannot_run_build_for_sm_90(tmp_path):
             (4, False, dict(slices=4)),
         ]:
             x = make(rows, 512)
-            linear_kernel.skinny_linear(x, weights, [], gated, x.dtype, **options)
+            config = {k: options.pop(k) for k in [*options] if k in SkinnyLinear.run.__kwdefaults__}
+            SkinnyLinear(x, *weights, gated=gated, **options).run(**config)
         for launch in {"grouped": False}, {"grouped": True, "splits": 4}:
-            attention_kernel.write_and_attend(
-                make(1, 4, 64), make(1, 2, 512, 64), make(1, 2, 512, 64), 1.0, make(1, 2, 64),
-                make(1, 2, 64), torch.tensor(1), make(1, 1, 512), make(1, 64), make(1, 64),
-                make(64), make(64), rotates_query=True, rotates_key=True, cap=30.0, **launch,
-            )
+            DecodeAttention(
+                make(1, 4, 64), make(1, 2, 512, 64), make(1, 2, 512, 64), make(1, 2, 64),
+                make(1, 2, 64), torch.tensor(1), make(1, 1, 1, 512), make(1, 1, 64), make(1, 1, 64),
+                True, True, cap=30.0, query_weight=make(64), key_weight=make(64),
+            ).run(**launch)
     """
     output = run_script(
         tmp_path, script, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)

@@ -6,37 +6,64 @@ activations, since all other gradients exist by then.
 
 from __future__ import annotations
 
-from typing import Any, cast, TYPE_CHECKING
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._higher_order_ops.regions.graphs import value_of
+from torch.fx._analysis.layouts import numel, shape_of
+from torch.fx._analysis.values import value_of
 
-from ...op_tuning.options import CustomOpConfig, Registration
+from ...fusion.declaration import Example, fused_kernel, FusedKernel
+from ...fusion.expressions import Captured, MatchedOp, Op
+from ...fusion.idioms.checks import when
 from ...op_tuning.sizes import Point
-from ...op_tuning.training.sites import Site
+from ...pattern_matcher import KeywordArg
 
 
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from torch._ops import OpOverload
-    from torch.fx import GraphModule
+aten = torch.ops.aten
 
 
-_ARGUMENTS = (
-    "input",
-    "weight",
-    "padding_idx",
-    "max_norm",
-    "norm_type",
-    "scale_grad_by_freq",
-    "sparse",
-)
+def _is_plain_lookup(op: MatchedOp) -> Captured:
+    given, (indices, weight) = op.arguments, op.operands
+    is_plain = given["max_norm"] is None and not (
+        given["scale_grad_by_freq"] or given["sparse"]
+    )
+    # This is no limit of the kernel's, which would cost a trace to find: with more tokens it saves nothing.
+    saves = 0 < 2 * Point()(numel(indices)) <= Point()(shape_of(weight)[0])
+    return when(
+        is_plain and saves and value_of(op.node).requires_grad,
+        indices=indices,
+        weight=weight,
+        padding=given["padding_idx"],
+    )
 
 
-class _Embedding(torch.autograd.Function):
+@fused_kernel(version=2)
+class Embedding(FusedKernel):
+    pattern = Op(
+        F.embedding,
+        KeywordArg("source0"),
+        KeywordArg("source1"),
+        check=_is_plain_lookup,
+    )
+    examples = (
+        Example(lambda i, w: F.embedding(i, w, padding_idx=3), [1, 3, 7, 1], (20, 8)),
+    )
+    has_backward = True
+
+    indices: Tensor
+    weight: Tensor
+    padding: int | None
+
+    def why_untimed(self) -> str:
+        return "it writes less"
+
+    def run(self) -> Tensor:
+        return _Lookup.apply(self.indices, self.weight, self.padding)
+
+
+class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, indices: Tensor, weight: Tensor, padding: int | None
@@ -63,25 +90,3 @@ class _Embedding(torch.autograd.Function):
                 != ctx.padding % ctx.classes
             )
         return None, torch.where(occurs[:, None], sums[row_of], 0).to(rows.dtype), None
-
-
-def compact_gradient(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    return _Embedding.apply(indices, weight, padding)
-
-
-_OPTIONS = Registration(
-    cast("OpOverload", None), "embedding", (CustomOpConfig(compact_gradient),)
-)
-
-
-def find(gm: GraphModule) -> Iterator[Site]:
-    for node in gm.graph.find_nodes(op="call_function", target=F.embedding):
-        given: Any = dict(zip(_ARGUMENTS, node.args, strict=False)) | dict(node.kwargs)
-        is_plain = given.get("max_norm") is None and not any(
-            map(given.get, _ARGUMENTS[-2:])
-        )
-        indices, weight, padding = map(given.get, _ARGUMENTS[:3])
-        tokens = Point()(value_of(indices).numel())
-        if is_plain and 0 < 2 * tokens <= Point()(value_of(weight).shape[0]):
-            arguments = {"indices": indices, "weight": weight, "padding": padding}
-            yield Site(_OPTIONS, arguments, [node], True, untimed="it writes less")
