@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import warnings
 
@@ -12,9 +13,10 @@ from torch._higher_order_ops.invoke_subgraph import (
     NestedCompileBackend,
     NestedCompileRegionOptions,
 )
-from torch._higher_order_ops.regions.graphs import direct_calls, graphs_in
+from torch._higher_order_ops.regions.graphs import direct_calls
 from torch._inductor import decisions
 from torch.compiler import nested_compile_region
+from torch.fx._analysis.values import graphs_in
 from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     gpu,
@@ -264,3 +266,91 @@ def test_the_first_attention_of_a_process_may_be_in_a_block(tmp_path):
         print([(r["calls"], r["bodies"]) for r in records if r["kind"] == "region"])
     """
     assert run_script(tmp_path, source) == "[(3, 1)]"
+
+
+def test_a_float_that_changes_compiles_as_often_as_on_stock_torch():
+    layers = nn.ModuleList(blocks(kind=Other))
+
+    def fn(x, scale):
+        return sum(layer(x, scale) for layer in layers)
+
+    compiled, x = torch.compile(fn, mode="regional"), torch.randn(4, 8)
+    with torch.no_grad(), torch._dynamo.config.patch(strict_compile_regions=False):
+        for step in range(5):
+            torch.testing.assert_close(compiled(x, 1 + step / 8), fn(x, 1 + step / 8))
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_a_backend_that_fails_on_a_found_region_gets_the_graph_without():
+    def backend(gm, inputs):
+        if direct_calls(gm):
+            raise NotImplementedError("no higher-order operators")
+        return gm
+
+    settings = {"auto_compile_regions": True, "verify_compile_regions": False}
+    with (
+        torch._dynamo.config.patch(**settings, strict_compile_regions=False),
+        decisions.collect() as records,
+    ):
+        assert_matches_eager(
+            nn.Sequential(*blocks()), torch.randn(4, 8), backend=backend
+        )
+    assert any("no higher-order operators" in x.get("cause", "") for x in records)
+
+
+def test_two_embeddings_are_no_repeated_block():
+    parts = nn.ModuleDict(
+        {
+            "tokens": nn.Embedding(50, 8),
+            "positions": nn.Embedding(4, 8),
+            "body": Stack(nn.ModuleList(blocks())),
+        }
+    )
+
+    def run(tokens):
+        return parts.body(parts.tokens(tokens) + parts.positions(torch.arange(4)))
+
+    with (
+        decisions.collect() as records,
+        torch._dynamo.config.patch(auto_compile_regions=True),
+    ):
+        assert_matches_eager(run, torch.arange(4), backend="aot_eager")
+    assert [r["name"] for r in records if "traced" in r] == ["Block.forward"]
+
+
+def test_blocks_whose_forward_a_library_has_wrapped():
+    model = Stack(nn.ModuleList(blocks()))
+    for block in model.layers:
+        block.inner = block.forward
+        block.forward = functools.partial(lambda module, x: module.inner(x * 2), block)
+    with (
+        decisions.collect() as records,
+        torch._dynamo.config.patch(auto_compile_regions=True),
+    ):
+        assert_matches_eager(
+            model, torch.randn(2, 8, requires_grad=True), backend="aot_eager"
+        )
+    assert [(r["calls"], r["traced"]) for r in records if "traced" in r] == [(3, 1)]
+
+
+@pytest.mark.parametrize(("starts", "traces"), [([3] * 4, 1), ([3, 3, 5, 3], 2)])
+def test_blocks_that_count_share_a_trace_while_their_counts_are_equal(starts, traces):
+    class Counting(Block):
+        def forward(self, x):
+            self.count += 1
+            return super().forward(x) + self.count
+
+    model = Stack(nn.ModuleList(blocks(4, Counting)))
+    for block, start in zip(model.layers, starts, strict=True):
+        block.count = start
+    twin, x = copy.deepcopy(model), torch.randn(2, 8)
+    compiled = torch.compile(
+        model, options={"auto_compile_regions": True, "dynamic_counters": True}
+    )
+    with decisions.collect() as records, torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(compiled(x), twin(x))
+        assert [r["traced"] for r in records if "traced" in r] == [traces]
+        model.layers[1].count = twin.layers[1].count = 20
+        torch.testing.assert_close(compiled(x), twin(x))
+    assert [x.count for x in model.layers] == [x.count for x in twin.layers]

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast, TYPE_CHECKING
 
 import torch
-from torch._higher_order_ops.regions.graphs import (
-    attribute_of,
-    graphs_in,
-    operands_of,
-    storages,
-    value_of,
-)
-from torch._higher_order_ops.regions.info import region_info
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
+from torch.fx._analysis.effects import is_pure_op
+from torch.fx._analysis.errors import report_if_internal
+from torch.fx._analysis.values import storages, unbacked_symbols, value_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..guards import _get_closure_vars
+from ...guards import _get_closure_vars
+from .blocks import by_rows, InBlocks
+from .writes import Writes
 
 
 if TYPE_CHECKING:
@@ -41,7 +39,7 @@ _MOST_OPS = 200
 
 
 class Unknown(Exception):
-    """The mask may depend on more than constants, sizes and integer inputs."""
+    """The mask is left as it is. The message says why, after "because"."""
 
 
 class Recipes:
@@ -52,8 +50,8 @@ class Recipes:
         self.added: dict[str, Node] = {}
 
     @functools.cached_property
-    def _written(self) -> set[Any]:
-        return storages([*map(value_of, _unseen_writes(self.gm))])
+    def _writes(self) -> Writes:
+        return Writes(self.gm)
 
     @functools.cached_property
     def _sizes(self) -> dict[object, Node]:
@@ -74,7 +72,10 @@ class Recipes:
                 add(operator.eq, own, 0),
                 add(operator.le, own, torch.finfo(dtype).min),
             )
-        past = add(torch.tril, add(torch.ones_like, own, dtype=torch.bool))
+        if isinstance(length := value_of(own).shape[-1], torch.SymInt):
+            length = self._node("call_method", "size", (own, -1), {}, length)
+        columns = self._add(torch.arange, length, device=value_of(own).device)
+        past = add(operator.ge, add(operator.getitem, columns, (..., None)), columns)
         return (
             add(torch.all, add(torch.where, past, shows, hides)),
             add(torch.all, add(operator.or_, past, hides)),
@@ -93,7 +94,7 @@ class Recipes:
 
     def _add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         fakes, named = torch.fx.node.map_arg((args, kwargs), value_of)
-        with fakes[0].fake_mode:
+        with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             return self._node(
                 "call_function", target, args, kwargs, target(*fakes, **named)
             )
@@ -113,7 +114,7 @@ class Recipes:
         if (key := (node, id(scope))) not in self._seen:
             self._seen[key] = None
             if len(self._seen) > _MOST_OPS:
-                raise Unknown
+                raise Unknown(f"it takes more than {_MOST_OPS} ops")
             self._seen[key] = self._repeat_once(node, scope)
         return self._seen[key]
 
@@ -121,35 +122,27 @@ class Recipes:
         x = value_of(node)
         if isinstance(x, torch.SymInt) and x.node.expr.is_number:
             return int(x.node.expr)
-        if (
-            isinstance(x, torch.SymInt)
-            and x.node.expr in self._sizes
-            and x.node.hint is not None
-        ):
+        if unbacked_symbols(x):
+            raise Unknown("it depends on a number that is read from a tensor")
+        if isinstance(x, torch.SymInt) and x.node.expr in self._sizes:
             return self._sizes[x.node.expr]
         if isinstance(x, torch.Tensor):
-            # Views share the version, so it tells of any write in the whole graph.
-            if (
-                type(x) is not FakeTensor
-                or x.requires_grad
-                or x.is_inference()
-                or x._version
-            ):
-                raise Unknown
-            if storages(x) & self._written:
-                raise Unknown
+            if type(x) is not FakeTensor or x.requires_grad or not storages(x):
+                raise Unknown(f"{node} needs a gradient, or is no plain tensor")
+            if writer := self._writes.writer_of(x):
+                raise Unknown(f"{writer} may write to {node}")
         if node in scope:
             return self._repeat(*scope[node])
         if node.op == "placeholder":
             is_integer = isinstance(x, torch.Tensor) and not x.is_floating_point()
             if is_integer and node.graph is self.graph and _source_of(node):
                 return node
-            raise Unknown
+            raise Unknown(f"it depends on {node}, which is no tensor of integers")
         if (
             node.op != "call_method"
             and getattr(node.target, "__module__", "") not in _PURE_MODULES
         ):
-            raise Unknown
+            raise Unknown(f"it comes from {node}, which may not be pure")
         repeat = functools.partial(self._repeat, scope=scope)
         return self._node(
             node.op,
@@ -157,21 +150,6 @@ class Recipes:
             *torch.fx.node.map_arg((node.args, node.kwargs), repeat),
             x,
         )
-
-
-def _unseen_writes(gm: GraphModule) -> Iterator[Node]:
-    """Yield what may be written to by nodes that were never run on their fake values."""
-    for node in (node for graph in graphs_in(gm) for node in graph.graph.nodes):
-        if node.target is torch.ops.higher_order.invoke_subgraph:
-            operands = operands_of(node)
-            written = region_info(attribute_of(node.all_input_nodes[0])).mutated_inputs
-            yield from (
-                operands if written is None else map(operands.__getitem__, written)
-            )
-        elif "triton" in (name := getattr(node.target, "__name__", str(node.target))):
-            yield from node.all_input_nodes
-        elif name.startswith("copy_"):  # a region's write, moved to its caller
-            yield from node.all_input_nodes[:1]
 
 
 def _source_of(placeholder: Node) -> Source | None:
@@ -184,7 +162,9 @@ class Evaluator:
     def __init__(self, tests: Sequence[Node], frame_globals: dict[str, Any]) -> None:
         self.scope = {**_get_closure_vars(), "G": frame_globals}
         self.sources: list[Source] = []
+        self.tensors: set[Source] = set()
         graph = Graph()
+        copies: dict[Node, Node] = {}
 
         @functools.cache
         def read(source: Source) -> Node:
@@ -195,36 +175,40 @@ class Evaluator:
         def copy(node: Node) -> Node:
             if isinstance(size := value_of(node), torch.SymInt):
                 symbols = list(size.node.expr.free_symbols)
-                values = (
-                    read(size.node.shape_env.var_to_sources[s][0]) for s in symbols
-                )
+                known = size.node.shape_env.var_to_sources
+                if not all(map(known.get, symbols)):
+                    raise Unknown(f"no input gives the size {node}")
+                values = (read(known[symbol][0]) for symbol in symbols)
                 return graph.call_function(
                     _substituting(size.node.expr, symbols), (*values,)
                 )
             if node.op == "placeholder":
-                return read(_source_of(node))
+                self.tensors.add(source := cast("Source", _source_of(node)))
+                return read(source)
             arguments = torch.fx.node.map_arg((node.args, node.kwargs), copy)
-            return graph.create_node(node.op, node.target, *arguments)
+            copies[node] = graph.create_node(node.op, node.target, *arguments)
+            return copies[node]
 
         graph.output(graph.call_function(torch.stack, ([*map(copy, tests)],)))
+        for node in by_rows(copies, tests):
+            copies[node].meta["by_rows"] = True
         self.graph = graph
 
-    def __call__(self, frame_locals: dict[str, Any]) -> list[bool]:
+    def inputs(self, frame_locals: dict[str, Any]) -> tuple[Any, ...]:
         scope, cache = self.scope | {"L": frame_locals}, {}  # type: ignore[var-annotated]
-        inputs = [source.get_value(scope, {}, cache) for source in self.sources]  # type: ignore[arg-type]
-        return (
-            torch.fx.Interpreter(torch.nn.Module(), graph=self.graph)
-            .run(*inputs)
-            .tolist()
-        )
+        return tuple(source.get_value(scope, {}, cache) for source in self.sources)  # type: ignore[arg-type]
+
+    def __call__(self, *inputs: Any) -> list[bool]:
+        return InBlocks(self.graph).run_all(*inputs)
 
     def at_compile_time(self, frame_locals: dict[str, Any]) -> list[bool]:
         try:
             with unset_fake_temporarily(), _OnlyPureOps():
-                return self(frame_locals)
+                return self(*self.inputs(frame_locals))
         except Exception as error:
+            report_if_internal(error)
             # The program's own run reports it, if it is the program's.
-            raise Unknown from error
+            raise Unknown("it is random, or cannot be computed apart") from error
 
 
 def _substituting(expression: Any, symbols: Sequence[Any]) -> Callable[..., int]:
@@ -238,7 +222,6 @@ class _OnlyPureOps(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.name()
-        if op.namespace != "aten" or is_random or op._schema.is_mutable:
-            raise Unknown
+        if op.namespace != "aten" or not is_pure_op(op):
+            raise Unknown(op.name())
         return op(*args, **(kwargs or {}))

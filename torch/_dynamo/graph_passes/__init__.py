@@ -1,0 +1,1 @@
+"""Rewrites of Dynamo's graph. ``passes`` lists them in order."""
