@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from unittest import mock
 
 import pytest
@@ -13,14 +12,18 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._functorch import config, partitioners
-from torch._functorch._aot_autograd.regions.memory import plans, repartition, search
-from torch._functorch._aot_autograd.regions.memory.estimate import Estimate
-from torch._functorch._aot_autograd.regions.memory.limit import limit_in_bytes
+from torch._functorch._aot_autograd.memory_limit import plans, search
+from torch._functorch._aot_autograd.memory_limit.estimate import Estimate
+from torch._functorch._aot_autograd.memory_limit.limit import limit_in_bytes
+from torch._functorch._aot_autograd.regions import repartition
 from torch._higher_order_ops.invoke_subgraph import NestedCompileRegionOptions
 from torch._higher_order_ops.regions.graphs import direct_calls
 from torch._inductor import compile_fx, decisions
+from torch._inductor.memory_trace import working_memory
 from torch.compiler import mark_region
+from torch.nn.attention import sdpa_kernel, SDPBackend
 from torch.testing._internal.compile_controls import (
+    gpu,
     graph_caches,
     isolated,  # noqa: F401
     on_each_device,
@@ -122,7 +125,6 @@ def test_early_calls_recompute_and_no_more_of_them_than_needed(device):
     assert sum(call["saved_bytes"] for call in tighter["calls"]) < 0.4 * job.free[0]
 
 
-@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("share", [0.6, 0.35])
 def test_a_graph_without_regions_fits(device, share):
@@ -223,7 +225,6 @@ def test_a_roomy_limit_changes_nothing():
     assert job.measure(job.fn)[0] == job.free[0]
 
 
-@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("mode", ["regional", "default"])
 def test_dropout_keeps_its_mask(device, mode):
@@ -232,14 +233,12 @@ def test_dropout_keeps_its_mask(device, mode):
     )
 
 
-@pytest.mark.slow
 @on_each_device
 def test_autocast(device):
     context = functools.partial(torch.autocast, device, torch.bfloat16)
     Job(device=device, context=context).fit(0.6, tolerance=2e-2)
 
 
-@pytest.mark.slow
 def test_blocks_of_several_sizes_and_gradients_that_accumulate():
     job = Job([Block(inner) for inner in (64, 256, 64, 256, 64, 256)])
     record = job.fit(0.5)
@@ -250,7 +249,6 @@ def test_blocks_of_several_sizes_and_gradients_that_accumulate():
     )
 
 
-@pytest.mark.slow
 def test_a_region_keeps_its_own_budget_and_the_rest_is_planned_around_it():
     job = Job()
     options = NestedCompileRegionOptions(activation_memory_budget=1.0)
@@ -259,7 +257,6 @@ def test_a_region_keeps_its_own_budget_and_the_rest_is_planned_around_it():
     assert first["budget"] is None and first["saved_bytes"] > 2 * rest[0]["saved_bytes"]
 
 
-@pytest.mark.slow
 def test_what_a_checkpoint_must_save_is_saved():
     def policy(context, op, *args, **kwargs):
         is_matmul = op in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default)
@@ -288,7 +285,6 @@ def test_what_a_checkpoint_must_save_is_saved():
     )
 
 
-@pytest.mark.slow
 def test_regions_inside_regions():
     job = Job(
         [nn.Sequential(mark_region(Block()), mark_region(Block())) for _ in range(3)]
@@ -298,7 +294,6 @@ def test_regions_inside_regions():
     assert len(job.fit(0.5)["calls"]) == 3
 
 
-@pytest.mark.slow
 @on_each_device
 def test_too_small_a_limit_names_one_that_is_met(device):
     job = Job(device=device)
@@ -311,22 +306,7 @@ def test_too_small_a_limit_names_one_that_is_met(device):
     job.fit(limit=smallest)
 
 
-@pytest.mark.slow
-def test_larger_sizes_plan_again():
-    job = Job(mode="regional", dynamic=True)
-    limit = job.fit(0.7)["limit"]
-    for rows, graphs in (ROWS // 2, 1), (ROWS * 3 // 2, 2):
-        job.x, before = torch.randn(rows, WIDTH), counters["stats"]["unique_graphs"]
-        with config.patch(memory_limit=limit):
-            job.step(job.fn)
-        assert counters["stats"]["unique_graphs"] - before == graphs - 1
-        assert job.measure(job.fn)[0] <= limit
-
-
-@pytest.mark.slow
-def test_a_plan_covers_larger_sizes_that_fit_and_a_declared_range():
-    job = Job(mode="regional", dynamic=True)
-    assert job.fit(2.5)["sizes"] == [2 * ROWS]
+def test_a_plan_covers_a_declared_range():
     job = Job()
     torch._dynamo.mark_dynamic(job.x, 0, min=ROWS // 2, max=2 * ROWS)
     limit = job.free[0]
@@ -335,7 +315,6 @@ def test_a_plan_covers_larger_sizes_that_fit_and_a_declared_range():
         assert job.measure(fn)[0] <= limit
 
 
-@pytest.mark.slow
 def test_a_warm_start_plans_nothing_and_reports_the_plan():
     job = Job()
     with graph_caches(), config.patch(enable_autograd_cache=True):
@@ -346,27 +325,6 @@ def test_a_warm_start_plans_nothing_and_reports_the_plan():
             and counters["aot_autograd"]["autograd_cache_hit"] == hits + 1
         )
         assert job.fit(0.45)["peak"] < cold["peak"]
-
-
-@pytest.mark.parametrize("breaks", [0, 2])
-def test_a_step_of_several_graphs_warns_once(breaks):
-    def loss(x):
-        x = x.sin()
-        if breaks:
-            torch._dynamo.graph_break()
-            x = x.cos()
-            torch._dynamo.graph_break()
-        return x.exp().sum()
-
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        config.patch(memory_limit="1MiB"),
-    ):
-        warnings.simplefilter("always")
-        torch.compile(loss, backend="aot_eager")(
-            torch.randn(8, requires_grad=True)
-        ).backward()
-    assert sum("not for their sum" in str(w.message) for w in caught) == bool(breaks)
 
 
 @pytest.mark.parametrize(
@@ -395,7 +353,6 @@ def test_a_value_that_is_no_size_is_a_value_error(value):
         torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(2))
 
 
-@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_a_transformers_model(device, checkpointed):
@@ -413,3 +370,38 @@ def test_a_transformers_model(device, checkpointed):
     job.loss = lambda tokens: model(tokens, labels=tokens).loss
     # With checkpoints there is little left to save, and the estimate errs upward.
     assert len(job.fit(1.01 if checkpointed else 0.55)["calls"]) == 4
+
+
+@pytest.mark.parametrize("frozen", [None, "weight"])
+def test_a_first_convolution_whose_input_needs_no_gradient(frozen):
+    layer = nn.Conv1d(ROWS, 4, 3)
+    layer.weight.requires_grad_(not frozen)
+    job, trained = Job([layer], backend="aot_eager"), [layer.bias]
+    want = torch.autograd.grad(job.loss(job.x), trained)
+    job.compile("1GiB")
+    torch.testing.assert_close([x.grad for x in trained], want)
+    assert any(record["kind"] == "memory" for record in job.records)
+
+
+@gpu
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("kind", ["EFFICIENT", "FLASH", "CUDNN"])
+def test_attentions_backward_is_measured_with_its_forwards_seeds(kind, dropout):
+    q = torch.randn(4, 8, 1024, 64, device="cuda").bfloat16().requires_grad_()
+    fn = torch.compile(
+        lambda q: F.scaled_dot_product_attention(q, q, q, dropout_p=dropout).sum(),
+        mode="regional",
+    )
+    with (
+        sdpa_kernel(getattr(SDPBackend, f"{kind}_ATTENTION")),
+        config.patch(memory_limit="1GiB"),
+        mock.patch.object(working_memory, "_measured", {}) as measured,
+        decisions.collect() as records,
+    ):
+        fn(q).backward()
+        assert q.grad.isfinite().all()
+        q.grad = None
+        peak = peak_bytes(lambda: fn(q).backward(), "cuda")
+    (record,) = (record for record in records if record["kind"] == "memory")
+    assert any("attention_backward" in key for key in measured)
+    assert peak <= record["peak"]

@@ -6,14 +6,15 @@ from torch.testing._internal.compile_controls import run_script
 
 
 SCRIPT = """
-import copy, pathlib, sys, warnings
+import copy, pathlib, sys
 import torch, torch.distributed as dist
 from torch import nn
 from torch._inductor import decisions
+from torch.testing._internal.compile_controls import peak_bytes
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-LIMIT = 4 << 20
+LIMIT = 5 << 20
 
 class Block(nn.Sequential):
     def __init__(self):
@@ -46,17 +47,23 @@ def main(rank, way):
     else:
         dist._DEFAULT_FIRST_BUCKET_BYTES = 130_000
         wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.13)
-    with decisions.collect() as records, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with torch._functorch.config.patch(memory_limit=LIMIT):
-            torch.compile(wrapped, mode="regional")(batches[rank]).square().mean().backward()
+    compiled = torch.compile(wrapped, mode="regional")
+
+    def step():
+        model.zero_grad()
+        compiled(batches[rank]).square().mean().backward()
+
+    with decisions.collect() as records, torch._functorch.config.patch(memory_limit=LIMIT):
+        step(), step()
+        peak = peak_bytes(step)
     for got, want in zip(model.parameters(), control.parameters()):
         gradient = got.grad.full_tensor() if way == "fsdp" else got.grad
         torch.testing.assert_close(gradient, want.grad, rtol=1e-4, atol=1e-5)
     plans = [record for record in records if record["kind"] == "memory"]
     assert len(plans) > 1 and all(plan["peak"] <= LIMIT for plan in plans), plans
     assert any(call["budget"] is not None for plan in plans for call in plan["calls"]), plans
-    assert sum("not for their sum" in str(w.message) for w in caught) == 1
+    # The loss and the collectives run in eager.
+    assert peak <= LIMIT + 4 * batches[0].nbytes < peak_bytes(lambda: control(batches[0]).sum().backward())
     dist.destroy_process_group()
 
 if __name__ == "__main__":
@@ -65,7 +72,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", ["ddp", "fsdp"])
-def test_the_limit_holds_for_each_graph(way, tmp_path):
+def test_the_limit_holds_for_the_step(way, tmp_path):
     assert run_script(tmp_path, SCRIPT, way).endswith("done")

@@ -11,9 +11,9 @@ import math
 import statistics
 from typing import TYPE_CHECKING
 
-from torch._higher_order_ops.regions.graphs import value_of
+from torch.fx._analysis.values import value_of
 
-from ...random_ops import never_recompute
+from ..random_ops import never_recompute
 
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import sympy
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import inputs_of, value_of
+from torch.fx._analysis.values import inputs_of, value_of
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     ShapeEnv,
@@ -22,7 +22,7 @@ from .limit import MemoryLimitError
 
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Collection, Iterator, Sequence
 
     from torch.fx import GraphModule
 
@@ -87,13 +87,39 @@ class Sizes:
             return 0
         return math.prod(map(self, value.shape)) * value.dtype.itemsize
 
-    def times(self, factor: int) -> Sizes:
-        larger = {x.node.expr: self(x) * factor for x in self.open_ended}
-        return dataclasses.replace(self, values=self.values | larger)
+    def kept_open(self, value: Any, symbols: Collection[sympy.Expr]) -> Any:
+        """Return an expression in these symbols for a size that has them, and else its number."""
+        if not isinstance(value, torch.SymInt) or not (
+            own := value.node.expr.free_symbols
+        ):
+            return self(value)
+        if not own <= self.values.keys() or own.isdisjoint(symbols):
+            return self(value)
+        return value.node.expr.xreplace(
+            {x: sympy.Integer(self.values[x]) for x in own if x not in symbols}
+        )
 
-    def guard(self) -> None:
+    def leave_open(
+        self, args: Sequence[Any]
+    ) -> dict[sympy.Symbol, tuple[int, int | None]]:
+        """Return where the arguments show the open sizes. Any other gets a guard on its value."""
+        shown = {
+            size.node.expr: (index, dim)
+            for index, x in enumerate(args)
+            for dim, size in (enumerate(x.shape) if torch.is_tensor(x) else [(None, x)])
+            if isinstance(size, torch.SymInt)
+        }
+        places = {}
         for size in self.open_ended:
-            bool(size <= self(size))
+            if (
+                symbol := size.node.expr
+            ) in shown and symbol in size.node.shape_env.var_to_sources:
+                places[symbol] = shown[symbol]
+            else:
+                bool(size <= self(size))
+        return {
+            symbol: place for symbol, place in places.items() if symbol in self.values
+        }
 
 
 def _declared_bounds(shape_env: ShapeEnv) -> Iterator[tuple[sympy.Expr, int]]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any, TYPE_CHECKING
 
-from torch._higher_order_ops.regions.graphs import attribute_of, direct_calls
+from torch._higher_order_ops.regions.graphs import direct_calls
 from torch._higher_order_ops.regions.info import region_info
+from torch.fx._analysis.values import attribute_of
 
-from .calls import planned_call
+from ..regions.planned_calls import planned_call
 
 
 if TYPE_CHECKING:
-    from torch._inductor.dry_run import Usage
+    from torch._inductor.memory_trace.dry_run import Usage
     from torch.fx import GraphModule
 
     from .plans import Plan
@@ -23,7 +24,13 @@ _MOST_TENSORS = 5
 
 
 def record_of(
-    limit: int, plan: Plan, usage: Usage, basis: str, forward: GraphModule, sizes: Sizes
+    limit: int,
+    plan: Plan,
+    usage: Usage,
+    basis: str,
+    forward: GraphModule,
+    sizes: Sizes,
+    trains: bool,
 ) -> dict[str, Any]:
     stride = -(-len(usage.levels) // _MOST_POINTS)
     bodies = [
@@ -33,7 +40,7 @@ def record_of(
     ]
     return {
         "kind": "memory",
-        "graph": "training",
+        "graph": "training" if trains else "inference",
         "limit": limit,
         "peak": usage.peak,
         "basis": basis,

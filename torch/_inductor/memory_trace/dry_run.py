@@ -10,32 +10,42 @@ import ast
 import collections
 import dataclasses
 import functools
+import math
 import weakref
-from typing import Any, TYPE_CHECKING
+from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
 import torch.utils._pytree as pytree
-from torch._higher_order_ops.regions.graphs import inputs_of, outputs_of, value_of
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._analysis.errors import report_if_internal
+from torch.fx._analysis.values import inputs_of, outputs_of, tensors_in, value_of
+from torch.types import py_sym_types
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
 
+from .allocator import Allocator
 from .working_memory import working_bytes
 
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Mapping, Sequence
 
     from torch.fx import GraphModule
 
 
 _NOT_SAVED = "tangents", "bwd_", "backward_state"
-_MIB = 2**20
+
+# For each op and the number of its call: its working memory, and the elements of its tensors.
+Working = dict[tuple[str, int], tuple[int, list[int]]]
 
 
 class CannotDryRun(Exception):
     """The code is no Python wrapper, or needs real values."""
+
+
+class OverLimit(Exception):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,18 +54,49 @@ class Usage:
     backward_from: int
     # What is held then, and its bytes, from the largest on.
     at_peak: list[tuple[str, int]]
+    working: Working | None
 
     @property
     def peak(self) -> int:
         return max(self.levels)
 
 
+class _Layout(NamedTuple):
+    shape: list[Any]
+    strides: list[Any]
+    dtype: torch.dtype
+    device: torch.device
+
+
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """One half of a step: what the compiler returned, and the example inputs that it was given."""
+    """A forward or a backward, without any data. Its sizes may be expressions."""
 
-    code: object
-    inputs: Sequence[object]
+    source: str
+    inputs: list[Any]
+    constants: dict[str, Any]
+
+    @staticmethod
+    def of(code: Any, inputs: Sequence[object], size: Callable[[Any], Any]) -> Compiled:
+        def described(x: Any) -> Any:
+            if isinstance(x, torch.Tensor) and x.layout == torch.strided:
+                return _Layout(
+                    [*map(size, x.shape)], [*map(size, x.stride())], x.dtype, x.device
+                )
+            return size(x) if isinstance(x, (*py_sym_types, int, float)) else None
+
+        source = getattr(code, "source_code", None) or ""
+        if "async_compile = AsyncCompile()" not in source or "CppWrapper" in source:
+            raise CannotDryRun("it is no Python wrapper of Inductor's")
+        constants = {name: described(x) for name, x in (code.constants or {}).items()}
+        return Compiled(source, [*map(described, inputs)], constants)
+
+
+def device_of(tensors: Iterable[Any]) -> torch.device:
+    """Return the device whose memory counts."""
+    return next(
+        (x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu")
+    )
 
 
 def saved_positions(forward: GraphModule, backward: GraphModule) -> dict[int, int]:
@@ -74,57 +115,70 @@ def saved_positions(forward: GraphModule, backward: GraphModule) -> dict[int, in
     return dict(zip(tensors, given, strict=True))
 
 
-def dry_run(
-    forward: Compiled,
-    backward: Compiled,
-    saved: Mapping[int, int],
-    resolve: Callable[[Any], Any],
-    give_up_above: float = float("inf"),
-) -> Usage:
-    """Return what a step holds beyond its inputs. ``resolve`` gives a symbolic size a value.
+@dataclasses.dataclass(frozen=True)
+class Program:
+    halves: Sequence[Compiled]  # forward, and any backward
+    saved: Mapping[int, int]
 
-    The caller of the step is taken to keep its outputs until backward ends.
-    """
-    devices = [x.device for x in forward.inputs if isinstance(x, torch.Tensor)]
-    device = next(
-        (device for device in devices if device.type != "cpu"), torch.device("cpu")
-    )
-    fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-    tracker = _Tracker(device, give_up_above, fakes)
+    def dry_run(
+        self,
+        resolve: Callable[[Any], Any] = lambda size: size,
+        limit: float = math.inf,
+        known: Working | None = None,
+    ) -> Usage:
+        """Return what a step holds beyond its inputs. ``resolve`` gives an expression its value.
 
-    def like(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return resolve(x)
-        shape, strides = ([*map(resolve, sizes)] for sizes in (x.shape, x.stride()))
-        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+        The caller of the step is taken to keep its outputs until backward ends. With ``known``,
+        no op is run: its working memory is taken to grow as its tensors do.
+        """
+        device = device_of(x for x in self.halves[0].inputs if isinstance(x, _Layout))
+        fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        tracker = _Tracker(device, limit, fakes, known)
 
-    try:
-        with (
-            _disable_current_modes(),
-            torch._guards.tracing(None),
-            fakes,
-            torch.no_grad(),
-        ):
-            run_forward, run_backward = (
-                _load(x.code, tracker) for x in (forward, backward)
-            )
-            inputs = tracker.ignore([*map(like, forward.inputs)])
-            with tracker:
-                outputs = list(run_forward(inputs.copy()))
-                backward_from = len(tracker.levels)
-                taken = [
-                    outputs[saved[index]] if index in saved else like(x)
-                    for index, x in enumerate(backward.inputs)
-                ]
-                kept = [
-                    x for index, x in enumerate(outputs) if index not in saved.values()
-                ]
-                kept += [x for index, x in enumerate(taken) if index not in saved]
-                del outputs
-                _accumulate(list(run_backward(taken)), inputs)
-    except Exception as error:
-        raise CannotDryRun(str(error).partition("\n")[0]) from error
-    return Usage(tracker.levels, backward_from, tracker.at_peak.most_common())
+        def like(x: Any) -> Any:
+            if not isinstance(x, _Layout):
+                return resolve(x)
+            shape, strides = [*map(resolve, x.shape)], [*map(resolve, x.strides)]
+            return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+
+        try:
+            with (
+                _disable_current_modes(),
+                torch._guards.tracing(None),
+                fakes,
+                torch.no_grad(),
+            ):
+                runs = [_load(half, like, tracker) for half in self.halves]
+                inputs = tracker.ignore([*map(like, self.halves[0].inputs)])
+                with tracker:
+                    outputs = list(runs[0](inputs.copy()))
+                    backward_from = len(tracker.levels)
+                    for run_backward in runs[1:]:
+                        taken = [
+                            outputs[self.saved[index]]
+                            if index in self.saved
+                            else like(x)
+                            for index, x in enumerate(self.halves[1].inputs)
+                        ]
+                        kept = [
+                            x
+                            for i, x in enumerate(outputs)
+                            if i not in self.saved.values()
+                        ]
+                        kept += [x for i, x in enumerate(taken) if i not in self.saved]
+                        outputs.clear()
+                        _accumulate(list(run_backward(taken)), inputs)
+        except OverLimit:
+            raise
+        except Exception as error:
+            report_if_internal(error)
+            raise CannotDryRun(str(error).partition("\n")[0]) from error
+        return Usage(
+            tracker.levels,
+            backward_from,
+            tracker.at_peak.most_common(),
+            tracker.working,
+        )
 
 
 def _accumulate(gradients: list[Any], inputs: Sequence[Any]) -> None:
@@ -139,30 +193,21 @@ def _accumulate(gradients: list[Any], inputs: Sequence[Any]) -> None:
                 gradients[index] = torch.empty_like(x)
 
 
-def _cuda_block(size: int) -> int:
-    """Return what the caching allocator counts. It adds a block's rest if that is at most 1 MiB.
-
-    For a new segment that rest is known. For a reused one it is not, so 1% is allowed.
-    """
-    size += -size % 512
-    if size <= _MIB:
-        return size
-    rest = (
-        -size % (2 * _MIB)
-        if size >= 10 * _MIB
-        else 20 * _MIB % size // (20 * _MIB // size)
-    )
-    return size + max(rest if rest <= _MIB else 0, min(size // 100, _MIB))
-
-
 class _Tracker(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
-        self, device: torch.device, give_up_above: float, fakes: FakeTensorMode
+        self,
+        device: torch.device,
+        limit: float,
+        fakes: FakeTensorMode,
+        known: Working | None,
     ) -> None:
         super().__init__()
-        self.device, self.give_up_above, self.fakes = device, give_up_above, fakes
+        self.device, self.limit, self.fakes, self.known = device, limit, fakes, known
+        self.block = Allocator.current().block if device.type == "cuda" else int
+        self.working: Working = {}
+        self.calls: collections.Counter[object] = collections.Counter()
         self.live: dict[int, tuple[str, int]] = {}
         self.held, self.peak, self.levels = 0, 0, [0]
         self._at_peak: list[tuple[str, int]] = []
@@ -187,11 +232,32 @@ class _Tracker(TorchDispatchMode):
         self, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if (
+            op is torch.ops.aten._local_scalar_dense.default
+            and args[0].is_floating_point()
+        ):
+            return 1.0  # no size depends on a float
         result = kwargs["out"] if "out" in kwargs else op(*args, **kwargs)
         made = sum(map(self._note, filter(torch.is_tensor, pytree.tree_leaves(result))))
-        if (extra := working_bytes(op, args, kwargs, self.device, made)) or made:
+        if (extra := self._working_bytes(op, args, kwargs, made)) or made:
             self._add_level(f"working memory of {op}", extra)
         return result
+
+    def _working_bytes(self, op: Any, args: Any, kwargs: Any, made: int) -> int:
+        self.calls[op] += 1
+        key, counts = (
+            (str(op), self.calls[op]),
+            [x.numel() for x in tensors_in((args, kwargs))],
+        )
+        if self.known is None:
+            extra = working_bytes(op, args, kwargs, self.device, made)
+            self.working[key] = extra, counts
+            return extra
+        extra, before = self.known.get(key, (made, counts))
+        return math.ceil(
+            extra
+            * max([1, *(a / max(b, 1) for a, b in zip(counts, before, strict=False))])
+        )
 
     # These two are most of a wrapper's calls, so they go around the modes, which are slow.
     def allocate(
@@ -213,8 +279,6 @@ class _Tracker(TorchDispatchMode):
         self, x: torch.Tensor, shape: Any, strides: Any, offset: int = 0
     ) -> Any:
         device, start = x.device, x.storage_offset() + offset
-        if not isinstance(x, FakeTensor):  # a constant
-            return x.as_strided(shape, strides, start)
         with no_dispatch():
             meta = torch.empty(0, dtype=x.dtype, device="meta")
             return FakeTensor(
@@ -225,8 +289,8 @@ class _Tracker(TorchDispatchMode):
 
     def _add_level(self, label: str, extra: int) -> None:
         self.levels.append(self.held + extra)
-        if self.levels[-1] > self.give_up_above:
-            raise CannotDryRun("it needs more than the limit")
+        if self.levels[-1] > self.limit:
+            raise OverLimit
         if self.levels[-1] > self.peak:
             self.peak, self._at_peak = (
                 self.levels[-1],
@@ -237,11 +301,7 @@ class _Tracker(TorchDispatchMode):
         storage = x.untyped_storage()
         if x.device != self.device or storage._cdata in self.live:
             return 0
-        size = (
-            _cuda_block(storage.nbytes())
-            if self.device.type == "cuda"
-            else storage.nbytes()
-        )
+        size = self.block(storage.nbytes())
         self.live[storage._cdata] = (
             f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}",
             size,
@@ -274,16 +334,16 @@ def _stand_in(name: str, value: Any, tracker: _Tracker) -> Any:
     return tracker.reinterpret if name == "reinterpret_tensor" else value
 
 
-def _load(code: Any, tracker: _Tracker) -> Callable[[list[Any]], Sequence[Any]]:
-    source = getattr(code, "source_code", None)
-    if (
-        not source
-        or "async_compile = AsyncCompile()" not in source
-        or "CppWrapper" in source
-    ):
-        raise CannotDryRun("it is no Python wrapper of Inductor's")
+def _load(
+    half: Compiled, like: Callable[[Any], Any], tracker: _Tracker
+) -> Callable[[list[Any]], Sequence[Any]]:
     names: dict[str, Any] = {"__name__": "dry_run"}
-    for statement in ast.parse(source).body:
+    for statement in ast.parse(half.source).body:
+        if (
+            isinstance(statement, ast.FunctionDef) and statement.decorator_list
+        ):  # a kernel
+            names[statement.name] = _Nothing()
+            continue
         before = OrderedSet(names)
         exec(compile(ast.Module([statement], []), "<dry run>", "exec"), names)
         names.update(
@@ -292,5 +352,6 @@ def _load(code: Any, tracker: _Tracker) -> Callable[[list[Any]], Sequence[Any]]:
                 for name in names.keys() - before
             }
         )
-    names.update(code.constants or {})
+    constants = tracker.ignore([*map(like, half.constants.values())])
+    names.update(zip(half.constants, constants, strict=True))
     return names["call"]

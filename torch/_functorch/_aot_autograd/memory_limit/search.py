@@ -12,22 +12,21 @@ from typing import Any, TYPE_CHECKING
 
 import torch
 from torch._functorch import config, partitioners
-from torch._higher_order_ops.regions.graphs import (
-    direct_calls,
-    identifier_of,
-    inputs_of,
-)
+from torch._higher_order_ops.regions.graphs import direct_calls, identifier_of
 from torch._higher_order_ops.regions.info import region_info
 from torch._inductor import decisions
-from torch._inductor.dry_run import (
+from torch._inductor.memory_trace.dry_run import (
     CannotDryRun,
     Compiled,
-    dry_run,
+    device_of,
+    Program,
     saved_positions,
     Usage,
 )
+from torch.fx import Graph, GraphModule
+from torch.fx._analysis.values import graphs_in, inputs_of, tensors_in, value_of
 
-from .calls import (
+from ..regions.planned_calls import (
     copy_with_subgraphs,
     forget_plans,
     Halves,
@@ -35,10 +34,12 @@ from .calls import (
     planned_call,
     PlannedCall,
 )
+from ..regions.repartition import Repartitioner
 from .estimate import Estimate, estimate_step
-from .limit import MemoryLimitError
+from .limit import MemoryLimitError, reserve_in_bytes
+from .needs import Need
 from .plans import Body, Budget, Outline, Plan, Planner
-from .repartition import Repartitioner
+from .repeating import may_draw, may_repeat
 from .report import describe_excess, record_of
 from .segments import save_segment_borders
 from .sizes import Sizes
@@ -47,16 +48,14 @@ from .sizes import Sizes
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from torch.fx import GraphModule
-
-    from ...schemas import AOTGraphCapture, AOTState
+    from ..schemas import AOTGraphCapture, AOTState
 
 log = logging.getLogger(__name__)
 
 _AIM = 0.985  # of the limit, since an estimate that is too low costs another compile
 _MOST_CORRECTIONS = 3
 _WORTH_COMPILING_AGAIN = 0.98  # of the work
-_LARGER_SIZES = 2, 4, 8
+_AIM_WITH_OPEN_SIZES = 0.8  # since a batch that outgrows the plan gets the slowest one
 
 
 class _PlanAgain(BaseException):
@@ -72,6 +71,7 @@ class Search:
         from torch._inductor.compile_fx import partition_fn
 
         self.limit, self.stage = limit, stage
+        self.room = limit - reserve_in_bytes()  # only the limit must be met
         self.arguments = inspect.signature(stage).bind(*args, **kwargs).arguments
         self.capture: AOTGraphCapture = self.arguments["aot_graph_capture"]
         self.partition = self.arguments["partition_fn"]
@@ -88,6 +88,10 @@ class Search:
         self.usages: dict[Plan, Usage] = {}
 
     def run(self) -> Any:
+        if not self.arguments["aot_state"].needs_autograd:
+            return self.stage(
+                **self.arguments | {"inference_compiler": self._compile_inference}
+            )
         while True:
             with contextlib.suppress(_PlanAgain), decisions.withdrawn_on_failure():
                 return self._attempt()
@@ -154,8 +158,10 @@ class Search:
 
     def _choose(self, error: int = 0) -> Plan:
         """``error`` is how much more a compiled plan needed than was estimated."""
-        is_roomy = self.planner.usual.peak + error <= self.limit
-        return self.planner.within(int(self.limit * (1 if is_roomy else _AIM)) - error)
+        if self.planner.usual.peak + error <= self.room:
+            return self.planner.usual
+        aim = _AIM_WITH_OPEN_SIZES if self.sizes.open_ended else _AIM
+        return self.planner.within(int(self.room * aim) - error)
 
     def _body(self, call: PlannedCall) -> Body:
         usual, partition = call.halves, call.partition
@@ -200,13 +206,13 @@ class Search:
 
     def _compile_forward(self, gm: GraphModule, inputs: list[Any]) -> Any:
         examples = list(inputs)
-        self.forward = Compiled(self.arguments["fw_compiler"](gm, inputs), examples)
-        return self.forward.code
+        self.compiled = [(self.arguments["fw_compiler"](gm, inputs), examples)]
+        return self.compiled[0][0]
 
     def _compile_backward(self, gm: GraphModule, inputs: list[Any]) -> Any:
         compiler = self.arguments.get("bw_compiler") or self.arguments["fw_compiler"]
         examples = list(inputs)
-        self.backward = Compiled(compiler(gm, inputs), examples)
+        self.compiled.append((compiler(gm, inputs), examples))
         if self.plan is None:
             raise AssertionError("expected self.plan to be set")
         usage, basis = self._usage()
@@ -215,55 +221,99 @@ class Search:
         if (better := self._next_plan(self.plan, usage)) != self.plan:
             self.plan = better
             raise _PlanAgain
-        sizes = self._largest_sizes()
-        sizes.guard()
-        self.metadata.memory_plan = record_of(  # type: ignore[attr-defined]
-            self.limit, self.plan, usage, basis, self.halves[0], sizes
-        )
-        return self.backward.code
+        self.metadata.memory_plan = self._need(self.plan, usage, basis)  # type: ignore[attr-defined]
+        return self.compiled[1][0]
 
-    def _dry_run(self, sizes: Sizes, give_up_above: float = float("inf")) -> Usage:
-        saved = saved_positions(*self.halves)
-        return dry_run(self.forward, self.backward, saved, sizes, give_up_above)
+    def _compile_inference(self, gm: GraphModule, inputs: list[Any]) -> Any:
+        """There is nothing to choose, so the one plan must fit."""
+        compiler = (
+            self.arguments.get("inference_compiler") or self.arguments["fw_compiler"]
+        )
+        (nothing := Graph()).output(())
+        self.halves, examples = (
+            (copy_with_subgraphs(gm), GraphModule({}, nothing)),
+            list(inputs),
+        )
+        self.metadata, self.room = self.arguments["aot_state"].fw_metadata, 0
+        self.compiled = [(compiler(gm, inputs), examples)]
+        usage, basis = self._usage()
+        if usage.peak > self.limit:
+            raise MemoryLimitError(describe_excess(self.limit, usage), usage.peak)
+        self.metadata.memory_plan = self._need(
+            Plan(None, (), usage.peak, 0), usage, basis
+        )  # type: ignore[attr-defined]
+        return self.compiled[0][0]
+
+    def _program(self, size: Callable[[Any], Any]) -> Program:
+        halves = [Compiled.of(code, inputs, size) for code, inputs in self.compiled]
+        return Program(halves, saved_positions(*self.halves))
 
     def _usage(self) -> tuple[Usage, str]:
         try:
-            return self._dry_run(self.sizes), "from a dry run of the generated code"
+            return self._program(
+                self.sizes
+            ).dry_run(), "from a dry run of the generated code"
         except CannotDryRun as cause:
             estimate = estimate_step(*self.halves, self.sizes, fuses=False)
-            usage = Usage(estimate.levels, estimate.backward_from, [])
+            usage = Usage(estimate.levels, estimate.backward_from, [], None)
             return usage, f"from the graph, as if nothing were fused, since {cause}"
+
+    def _need(self, plan: Plan, usage: Usage, basis: str) -> Need:
+        state, forward, trains = (
+            self.arguments["aot_state"],
+            self.halves[0],
+            len(self.compiled) == 2,
+        )
+        places = self.sizes.leave_open(state.flat_args)
+        size = functools.partial(self.sizes.kept_open, symbols=places)
+        graphs = (
+            [graph for half in self.halves for graph in graphs_in(half)]
+            if places
+            else []
+        )
+        tensors = tensors_in(
+            [value_of(node) for gm in graphs for node in gm.graph.nodes]
+        )
+        return Need(
+            record_of(self.limit, plan, usage, basis, forward, self.sizes, trains),
+            device_of(tensors_in([*map(value_of, forward.graph.nodes)])),
+            places,
+            peaks={tuple(self.sizes.values[symbol] for symbol in places): usage.peak},
+            program=self._program(size)
+            if places and usage.working is not None
+            else None,
+            working=usage.working,
+            counts=list({size(x.numel()) for x in tensors}),
+            trains=trains,
+            is_usual=not trains or plan == self.planner.usual,
+            is_least=usage.peak > self.room,
+            repeats=trains and may_repeat(forward, self.metadata),
+            draws=may_draw(forward),
+        )
 
     def _next_plan(self, plan: Plan, usage: Usage) -> Plan:
         """Return the plan to compile next, or this one if it is to be kept."""
         may_correct = len(self.usages) <= _MOST_CORRECTIONS
-        if may_correct and (usage.peak > self.limit or plan != self.planner.usual):
+        if may_correct and (usage.peak > self.room or plan != self.planner.usual):
             corrected = self._choose(error=usage.peak - plan.peak)
             gains = (
-                usage.peak > self.limit
+                usage.peak > self.room
                 or corrected.work < plan.work * _WORTH_COMPILING_AGAIN
             )
             if gains and corrected not in self.usages:
                 return corrected
         if fitting := [
-            tried for tried, seen in self.usages.items() if seen.peak <= self.limit
+            tried for tried, seen in self.usages.items() if seen.peak <= self.room
         ]:
             return min(fitting, key=lambda tried: (tried.work, tried != plan))
         if (smallest := self.planner.smallest) not in self.usages:
             return smallest
-        least = self.usages[smallest]
-        raise MemoryLimitError(describe_excess(self.limit, least), least.peak)
-
-    def _largest_sizes(self) -> Sizes:
-        """Look for room above this call's dynamic sizes, since larger ones compile again."""
-        fitting = self.sizes
-        for factor in _LARGER_SIZES if self.sizes.open_ended else ():
-            try:
-                self._dry_run(self.sizes.times(factor), self.limit)
-            except CannotDryRun:
-                break
-            fitting = self.sizes.times(factor)
-        return fitting
+        least = min(
+            self.usages, key=lambda tried: (self.usages[tried].peak, tried != plan)
+        )
+        if (seen := self.usages[least]).peak > self.limit:
+            raise MemoryLimitError(describe_excess(self.limit, seen), seen.peak)
+        return least
 
 
 def _save_borders(

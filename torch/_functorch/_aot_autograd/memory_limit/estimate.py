@@ -11,21 +11,21 @@ from typing import Any, TYPE_CHECKING
 import torch
 import torch.utils._pytree as pytree
 from torch._functorch.partitioners import get_default_op_list
-from torch._higher_order_ops.regions.graphs import (
+from torch._higher_order_ops.regions.graphs import operands_of
+from torch._inductor.memory_trace.dry_run import saved_positions
+from torch._inductor.memory_trace.working_memory import working_bytes
+from torch._ops import OpOverload
+from torch.fx._analysis.effects import draws
+from torch.fx._analysis.made_up_inputs import is_measurable
+from torch.fx._analysis.values import (
     attribute_of,
     index_of,
     inputs_of,
-    operands_of,
     outputs_of,
     value_of,
 )
-from torch._inductor.dry_run import saved_positions
-from torch._inductor.working_memory import is_measurable, working_bytes
-from torch._ops import OpOverload
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import flop_registry
-
-from ...random_ops import is_random
 
 
 if TYPE_CHECKING:
@@ -88,13 +88,13 @@ def estimate_step(
 
     What a region computes from ``shared_inputs`` alone is saved once for all calls, so it is free.
     """
-    step, inputs = _Step(sizes, fuses), inputs_of(forward)
+    step, inputs = _Timeline(sizes, fuses), inputs_of(forward)
     shared = step.uncounted = {inputs[position] for position in shared_inputs}
     for node in forward.graph.nodes if shared else ():
         if isinstance(node.target, OpOverload) and shared.issuperset(
             node.all_input_nodes
         ):
-            shared.update([] if is_random(node) else [node])
+            shared.update([] if draws(node) else [node])
     operands = [_NOTHING] * len(inputs)
     for position in own_inputs:
         operands[position] = step.allocate(value_of(inputs[position]))
@@ -113,7 +113,7 @@ def estimate_step(
     return Estimate(step.levels(), backward_from, step.spans, step.work)
 
 
-class _Step:
+class _Timeline:
     """Goes through graphs in order, and notes when each buffer is made and last used."""
 
     def __init__(self, sizes: Sizes, fuses: bool) -> None:
@@ -236,7 +236,8 @@ class _Step:
             return 0
         args, kwargs = map_arg((node.args, node.kwargs), value_of)
         flops = self.sizes(count(*args, **kwargs, out_val=value_of(node)))
-        device = pytree.tree_leaves(value_of(node))[0].device
+        # A gradient that nobody needs is None.
+        device = next(filter(torch.is_tensor, pytree.tree_leaves(args))).device
         return flops / _FLOPS_A_BYTE.get(device.type, _FLOPS_A_BYTE_ON_GPUS)
 
 

@@ -1,0 +1,1 @@
+"""Measures the memory of generated code, without running its kernels."""
