@@ -29,6 +29,22 @@ def test_a_public_name_is_the_object_at_the_old_path(control):
     assert control.__name__ in torch.compiler.__all__
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "RegionInlinedWarning",
+        "TuningWarning",
+        "MemoryLimitError",
+        "NoValidCandidate",
+        "PartitionRuleError",
+        "ResultNotStored",
+    ],
+)
+def test_the_warnings_and_errors_are_public(name):
+    assert issubclass(getattr(torch.compiler, name), Exception)
+    assert name in torch.compiler.__all__
+
+
 def test_another_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="has no attribute 'register_rule'"):
         _ = torch.compiler.register_rule

@@ -59,7 +59,6 @@ except RuntimeError as error:
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "way", ["aot_compile", "caching_precompile", "save_cache_artifacts"]
 )

@@ -6,6 +6,12 @@ from typing import Any
 
 _HOMES = {
     "CustomOpConfig": "torch._inductor.kernel.custom_op",
+    "MemoryLimitError": "torch._functorch._aot_autograd.memory_limit.limit",
+    "NoValidCandidate": "torch._inductor.op_tuning.errors",
+    "PartitionRuleError": "torch._inductor.cudagraph_partition.rules",
+    "RegionInlinedWarning": "torch._dynamo.regions.inlining",
+    "ResultNotStored": "torch._inductor.op_tuning.errors",
+    "TuningWarning": "torch._inductor.op_tuning.errors",
     "NestedCompileBackend": "torch._higher_order_ops.invoke_subgraph",
     "Unsupported": "torch._inductor.kernel.custom_op",
     "register_custom_op_autotuning": "torch._inductor.kernel.custom_op",

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TYPE_CHECKING
 from unittest import mock
@@ -70,6 +71,26 @@ def run_under_interpreter(path: str) -> None:
     )
     if done.returncode != 0:
         raise AssertionError(done.stdout[-8000:])
+
+
+@contextlib.contextmanager
+def launches() -> Iterator[Counter[str]]:
+    """Yields the number of times that each built-in kernel runs on real tensors, by its name."""
+    from torch._inductor.fusion import registry
+    from torch._inductor.kernel import fused
+
+    fused.declare_all()
+    counts: Counter[str] = Counter()
+
+    def counting(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **config: counts.update([name]) or run(*args, **config)  # type: ignore[func-returns-value]
+
+    with contextlib.ExitStack() as stack:
+        for name, builtin in registry.builtins.items():
+            if builtin.ops:
+                spy = counting(name, builtin.kernel.run)
+                stack.enter_context(mock.patch.object(builtin.kernel, "run", spy))
+        yield counts
 
 
 def gpu(test: Callable[..., None]) -> Callable[..., None]:
@@ -257,3 +278,36 @@ def partitioned_on_cpu() -> Iterator[Partitions]:
             yield partitions
     finally:
         set_customized_partition_wrappers(None)  # type: ignore[arg-type]
+
+
+def assert_example_runs(name: str, index: int, device: str, dtype: torch.dtype) -> None:
+    """Every configuration must pass the tuner's check, and the winner must run and match eager."""
+    from torch._inductor import decisions
+    from torch._inductor.fusion import registry
+    from torch._inductor.op_tuning import benchmark
+    from torch._inductor.op_tuning.candidates import THE_OP
+
+    kernel = registry.builtins[name].kernel
+    example, mode = kernel.examples[index], "regional-autotune-no-cudagraphs"
+    args = example.arguments(
+        device=device, dtype=torch.float32 if kernel.has_backward else dtype
+    )
+    for x in args:
+        x.requires_grad_(kernel.has_backward and x.is_floating_point())
+    traced = torch._dynamo.dont_skip_tracing(example.function)
+    compiled = torch.compile(
+        lambda *x: traced(*x), mode=mode, fullgraph=True, dynamic=False
+    )
+    kernels_win = mock.patch.object(
+        benchmark, "race", lambda own, *_: {x: 1.0 + (x == THE_OP) for x in own}
+    )
+    with kernels_win, decisions.collect() as records:
+        assert_matches_eager(example.function, *args, compiled=compiled, tol=2e-2)
+    own = [r for r in records if r["kind"] == "tuning" and r["winner"].startswith(name)]
+    with launches() as counts:
+        compiled(*args)
+    verdicts = {row["verdict"] for record in own for row in record["candidates"]}
+    if verdicts != {"passed"} or not (counts[name] or kernel.has_backward):
+        raise AssertionError(
+            f"{name} did not run: {[*map(decisions.describe, records)]}"
+        )
