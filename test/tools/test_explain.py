@@ -2,11 +2,15 @@ import json
 import os
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 
 import pytest
 
+import torch
 from torch_tiller.explain import as_page, as_text
+from torch_tiller.explain.findings import summarize
+from torch_tiller.explain.program import read_records
 
 
 NAME = "<script>alert('x')</script>\x1b[2J"
@@ -46,7 +50,6 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.slow
 def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [
@@ -74,7 +77,9 @@ def test_a_cold_and_a_warm_run_report_the_same_and_names_stay_text(tmp_path):
         assert done.returncode == 3, done.stderr
         assert f"hits {hits}" in done.stdout and "bodies compiled 1" in done.stdout
         assert "\x1b" not in done.stdout
-        reports.append(json.loads((tmp_path / "out.json").read_text()))
+        records = json.loads((tmp_path / "out.json").read_text())
+        reports.append([x for x in records if x["kind"] not in ("compile", "calls")])
+        assert done.stdout.index("s to compile") < done.stdout.index("Decisions")
     assert reports[0] == reports[1]
     assert {record["kind"] for record in reports[0]} == {
         "region",
@@ -110,3 +115,32 @@ def test_names_in_findings_stay_text():
         records
     )
     assert "\x1b" not in as_text(records)
+
+
+SLOW = {
+    "a size": ("for n in range(2, 8): step(torch.ones(n))", "mark_dynamic"),
+    "a number": ("for n in range(6): step(x, str(n))", "Keep that the same"),
+    "the loop": (
+        "for _ in range(64): step(x), time.sleep(0.03)",
+        "outside compiled graphs",
+    ),
+    "a break": ("for _ in range(4): step(x, None)", "`print`"),
+}
+
+
+@pytest.mark.parametrize("cause", SLOW)
+def test_the_first_finding_names_the_cause(cause, tmp_path, monkeypatch):
+    loop, words = SLOW[cause]
+    monkeypatch.setenv("TORCHINDUCTOR_DECISIONS_DIR", str(tmp_path))
+
+    def step(x, name=""):
+        y = x.sin()
+        if name is None:
+            print(end="")
+        return y * len(name or "")
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="eager", dynamic=False)
+    exec(loop, {"step": compiled, "x": torch.ones(2), "torch": torch, "time": time})
+    first = summarize(read_records(tmp_path), None).sections[0].findings[0]
+    assert words in first.cause + first.advice and "#" not in first.cause

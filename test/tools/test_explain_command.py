@@ -114,7 +114,6 @@ def test_one_explain_for_each_rank_writes_a_file_for_each(sandbox):
     }
 
 
-@pytest.mark.slow
 def test_the_ranks_of_torchrun_are_reported_together(tmp_path):
     (tmp_path / "ranks.py").write_text(RANKS)
     torchrun = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d"]

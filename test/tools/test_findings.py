@@ -173,3 +173,79 @@ def test_both_reports_open_with_the_few_costliest():
             opening.index("12.3 s") < opening.index("Block7") < opening.index("Block4")
         )
         assert "Block3" not in opening and "3 more" in opening and "Block3" in report
+
+
+def calls(**fields):
+    about = {
+        "name": "step",
+        "source": "m.py:1",
+        "number": "0/0",
+        "calls": 100,
+        "trains": False,
+    }
+    times = {
+        "on_gpu": True,
+        "replayed": 0,
+        "on_host": 1e-3,
+        "on_device": 1e-3,
+        "period": 1e-3,
+    }
+    return record("calls", **about | times | fields)
+
+
+def test_a_gpu_that_waits_for_the_host_comes_before_a_cheaper_compile():
+    again = {
+        "name": "step",
+        "source": "m.py:1",
+        "number": "0/1",
+        "seconds": 0.2,
+        "breaks": [],
+    }
+    compiles = [record("compile", cause=cause, **again) for cause in (None, "x == 1")]
+    first, second = findings(*compiles, calls(on_host=5e-3, period=5e-3))
+    assert "waits for the host" in first.cause and first.cost.startswith("4.00 ms")
+    assert "regional-autotune" in first.advice and "x == 1" in second.cause
+
+
+def test_a_program_on_the_cpu_hears_nothing_of_cuda_graphs_or_decode_kernels():
+    split = {
+        "captured": False,
+        "nodes": 1,
+        "splits": [{"op": "sin", "source": "", "reason": "cpu ops"}],
+    }
+    rows = ("a", LEFT_OUT, None), (THE_OP, "passed", None)
+    records = (
+        record("partitions", partitions=[split]),
+        tuning("skinny_linear", *rows, is_builtin=True),
+    )
+    assert len(findings(*records, calls())) == 2
+    assert not findings(*records, calls(on_gpu=False, on_device=None))
+
+
+def test_a_training_step_hears_of_its_loss_and_mask_and_not_of_decode_kernels():
+    rows = ("a", LEFT_OUT, None), (THE_OP, "passed", None)
+    found = findings(
+        tuning("skinny_linear", *rows, is_builtin=True, graph="forward"),
+        record(
+            "unchanged",
+            name="chunked_loss",
+            source="m.py:2",
+            cause="it takes no weights",
+        ),
+        record(
+            "unchanged",
+            name="the mask of attention at m.py:3",
+            cause="it is not causal",
+        ),
+    )
+    assert [x.cost for x in found] == [
+        "The logits exist whole",
+        "Attention reads a dense mask",
+    ]
+
+
+@pytest.mark.parametrize(("ops", "count"), [(7, 0), (400, 1)])
+def test_regions_are_advised_only_for_a_large_graph(ops, count):
+    about = {"name": "step", "source": "m.py:1", "number": "0/0", "breaks": []}
+    found = findings(record("compile", cause=None, seconds=11.0, ops=ops, **about))
+    assert ["regional" in x.advice for x in found] == [True] * count

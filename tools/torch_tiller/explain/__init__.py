@@ -1,7 +1,7 @@
 """Runs a program, and reports what its compiles cost and what they decided.
 
-``program`` collects the records of decisions, ``groups`` joins those that repeat, ``findings``
-picks what is worth changing, and ``text`` and ``page`` show both.
+``program`` collects the records of decisions, ``groups`` joins those that repeat, ``times`` and
+``findings`` pick what is worth changing, and ``text`` and ``page`` show both.
 """
 
 from __future__ import annotations

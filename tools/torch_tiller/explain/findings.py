@@ -13,30 +13,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..series import SOURCE
+from . import times
+from .finding import Finding, START_UP, STEP
 from .groups import counted, grouped, Record, splits_in, THE_OP
 
 
 _MOST_SHOWN = 4
-_START_UP, _STEP = "Start-up", "Each step"
 _NOTHING = (
-    "Nothing was compiled with a region, a partition or a tuned op. To start sooner, pass "
-    'mode="regional" to torch.compile; to decode faster, mode="regional-autotune".'
+    "Nothing was compiled. torch.compile(model) compiles the calls of the model that it returns, and none "
+    "of its methods. So generate runs in eager, unless it gets a compile_config and a static cache, or "
+    "you call torch_tiller.transformers.generate."
 )
+_ASKED_FOR = re.compile(r"\brule |cudagraph_unsafe|partition.op|triton.cudagraphs")
 _TIMES = (
     "Times are the tuner's for one call, multiplied by the places in the graph that make it. "
     "A place inside a region runs once for each call of the region."
 )
-
-
-@dataclass(frozen=True)
-class Finding:
-    heading: str
-    topic: tuple[str, ...]  # equal for one problem in several graphs or processes
-    cost: str
-    cause: str
-    advice: str
-    count: float  # of the work that is known to be repeated or lost
-    microseconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -49,21 +41,35 @@ class Section:
 @dataclass(frozen=True)
 class Summary:
     opening: str
+    figures: list[str]
     sections: list[Section]
 
 
 def summarize(records: Sequence[Record], seconds: float | None) -> Summary:
     if not records:
-        return Summary(_NOTHING, [])
-    found = [*_recompiles(records), *_bodies(records)]
+        return Summary(_NOTHING, [], [])
+    found = [*times.timed_findings(records), *_bodies(records)]
+    if not any(finding.topic[0] == "compiles" for finding in found):
+        found += _recompiles(records)
     for group in grouped(records):
         found += _FINDERS[group.record["kind"]](group.record)
+    if times.is_on_cpu(records):
+        found = [
+            x
+            for x in found
+            if x.topic[0] not in ("forced split", "skipped", "built-in")
+        ]
     costliest: dict[tuple[str, ...], Finding] = {}
-    for finding in sorted(found, key=lambda x: (-x.microseconds, -x.count)):
+    for finding in sorted(found, key=lambda x: (-x.seconds, -x.microseconds, -x.count)):
         costliest.setdefault(finding.topic, finding)
+
+    def weight(heading: str) -> tuple[float, float]:
+        measured = max((x.seconds for x in found if x.heading == heading), default=0)
+        return -measured, -times.seconds_under(heading, records)
+
     sections = [
         _section(heading, own)
-        for heading in (_START_UP, _STEP)
+        for heading in sorted((START_UP, STEP), key=weight)
         if (
             own := [
                 finding for finding in costliest.values() if finding.heading == heading
@@ -76,8 +82,8 @@ def summarize(records: Sequence[Record], seconds: float | None) -> Summary:
         else "These compiles show nothing to change."
     )
     if seconds is not None:
-        opening += f" The last decision came {seconds:.1f} s after the program started."
-    return Summary(opening, sections)
+        opening += f" The last record came {seconds:.1f} s after the program started."
+    return Summary(opening, times.figures(records), sections)
 
 
 def _section(heading: str, findings: list[Finding]) -> Section:
@@ -86,7 +92,7 @@ def _section(heading: str, findings: list[Finding]) -> Section:
         notes.append(f"The decisions below show {len(findings) - len(shown)} more.")
     if any(finding.microseconds for finding in shown):
         notes.append(_TIMES)
-    if len(shown) > 1 and not all(finding.microseconds for finding in shown):
+    if len(shown) > 1 and not all(x.seconds or x.microseconds for x in shown):
         notes.append("What was not timed is ordered by the work that it repeats.")
     return Section(heading, shown, " ".join(notes))
 
@@ -105,7 +111,7 @@ def _recompiles(records: Sequence[Record]) -> Iterator[Finding]:
     for (name, *_), count in graphs.items():
         if count > 1:
             yield Finding(
-                _START_UP,
+                START_UP,
                 ("graphs", name),
                 counted(count - 1, "extra graph"),
                 f"The region {name} is in {count} graphs, after recompiles or graph breaks.",
@@ -124,7 +130,7 @@ def _traces(record: Record) -> Iterator[Finding]:
     for (source, advice), causes in by_place.items():
         where = f" at {source}" if source else ""
         yield Finding(
-            _START_UP,
+            START_UP,
             ("traces", record["name"], source, advice),
             counted(len(causes), "extra trace"),
             f"The region {record['name']} is traced again, because {causes[0]}{where}.",
@@ -149,7 +155,7 @@ def _bodies(records: Sequence[Record]) -> Iterator[Finding]:
         needed = max(planned[name], 1)
         if bodies > needed:
             yield Finding(
-                _START_UP,
+                START_UP,
                 ("bodies", name),
                 counted(bodies - needed, "extra body", "extra bodies"),
                 f"The region {name} is compiled {bodies} times for "
@@ -180,7 +186,7 @@ def _inlined(record: Record) -> Iterator[Finding]:
         )
     )
     yield Finding(
-        _START_UP,
+        START_UP,
         ("inlined", record["name"], record["cause"]),
         "Every call compiled apart",
         f"The block {record['name']} is inlined, because {record['cause']}.",
@@ -191,12 +197,15 @@ def _inlined(record: Record) -> Iterator[Finding]:
 
 def _partitions(record: Record) -> Iterator[Finding]:
     for (where, reason), count in splits_in(record).items():
-        is_asked_for = re.search(
-            r"\brule |cudagraph_unsafe|partition.op|triton.cudagraphs", reason
-        )
+        is_asked_for = _ASKED_FOR.search(reason)
         yield Finding(
-            _STEP,
-            ("split", record["graph"], where, reason),
+            STEP,
+            (
+                "split" if is_asked_for else "forced split",
+                record["graph"],
+                where,
+                reason,
+            ),
             f"{counted(count, 'call')} outside CUDA graphs",
             f"The {record['graph']} graph is split at {where}: {reason}.",
             "If it can be captured, drop that rule, tag or setting. If not, "
@@ -206,6 +215,18 @@ def _partitions(record: Record) -> Iterator[Finding]:
             "out of the compiled function.",
             count,
         )
+
+
+def _skipped(record: Record) -> Iterator[Finding]:
+    cause = record["cause"].removeprefix("skipping cudagraphs due to ").strip()
+    yield Finding(
+        STEP,
+        ("skipped", cause),
+        "calls without CUDA graphs",
+        f"A graph is not replayed, because of {cause.partition(chr(10))[0].rstrip('.')}.",
+        "Remove that cause: each kernel is then no longer launched from Python.",
+        1,
+    )
 
 
 def _memory(record: Record) -> Iterator[Finding]:
@@ -218,7 +239,7 @@ def _memory(record: Record) -> Iterator[Finding]:
             else "The graph"
         )
         yield Finding(
-            _STEP,
+            STEP,
             ("memory",),
             f"{what} on a memory budget",
             f"Backward recomputes activations to stay within {record['limit'] / 2**20:,.1f} MiB.",
@@ -228,15 +249,33 @@ def _memory(record: Record) -> Iterator[Finding]:
 
 
 def _unsupported(record: Record) -> Iterator[Finding]:
-    if calls := record["calls"]:
+    is_builtin = record.get("is_builtin")
+    # The kernels for decoding have nothing to give to a training step.
+    if (calls := record["calls"]) and not (
+        is_builtin and record["graph"] != "inference"
+    ):
         yield Finding(
-            _STEP,
-            ("unsupported", record["name"], record["reason"]),
+            STEP,
+            (
+                "built-in" if is_builtin else "unsupported",
+                record["name"],
+                record["reason"],
+            ),
             f"Not tuned in {counted(calls, 'place')}",
             f"No candidate of {record['name']} applies: {record['reason']}.",
-            "Change what the candidates do not take, or register one that takes it.",
+            "It is for a decode step in bfloat16 or float16."
+            if is_builtin
+            else "Change what the candidates do not take, or register one that takes it.",
             0,  # the op itself may be the fastest, as a large matmul is
         )
+
+
+def _unchanged(record: Record) -> Iterator[Finding]:
+    for start, (heading, cost, advice) in _LEFT_ALONE.items():
+        if record["name"].startswith(start):
+            yield Finding(
+                heading, (start, record["cause"]), cost, f"{record['text']}.", advice, 2
+            )
 
 
 def _tuning(record: Record) -> Iterator[Finding]:
@@ -257,7 +296,7 @@ def _tuning(record: Record) -> Iterator[Finding]:
     for row in others:
         if row["verdict"] not in ("passed", "left out"):
             yield Finding(
-                _STEP,
+                STEP,
                 ("dropped", name, row["verdict"]),
                 cost,
                 f"{call} dropped {row['name']} ({row['verdict']}): {row['reason']}.",
@@ -271,7 +310,7 @@ def _tuning(record: Record) -> Iterator[Finding]:
     fastest = min(times, key=times.__getitem__, default=winner)
     if winner == THE_OP and (lost := spent - times.get(fastest, 0.0) * calls) > 0:
         yield Finding(
-            _STEP,
+            STEP,
             ("threshold", name),
             f"{lost:,.1f} us in {places}",
             f"{call} keeps the op itself, at {times[winner]:,.1f} us, though {fastest} took "
@@ -282,12 +321,32 @@ def _tuning(record: Record) -> Iterator[Finding]:
         )
 
 
+# By the start of a record's name. Anything else costs what it does on stock torch.
+_LEFT_ALONE = {
+    "chunked_loss": (
+        STEP,
+        "The logits exist whole",
+        "Give the head's result to a plain cross-entropy inside the compiled function, and use it for nothing else.",
+    ),
+    "the mask of attention": (
+        STEP,
+        "Attention reads a dense mask",
+        "Batches without padding or packing get the causal kernel, which skips half of the work.",
+    ),
+    "the next start": (
+        START_UP,
+        "Traced at each start",
+        "Remove that cause, and the function is stored.",
+    ),
+}
 _FINDERS = {
     "region": _traces,
     "unsupported": _unsupported,
     "inlined": _inlined,
+    "unchanged": _unchanged,
     "traces": _traces,
     "memory": _memory,
     "partitions": _partitions,
+    "skipped": _skipped,
     "tuning": _tuning,
 }

@@ -57,7 +57,8 @@ def splits_in(record: Record) -> Counter[tuple[str, str]]:
 
 def grouped(records: Iterable[Record]) -> list[Group]:
     groups: dict[Hashable, Group] = {}
-    for record in _join_unsupported(records):
+    decided = (x for x in records if x["kind"] not in ("compile", "calls"))
+    for record in _join_unsupported(decided):
         groups.setdefault(_key(record), Group(record)).counts[
             record.get("process", 0)
         ] += 1
@@ -67,11 +68,13 @@ def grouped(records: Iterable[Record]) -> list[Group]:
 def _join_unsupported(records: Iterable[Record]) -> Iterator[Record]:
     """Make one record of the calls that an op's candidates all leave out for one reason."""
     joined: dict[tuple[int, str, str], dict[str, int]] = {}
+    first: dict[tuple[int, str, str], Record] = {}
     for record in records:
         others = [row for row in record.get("candidates", ()) if row["name"] != THE_OP]
         if others and all(row["verdict"] == "left out" for row in others):
             reason = "; ".join(dict.fromkeys(row["reason"] for row in others))
             key = record.get("process", 0), record["name"], reason
+            first.setdefault(key, record)
             joined.setdefault(key, {})[record["arguments"]] = record["calls"]
         else:
             yield record
@@ -80,6 +83,8 @@ def _join_unsupported(records: Iterable[Record]) -> Iterator[Record]:
         yield {
             "kind": "unsupported",
             "process": process,
+            "graph": (one := first[process, name, reason])["graph"],
+            "is_builtin": one.get("is_builtin"),
             "name": name,
             "reason": reason,
             "calls": sum(calls.values()),

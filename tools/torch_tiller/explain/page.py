@@ -42,13 +42,15 @@ def as_page(records: Sequence[Record], seconds: float | None = None) -> str:
     summary = summarize(records, seconds)
     parts = [
         f'{OPENING}{_STYLE}</style>{TITLE}<meta name="viewport" content="width=device-width">',
-        f"<h1>Compile decisions</h1><p>{escape(summary.opening)}</p>",
+        "<h1>Compile decisions</h1><table>",
+        *(f"<tr>{_cells(line)}</tr>" for line in summary.figures),
+        f"</table><p>{escape(summary.opening)}</p>",
     ]
     for section in summary.sections:
         parts += _findings(section)
-    if records:
+    if groups := grouped(records):
         parts.append("<h2>Decisions</h2>")
-    for group in grouped(records):
+    for group in groups:
         parts.append(f"<h3>{escape(group.title)}</h3>")
         if chart := _CHARTS.get(group.record["kind"]):
             parts += chart(group.record)

@@ -38,15 +38,21 @@ def observe(arguments: Sequence[str]) -> Run:
         program = subprocess.Popen([sys.executable, *arguments], env=environment)
         _forward_signals(program)
         status = program.wait()
-        files = sorted(Path(name).glob("*.jsonl"))
-        # A kill can cut the last line short.
-        records = [
-            {**json.loads(line), "process": process}
-            for process, path in enumerate(files)
-            for line in path.read_text().split("\n")[:-1]
-        ]
+        records, files = read_records(Path(name)), Path(name).glob("*.jsonl")
         seconds = max((path.stat().st_mtime - started for path in files), default=None)
     return Run(128 - status if status < 0 else status, records, seconds)
+
+
+def read_records(folder: Path) -> list[Record]:
+    # A kill can cut the last line short.
+    records = [
+        {**json.loads(line), "process": process}
+        for process, path in enumerate(sorted(folder.glob("*.jsonl")))
+        for line in path.read_text().split("\n")[:-1]
+    ]
+    # Each count of a graph's calls replaces the one before.
+    latest = {(x["process"], x["number"]): x for x in records if x["kind"] == "calls"}
+    return [x for x in records if x["kind"] != "calls"] + [*latest.values()]
 
 
 def _forward_signals(program: subprocess.Popen[bytes]) -> None:
