@@ -1,8 +1,9 @@
 """Applies the exported commits to stock torch one by one, and checks each.
 
 A commit must be under PyTorch's limit on size, and torch must import after it. A fix
-that is marked "alone" must also apply by itself. With --tests, each commit's tests must
-pass, and those of a fix must fail without it. That takes as long as the whole suite.
+that is marked "alone" must also apply by itself, and a part with only what it needs. With
+--tests, each commit's tests must pass on only that, and those of a fix must fail without it.
+That takes as long as the whole suite.
 """
 
 import argparse
@@ -11,11 +12,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torch_tiller.base import Base
-from torch_tiller.exporting import export, Feature, features
+from torch_tiller.exporting import export, Feature, features, needed_for, parts
 from torch_tiller.git import Repository
 from torch_tiller.series import Series
 from torch_tiller.tree import Tree
@@ -39,7 +41,7 @@ def run(checkout: Path, command: list[str]) -> tuple[int, list[str]]:
     return done.returncode, (done.stderr + done.stdout).splitlines()
 
 
-def check(name: str, feature: Feature, lines: int, states: list[Path]) -> bool:
+def check(name: Path, feature: Feature, lines: int, states: list[Path]) -> bool:
     """The first state has the commit. A second one has only its tests."""
     command = [*PYTEST, *feature.tests] if options.tests else IMPORT
     status, output = run(states[0], command) if states else (0, [])
@@ -62,21 +64,29 @@ def snapshot() -> Path:
     return state
 
 
-def apply_alone(commit: str, keep: bool) -> list[Path]:
-    repository.run("checkout", "--quiet", "--detach", "stock")
-    repository.run("am", "-k", commit)
-    states = [snapshot()] if keep else []
-    if keep:
-        repository.run("restore", "--source=stock", "torch")
-        states.append(snapshot())
-    repository.run("checkout", "--quiet", "--force", "series")
-    return states
+def without_the_fix() -> Path:
+    repository.run("restore", "--source=stock", "torch")
+    return snapshot()
+
+
+def commits() -> Iterator[tuple[Path, Feature]]:
+    """Yield each commit once, with the checkout at that commit of its part's own export."""
+    listed = list(features(Series.load(base.release)))
+    for part in options.parts or parts():
+        names = export(base, root / part, part)
+        repository.run("checkout", "--quiet", "--force", "--detach", "stock")
+        for name, feature in zip(names, needed_for(part, listed), strict=True):
+            if feature.is_alone and feature.part == part:
+                repository.run("checkout", "--quiet", "--force", "--detach", "stock")
+            repository.run("am", "-k", str(root / part / name))
+            if feature.part == part:
+                yield Path(part, name), feature
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tests", action="store_true")
 parser.add_argument("--jobs", type=int, default=2)
-parser.add_argument("only", nargs="*", type=int, help="the commits to check, from 1")
+parser.add_argument("parts", nargs="*", help="the parts to check")
 options, base = parser.parse_args(), Base.find()
 with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
     root, checks = Path(scratch), []
@@ -85,23 +95,19 @@ with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) 
     shutil.copytree(stock, repository.path, True)
     # Leaves bytecode, which every commit's state then shares.
     subprocess.run([sys.executable, *IMPORT], cwd=repository.path, check=True)
-    repository.run("init", "--quiet", "--initial-branch=series")
+    repository.run("init", "--quiet")
     # Removing a snapshot's links changes these files' ctime, even during git am.
     repository.run("config", "core.trustctime", "false")
     repository.run("add", "--", "*.py")
     repository.run("commit", "--quiet", "--message=stock")
     repository.run("tag", "stock")
-    names = export(base, root / "commits")
-    listed = features(Series.load(base.release))
-    for number, (name, feature) in enumerate(zip(names, listed, strict=True), 1):
-        repository.run("am", "-k", commit := str(root / "commits" / name))
-        if options.only and number not in options.only:
-            continue
+    for name, feature in commits():
         counts = repository.text("show", "--numstat", "--format=").splitlines()
         lines = sum(int(n) for line in counts for n in line.split()[:2])
-        if feature.is_alone:
-            states = apply_alone(commit, options.tests)
-        else:  # without a hook, nothing imports the new files yet
-            states = [snapshot()] if options.tests or feature.patches else []
+        # Without a hook, nothing imports the new files yet.
+        is_hooked = feature.patches and not feature.is_alone
+        states = [snapshot()] if options.tests or is_hooked else []
+        if options.tests and feature.is_alone:
+            states.append(without_the_fix())
         checks.append(pool.submit(check, name, feature, lines, states))
 sys.exit(not all(future.result() for future in checks))

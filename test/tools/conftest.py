@@ -39,10 +39,8 @@ class Sandbox:
         )
         shutil.rmtree(self.checkout / "tools/torch_tiller/data", ignore_errors=True)
         self.write(self.checkout, {"torch/ours.py": "value = 1\n"})
-        self.write(
-            self.checkout / "patches/9.1.0",
-            {"series": "greet.patch\n", "greet.patch": PATCH},
-        )
+        lists = {"releases": "9.1.0\n", "features": "greet.patch\n"}
+        self.write(self.checkout / "patches", {**lists, "greet.patch": PATCH})
 
     def write(self, directory, files):
         for path, text in files.items():

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from torch_tiller.git import Repository
@@ -25,13 +23,9 @@ def test_edit_then_refresh_changes_nothing(sandbox, commits):
         "Greet loudly",
         "torch 9.1.0",
     ]
-    text = patches(sandbox)["9.1.0/greet.patch"]
-    for _ in range(2):  # the first moves it out of its release's directory
-        sandbox.output("refresh")
-        assert patches(sandbox) == {
-            "9.1.0/series": "../greet.patch\n",
-            "greet.patch": text,
-        }
+    before = patches(sandbox)
+    sandbox.output("refresh")
+    assert patches(sandbox) == before
 
 
 def test_a_new_commit_becomes_a_patch_and_a_dropped_one_goes(sandbox, commits):
@@ -40,23 +34,36 @@ def test_a_new_commit_becomes_a_patch_and_a_dropped_one_goes(sandbox, commits):
         {"torch/other.py": b"x = 2\n"}, "[core] Raise ../x\n\nBecause two is more."
     )
     sandbox.output("refresh")
-    assert set(patches(sandbox)) == {"9.1.0/series", "core-raise-x.patch"}
+    assert set(patches(sandbox)) == {"releases", "features", "core-raise-x.patch"}
+    assert patches(sandbox)["features"] == "core-raise-x.patch\n"
     assert "Because two is more." in patches(sandbox)["core-raise-x.patch"]
     code = "import torch, torch.other; print(torch.greeting, torch.other.x)"
     assert sandbox.output("run", "-c", code) == "hello 2"
 
 
 def test_releases_share_a_patch_until_one_changes_it(sandbox, commits):
-    shutil.copytree(
-        sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0"
-    )
+    sandbox.write(sandbox.checkout, {"patches/releases": "9.1.0\n9.2.0\n"})
     sandbox.output("refresh")
-    assert patches(sandbox)["9.2.0/series"] == "../greet.patch\n"
+    assert patches(sandbox)["greet.patch"].count("HELLO") == 1
     (commits.path / "torch/__init__.py").write_text('greeting = "AHOY"\nanswer = 42\n')
     commits.run("commit", "--all", "--amend", "--no-edit")
     sandbox.output("refresh")
     assert sandbox.greeting() == "AHOY"
     assert sandbox.install("9.2.0").greeting() == "HELLO"
+
+
+def test_a_patch_of_one_release_is_listed_in_its_place_and_keeps_it(sandbox, commits):
+    sandbox.write(sandbox.checkout, {"patches/releases": "9.1.0\n9.2.0\n"})
+    commits.commit({"torch/other.py": b"x = 2\n"}, "Raise")
+    sandbox.output("refresh")
+    assert (before := patches(sandbox))["features"] == "greet.patch\nraise.patch\n"
+    first, second = commits.text("rev-list", "--reverse", "base..").split()
+    commits.run("reset", "--hard", "base")
+    commits.run("cherry-pick", second, first)
+    assert "Move its line in patches/features" in sandbox.refusal("refresh")
+    assert patches(sandbox) == before
+    code = "import torch.other; print(torch.other.x)"
+    assert sandbox.install("9.2.0", other="x = 1\n").output("run", "-c", code) == "1"
 
 
 def test_unsaved_work_is_never_lost(sandbox, commits):
@@ -94,11 +101,12 @@ def test_a_hunk_whose_context_repeats_keeps_its_place_when_lines_move(sandbox):
 def test_a_file_that_no_series_lists_is_neither_overwritten_nor_removed(
     sandbox, commits
 ):
-    sandbox.write(sandbox.checkout, {"patches/greet.patch": "mine"})
+    commits.commit({"torch/other.py": b"x = 2\n"}, "Raise")
+    sandbox.write(sandbox.checkout, {"patches/raise.patch": "mine"})
     before = patches(sandbox)
     assert "is in no series" in sandbox.refusal("refresh")
     assert patches(sandbox) == before
-    (sandbox.checkout / "patches/greet.patch").rename(
+    (sandbox.checkout / "patches/raise.patch").rename(
         sandbox.checkout / "patches/draft.patch"
     )
     sandbox.output("refresh")
@@ -115,7 +123,7 @@ def test_a_message_that_could_not_be_read_back_is_refused(sandbox, commits, line
 
 def test_a_hunk_that_fits_in_two_places_does_not_run_until_it_is_refreshed(sandbox):
     sandbox.install(__init__='# above\ngreeting = "hello"\nanswer = 42\n' * 3)
-    patch = sandbox.checkout / "patches/9.1.0/greet.patch"
+    patch = sandbox.checkout / "patches/greet.patch"
     patch.write_text(
         patch.read_text().replace("-1,2 +1,2 @@", "-7,3 +7,3 @@\n # above")
     )

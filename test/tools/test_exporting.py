@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -32,7 +33,6 @@ def test_git_am_makes_the_patched_tree_with_its_tests(sandbox):
     )
 
 
-@pytest.mark.slow
 def test_an_exported_test_runs_as_a_script_and_reports_a_failure(sandbox):
     tests = (
         "def test_right():\n    assert True\n\n\ndef test_wrong():\n    assert False\n"
@@ -49,6 +49,7 @@ def test_an_exported_test_runs_as_a_script_and_reports_a_failure(sandbox):
     done = subprocess.run(
         [sys.executable, "core/test_ours.py"],
         cwd=sandbox.site / "test",
+        env=os.environ | {"CI": ""},  # or else it wants a plugin of that checkout
         capture_output=True,
     )
     assert done.returncode == 1 and b"1 failed, 1 passed" in done.stdout, done.stderr
@@ -66,8 +67,10 @@ def test_a_commit_may_hold_only_files_and_a_release_skips_a_fix_that_it_has(sand
         "[core] Add ours\n> It is useful.\ntorch/ours.py\ndocs/source/ours.md\n\n"
         "greet.patch\n"
     )
+    greet = (sandbox.checkout / "patches/greet.patch").read_text()
     files = {
         "patches/ours.md": "A page\n",
+        "patches/not-needed.patch": greet.replace("@@\n", "@@ 9.0.0\n"),
         "torch/unused.py": "",
         "test/core/test_ours.py": "",
     }
@@ -97,6 +100,38 @@ def test_every_feature_has_tests_and_every_test_of_torch_has_a_feature():
         path.relative_to(series.SOURCE)
         for path in series.SOURCE.glob("test/*/test_*.py")
     )
-    ours_alone = "tools", "examples", "released"
+    ours_alone = "tools", "examples", "released", "adapter"
     expected = [str(path) for path in found if path.parent.name not in ours_alone]
     assert exported == set(expected)
+
+
+def test_a_part_comes_with_what_it_needs_and_no_more(sandbox):
+    features = (
+        "= fixes\n\ngreet.patch\n\n"
+        "= first\n+ greet.patch\n\n[core] First\ntorch/ours.py\n\n"
+        "= other\n\n[core] Other\ntorch/other.py\n\n"
+        "= last\n+ first\n\n[core] Last\ntorch/last.py\n"
+    )
+    files = {"torch/other.py": "", "torch/last.py": "", "patches/features": features}
+    sandbox.write(sandbox.checkout, files)
+    names = sandbox.install().output("export", "commits", "--part", "last")
+    assert [x in names for x in ("Greet", "First", "Last")] == [True] * 3
+    assert "Other" not in names
+    refusal = sandbox.refusal("export", "more", "--part", "lost")
+    assert "fixes, first, other, last" in refusal
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "region-options",
+        "partition-rules",
+        "custom-op-autotuning",
+        "frozen-layouts",
+        "free-symbol-cache",
+    ],
+)
+def test_a_control_brings_neither_trace_reuse_nor_a_kernel(part):
+    listed = exporting.features(series.Series.load(series.releases()[-1]))
+    paths = [path for x in exporting.needed_for(part, listed) for path in x.files]
+    assert paths and not [x for x in paths if "/reuse/" in x or "/fused/" in x]

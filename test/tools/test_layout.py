@@ -11,12 +11,51 @@ from torch._higher_order_ops.regions.refusals import Refusal
 from torch_tiller.series import SOURCE
 
 
-SHARED = "torch._higher_order_ops.regions"
-STAGES = (
-    "torch._dynamo.regions",
-    "torch._functorch._aot_autograd.regions",
-    "torch._inductor.regions",
+ANALYSIS, KEYS, DECISIONS = (
+    "fx._analysis",
+    "compiler._cache_keys",
+    "_inductor.decisions",
 )
+SHARED = "_higher_order_ops.regions"
+FIRST_FOUR = ANALYSIS, KEYS, DECISIONS, SHARED
+# Each package with those that it may import, and so whatever they may. See docs/architecture.md.
+MAY_IMPORT = {
+    ANALYSIS: (),
+    KEYS: (ANALYSIS,),
+    DECISIONS: (),
+    SHARED: (ANALYSIS,),
+    "_dynamo.regions": FIRST_FOUR,
+    "_functorch._aot_autograd.regions": (
+        *FIRST_FOUR,
+        "_functorch._aot_autograd.random_ops",
+    ),
+    "_inductor.regions": FIRST_FOUR,
+    "_dynamo.graph_passes": ("_dynamo.regions", "_inductor.controls"),
+    "_dynamo.settled_guards": (),
+    "_inductor.memory_trace": (ANALYSIS,),
+    "_functorch._aot_autograd.memory_limit": (
+        "_functorch._aot_autograd.regions",
+        "_inductor.memory_trace",
+    ),
+    "_dynamo.memory_limit": (
+        "_dynamo.regions",
+        "_functorch._aot_autograd.memory_limit",
+    ),
+    "_dynamo.stored_frames": ("_dynamo.memory_limit", "_inductor.controls"),
+    "_dynamo.run_times": (DECISIONS,),
+    "_inductor.cudagraph_partition": FIRST_FOUR,
+    "_inductor.op_tuning": (KEYS, DECISIONS),
+    "_inductor.fusion": (
+        "_inductor.op_tuning",
+        "_inductor.cudagraph_partition",
+        "_inductor.regions",
+    ),
+    "_inductor.kernel.fused": ("_inductor.fusion",),
+}
+# Any module may import these, which import at most each other.
+LEAVES = "_inductor.compat", "_library.python_kernels", "utils._inductor_settings"
+LEAVES += ("_inductor.runtime.graph_capture",)
+MAY_IMPORT |= dict.fromkeys(LEAVES, ())
 
 
 def imports(node, package):
@@ -50,25 +89,51 @@ def import_graph(root):
     }
 
 
+def row_of(module):
+    return next(
+        (row for row in MAY_IMPORT if f"{module}.".startswith(f"torch.{row}.")),
+        module.removeprefix("torch."),
+    )
+
+
+def allowed(row):
+    return {row, *LEAVES}.union(*map(allowed, MAY_IMPORT.get(row, ())))
+
+
 def wrong_way(graph):
     return [
         (name, used)
         for name in graph
         for used in graph[name]
-        if name.startswith((SHARED, *STAGES))
-        if any(
-            used.startswith(stage) and not name.startswith(stage) for stage in STAGES
-        )
-        or (name.startswith(SHARED) and not used.startswith(SHARED))
+        if row_of(name) in MAY_IMPORT and row_of(used) not in allowed(row_of(name))
     ]
 
 
-def test_imports_have_no_cycle_and_no_stage_imports_another():
+def test_imports_have_no_cycle_and_follow_the_table():
     graph = import_graph(SOURCE)
     graphlib.TopologicalSorter(graph).prepare()
-    assert f"{SHARED}.info" in graph["torch._dynamo.regions.call"] and not wrong_way(
-        graph
-    )
+    assert f"torch.{SHARED}.info" in graph["torch._dynamo.regions.call"]
+    assert not wrong_way(graph)
+    assert MAY_IMPORT.keys() <= set(map(row_of, graph))
+    page = (SOURCE / "docs/architecture.md").read_text()
+    assert [row for row in MAY_IMPORT if f"`{row.replace('.', '/')}" not in page] == []
+
+
+def test_source_neither_mocks_nor_hides_its_own_errors():
+    faults = []
+    for path in SOURCE.glob("torch/**/*.py"):
+        text = "" if "testing" in path.parts else path.read_text()
+        faults += re.findall(r"unittest|suppress\(Exception", text)
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.ExceptHandler) and (
+                not node.type or "Exception" in ast.unparse(node.type).split()
+            ):
+                if not re.search(
+                    r"report_if_internal|internal_error|raise .* from error",
+                    ast.unparse(node),
+                ):
+                    faults.append(f"{path}:{node.lineno}")
+    assert not faults
 
 
 def test_the_check_sees_an_import_inside_a_function(tmp_path):

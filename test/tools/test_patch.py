@@ -135,7 +135,8 @@ def in_hunks(before, after, known=()):
 def test_git_applies_the_hunks_that_we_cut(change):
     before, after, _ = change
     text = render(
-        {"1.0": Patch("test.patch", "Subject", {PATH: in_hunks(before, after)})}
+        {"1.0": Patch("test.patch", "Subject", {PATH: in_hunks(before, after)})},
+        ["1.0"],
     )
     assert git_apply(text, before) == after
 
@@ -160,14 +161,14 @@ def test_each_release_reads_its_own_change_from_the_shared_file(change, data):
         versions[f"2.{number}.0"] = Patch(
             "test.patch", f"Subject {len(hunks)}", {PATH: hunks}
         )
-    text = render(versions)
+    text = render(versions, [*versions])
     assert len(re.findall(rb"(?m)^@@ -", text)) == len(set(known))
     read = {release: Patch.parse("test.patch", text, release) for release in versions}
     for (release, patch), (old, new) in zip(read.items(), pairs, strict=True):
         assert patch.message == versions[release].message
         assert not patch.is_ambiguous({PATH: old}.get)
         assert patch.apply({PATH: old}.get) == {PATH: new}
-    assert render(read) == text
+    assert render(read, [*versions]) == text
 
 
 def test_only_the_hunk_that_fits_in_two_places_is_widened():
@@ -182,12 +183,8 @@ def test_only_the_hunk_that_fits_in_two_places_is_widened():
     assert [len(hunk.old) for hunk in hunks] == [5, 7]
 
 
-@pytest.mark.parametrize(
-    "label", ["1.0 to 2.0", "1.0-", "2.0-1.0", "1.0,", "1.0++", "3.0+"]
-)
-def test_a_label_that_is_mistyped_or_leaves_a_release_nothing_is_refused(label):
+@pytest.mark.parametrize("label", ["1.0 to 2.0", "1.0-", "2.0-1.0", "1.0,", "1.0++"])
+def test_a_label_that_is_mistyped_is_refused(label):
     text = diff(b"a\n", b"b\n").replace(b" @@\n", f" @@ {label}\n".encode())
-    with pytest.raises(
-        DamagedPatch, match=r"expected (releases, as in|a hunk for torch 1\.0)"
-    ):
+    with pytest.raises(DamagedPatch, match="expected releases, as in"):
         Patch.parse("test.patch", text, "1.0")

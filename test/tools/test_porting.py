@@ -7,7 +7,7 @@ def upgrade(sandbox, source):
 
 def test_a_hunk_that_only_moved_is_shared_with_the_new_release(sandbox):
     upgrade(sandbox, 'greeting = "hello"\nanswer = 42\nadded = 1\n').output("port")
-    assert (sandbox.checkout / "patches/9.2.0/series").read_text() == "../greet.patch\n"
+    assert (sandbox.checkout / "patches/releases").read_text() == "9.1.0\n9.2.0\n"
     assert sandbox.greeting() == "HELLO"
     assert "has a series already" in sandbox.refusal("port")
 
@@ -36,18 +36,18 @@ def test_a_hunk_with_no_place_or_two_is_shown_and_left_to_a_person(sandbox):
 
 
 def test_a_hunk_that_another_releases_patch_lacks_is_not_dropped_silently(sandbox):
-    patch = (sandbox.checkout / "patches/9.1.0/greet.patch").read_text()
-    later = patch.replace("hello", "hi").replace("HELLO", "HI")
-    sandbox.write(
-        sandbox.checkout / "patches/9.3.0",
-        {"series": "greet.patch", "greet.patch": later},
-    )
+    patch = (sandbox.checkout / "patches/greet.patch").read_text()
+    hunk = patch[patch.index("@@") : patch.index("-- \n")]
+    later = hunk.replace("hello", "hi").replace("HELLO", "HI")
+    both = hunk.replace("@@\n", "@@ 9.1.0\n") + later.replace("@@\n", "@@ 9.3.0\n")
+    files = {"releases": "9.1.0\n9.3.0\n", "greet.patch": patch.replace(hunk, both)}
+    sandbox.write(sandbox.checkout / "patches", files)
     done = upgrade(sandbox, 'greeting = "hi"\nanswer = 42\n').run("port")
     assert done.returncode == 1 and "was left out, as in another release" in done.stdout
 
 
 def test_a_hunk_whose_whole_context_now_repeats_is_left_to_a_person(sandbox):
-    patch = sandbox.checkout / "patches/9.1.0/greet.patch"
+    patch = sandbox.checkout / "patches/greet.patch"
     patch.write_text(
         patch.read_text().replace("-1,2 +1,2 @@", "-2,3 +2,3 @@\n # above")
     )

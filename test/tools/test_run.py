@@ -94,7 +94,7 @@ def test_a_build_that_fails_halfway_leaves_nothing(sandbox):
 
 def test_a_changed_series_or_install_gets_a_new_tree(sandbox):
     assert sandbox.install(other="x = 1\n").greeting() == "HELLO"
-    patch = sandbox.checkout / "patches/9.1.0/greet.patch"
+    patch = sandbox.checkout / "patches/greet.patch"
     patch.write_text(patch.read_text().replace("HELLO", "AHOY"))
     assert sandbox.greeting() == "AHOY"
     (sandbox.site / "torch/other.py").write_text("x = 22\n")

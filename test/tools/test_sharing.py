@@ -24,7 +24,8 @@ def commit_hooks(
     """Install the release, and make the two patches its only commits."""
     shutil.rmtree(sandbox.checkout / ".tiller", ignore_errors=True)
     sandbox.install(release, other=text.replace("<>", ""))
-    sandbox.run("edit" if (sandbox.checkout / "patches" / release).is_dir() else "port")
+    known = (sandbox.checkout / "patches/releases").read_text().split()
+    sandbox.run("edit" if release in known else "port")
     commits = Repository(sandbox.checkout / ".tiller" / release)
     commits.run("reset", "--hard", "base")
     for subject, hooks in ("First", first), ("Second", first + "hooks.append(2)\n"):

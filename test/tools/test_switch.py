@@ -98,9 +98,7 @@ def test_a_start_up_without_torch_imports_nothing_more(python):
 
 def test_an_upgrade_gets_the_new_base_or_stock_with_one_warning(sandbox, python):
     python("-m", "torch_tiller", "enable")
-    shutil.copytree(
-        sandbox.checkout / "patches/9.1.0", sandbox.checkout / "patches/9.2.0"
-    )
+    sandbox.write(sandbox.checkout, {"patches/releases": "9.1.0\n9.2.0\n"})
     sandbox.install("9.2.0", added="")
     assert python("-c", f"import torch.added; {GREET}") == ("HELLO", "")
     sandbox.install("9.3.0")

@@ -4,8 +4,7 @@ import sys
 import pytest
 
 from torch._inductor.op_tuning import __main__ as command
-from torch._inductor.op_tuning import results
-from torch._inductor.op_tuning.store import Store
+from torch._inductor.op_tuning.store import results, Store
 from torch_tiller.series import SOURCE
 
 

@@ -76,7 +76,7 @@ def status(options: argparse.Namespace) -> None:
     series = tree.series
     print(f"base:    torch {tree.base.version} in {tree.base.site}")
     print(
-        f"series:  {len(series.texts)} patches, {len(series.files)} files ({series.digest()[:8]})"
+        f"series:  {len(series.patches())} patches, {len(series.files)} files ({series.digest()[:8]})"
     )
     series.changes(tree.base)
     fault = (
@@ -185,7 +185,7 @@ def export(options: argparse.Namespace) -> None:
     from . import exporting
 
     base = Base.find()
-    print(*exporting.export(base, options.directory), sep="\n")
+    print(*exporting.export(base, options.directory, options.part), sep="\n")
     pattern = f"{shlex.quote(str(options.directory.absolute()))}/*.patch"
     print(f"In a checkout of PyTorch v{base.release}, run: git am -k {pattern}")
 
@@ -226,7 +226,11 @@ def _parser() -> argparse.ArgumentParser:
         nargs=argparse.REMAINDER,
         help="SCRIPT, -m MODULE or torchrun, with arguments",
     )
-    add(export).add_argument("directory", type=Path, help="a new or empty one")
+    exporting = add(export)
+    exporting.add_argument("directory", type=Path, help="a new or empty one")
+    exporting.add_argument(
+        "--part", help="only this part and what it needs, such as partition-rules"
+    )
     porting = add(port)
     porting.add_argument(
         "--from",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from .base import Base
 from .errors import TillerError
 from .git import Repository
 from .patch import Patch
-from .series import apply_all, Series, SOURCE
+from .series import apply_all, lines_of, Series, SOURCE
 
 
 # The label that PyTorch's linter wants at the top of a test file, by its directory.
@@ -37,6 +37,7 @@ class Feature:
     files: dict[str, bytes]
     tests: dict[str, bytes]
     is_alone: bool  # a fix to stock torch that needs no other commit
+    part: str
 
     @property
     def message(self) -> str:
@@ -51,15 +52,39 @@ class Feature:
         return "\n\n".join(filter(None, [*cases, self.body, plan]))
 
 
+def _paragraphs() -> list[list[str]]:
+    texts = "\n".join(lines_of("features")).split("\n\n")
+    return [text.strip().splitlines() for text in texts if text.strip()]
+
+
+def parts() -> dict[str, list[str]]:
+    """Return each part with what it needs directly: other parts, and the patches of fixes."""
+    return {
+        first[1:].strip(): [name for line in rest for name in line[1:].split()]
+        for first, *rest in _paragraphs()
+        if first.startswith("=")
+    }
+
+
+def needed_for(part: str, listed: Iterable[Feature]) -> list[Feature]:
+    if part not in (known := parts()):
+        raise TillerError(f"there is no part {part!r}. Name one of {', '.join(known)}.")
+    names = [part]
+    for name in names:
+        names += [x for x in known.get(name, ()) if x not in names]
+    return [
+        x for x in listed if x.part in names or any(y.name in names for y in x.patches)
+    ]
+
+
 def features(series: Series) -> Iterator[Feature]:
     listing = SOURCE / "patches/features"
-    lines = [
-        line.partition("#")[0].strip()
-        for line in listing.read_text("utf-8-sig").splitlines()
-    ]
     patches, files = series.patches(), dict(series.files)
-    for paragraph in filter(str.strip, "\n".join(lines).split("\n\n")):
-        entries = paragraph.strip().splitlines()
+    part = ""
+    for entries in _paragraphs():
+        if entries[0].startswith("="):
+            part = entries[0][1:].strip()
+            continue
         own = []
         # A release may not need all of them.
         while patches and patches[0].name in entries:
@@ -83,11 +108,11 @@ def features(series: Series) -> Iterator[Feature]:
                 for entry in entries
                 if entry.startswith("test/")
             }
-            yield Feature(subject, body, own, taken | pages, tests, "alone" in entries)
+            yield Feature(
+                subject, body, own, taken | pages, tests, "alone" in entries, part
+            )
     if left := [patch.name for patch in patches] + list(files):
-        raise TillerError(
-            f"{listing} has no place for {left[0]}. List it, in the series' order."
-        )
+        raise TillerError(f"{listing} has no place for {left[0]}. List it.")
 
 
 def _page(path: str) -> bytes:
@@ -101,18 +126,19 @@ def _test_file(path: str) -> bytes:
     return owner.encode() + _ALLOW_ASSERT + (SOURCE / path).read_bytes() + _MAIN
 
 
-def export(base: Base, directory: Path) -> list[str]:
+def export(base: Base, directory: Path, part: str | None = None) -> list[str]:
     """Returns the names of the files, which sort in the order in which they apply."""
     if directory.exists() and any(directory.iterdir()):
         raise TillerError(f"{directory} is not empty. Name a new directory.")
     series = Series.load(base.release)
+    listed = needed_for(part, features(series)) if part else features(series)
     stock = [path for path in series.changes(base) if (base.site / path).is_file()]
     with tempfile.TemporaryDirectory(prefix="torch-tiller-") as scratch:
         repository = Repository(Path(scratch))
         repository.run("init", "--quiet")
         repository.commit({path: base.read_unaltered(path) for path in stock}, "base")
         repository.run("tag", "base")
-        for feature in features(series):
+        for feature in listed:
             changes = apply_all(feature.patches, repository.read)
             repository.commit(changes | feature.files | feature.tests, feature.message)
         # -k keeps "[inductor]" in a subject; git am needs it too.

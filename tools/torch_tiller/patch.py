@@ -154,10 +154,6 @@ class _Parser:
             files[path] = [hunk for hunk in hunks if hunk]
         if b"".join(self.lines[self.at :]).rstrip() != END.rstrip():
             raise self.damaged("a hunk, a file or the closing '-- ' line")
-        if not any(files.values()):
-            raise self.damaged(
-                f"a hunk for torch {self.release}, whose series lists it"
-            )
         return Patch(
             self.name, message, {path: hunks for path, hunks in files.items() if hunks}
         )

@@ -19,19 +19,20 @@ IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
 SOURCE = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "data"
 
 
+def lines_of(name: str) -> list[str]:
+    """Return the lines of a list in ``patches/``, without their comments."""
+    lines = (SOURCE / "patches" / name).read_text("utf-8-sig").splitlines()
+    return [line.partition("#")[0].strip() for line in lines]
+
+
 def releases() -> list[str]:
-    found = (series.parent.name for series in SOURCE.glob("patches/*/series"))
-    return sorted(found, key=release_order)
+    return sorted(filter(None, lines_of("releases")), key=release_order)
 
 
-def listed_files(release: str) -> list[Path]:
-    directory = SOURCE / "patches" / release
-    listing = (directory / "series").read_text(encoding="utf-8-sig").splitlines()
-    return [
-        directory / entry
-        for line in listing
-        if (entry := line.partition("#")[0].strip())
-    ]
+def listed_files() -> list[Path]:
+    """Return all patches, in the order in which every release takes those that it needs."""
+    names = (line for line in lines_of("features") if not line.startswith(tuple("[>+")))
+    return [SOURCE / "patches" / name for name in names if name.endswith(".patch")]
 
 
 def apply_all(
@@ -60,18 +61,16 @@ class Series:
 
     @staticmethod
     def load(release: str) -> Series:
-        directory = SOURCE / "patches" / release
-        if not (directory / "series").is_file():
-            supported = releases()
+        if release not in (supported := releases()):
             raise UnsupportedBase(
                 f"torch {release} is not supported; the series has {', '.join(supported)}. "
                 f"Install one with: pip install torch=={supported[-1]}"
             )
         try:
-            texts = {path.name: path.read_bytes() for path in listed_files(release)}
+            texts = {path.name: path.read_bytes() for path in listed_files()}
         except OSError as error:
             raise DamagedPatch(
-                f"{directory / 'series'} lists {error.filename}, which cannot be read. "
+                f"patches/features lists {error.filename}, which cannot be read. "
                 "Restore it from version control, or reinstall torch-tiller."
             ) from None
         paths = sorted(SOURCE.glob("torch/**/*.py"))
@@ -81,9 +80,10 @@ class Series:
         return Series(release, texts, files)
 
     def patches(self) -> list[Patch]:
-        return [
+        parsed = (
             Patch.parse(name, text, self.release) for name, text in self.texts.items()
-        ]
+        )
+        return [patch for patch in parsed if patch.files]
 
     def digest(self) -> str:
         digest = hashlib.sha256()
