@@ -95,12 +95,15 @@ def serve(about: object, samplers: Mapping[str, Callable[[], float]]) -> None:
 
 
 def measure_in_turns(
-    children: Mapping[_K, subprocess.Popen[str]], rounds: int, together: bool = False
+    children: Mapping[_K, subprocess.Popen[str]],
+    rounds: int,
+    together: bool = False,
+    pick: Callable[[list[float]], float] = min,
 ) -> tuple[dict[_K, Any], dict[_K, dict[str, float]]]:
     """Children compile side by side, and then take their samples one at a time, in rounds.
 
     With ``together``, for CPU time, the samples of one round are taken at once.
-    Returns what each says about itself, and its best samples.
+    Returns what each says about itself, and the best of its samples, or what ``pick`` makes of them.
     """
 
     def listen(child: Any) -> Any:
@@ -128,7 +131,8 @@ def measure_in_turns(
         child.wait()
     best = {
         key: {
-            name: min(samples[key][name] for samples in taken) for name in taken[0][key]
+            name: pick([samples[key][name] for samples in taken])
+            for name in taken[0][key]
         }
         for key in children
     }

@@ -1,7 +1,7 @@
 """A decode step of unmodified transformers models, under stock's best setting and our one line.
 
-Each model has seeded weights and a static cache. All settings of a row compile side by side, from
-empty caches, and are then timed in turn.
+Each model has seeded weights and a static cache. As many settings as fit on the card compile side by
+side, from empty caches, and are then timed in turn.
 """
 
 from __future__ import annotations
@@ -9,15 +9,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
-import math
-import re
+import itertools
 import statistics
-import subprocess
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from common import hardware, measure_in_turns, serve, start, table, wall_seconds
@@ -27,6 +25,7 @@ from torch import Tensor
 
 
 STEPS, CHECKED_TOKENS, ROOM = 30, 100, 384
+_BESIDE_WEIGHTS = 4 << 30
 _KEYS = (
     "hidden_size",
     "intermediate_size",
@@ -40,44 +39,37 @@ def _shape(kind: str, *sizes: int, **more: object) -> dict[str, Any]:
     return {"model_type": kind, **dict(zip(_KEYS, sizes, strict=True)), **more}
 
 
-_TIED = {"tie_word_embeddings": True}
+_TIED, _GROUPED = {"tie_word_embeddings": True}, {"num_key_value_heads": 8}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_MIXTURE = {"num_key_value_heads": 4, "head_dim": 128, **_EXPERTS}
 SHAPES = {
-    "Qwen3-0.6B": _shape(
-        "qwen3",
-        1024,
-        3072,
-        28,
-        16,
-        151936,
-        num_key_value_heads=8,
-        head_dim=128,
-        **_TIED,
-    ),
-    "Llama-3.2-1B": _shape(
-        "llama", 2048, 8192, 16, 32, 128256, num_key_value_heads=8, **_TIED
-    ),
-    "Llama-3.1-8B": _shape("llama", 4096, 14336, 32, 32, 128256, num_key_value_heads=8),
+    "Qwen3-0.6B": _shape("qwen3", 1024, 3072, 28, 16, 151936, head_dim=128, **_GROUPED, **_TIED),
+    "Llama-3.2-1B": _shape("llama", 2048, 8192, 16, 32, 128256, **_GROUPED, **_TIED),
+    "Llama-3.1-8B": _shape("llama", 4096, 14336, 32, 32, 128256, **_GROUPED),
     "Gemma-3-1B": _shape(
-        "gemma3_text",
-        1152,
-        6912,
-        26,
-        4,
-        262144,
-        num_key_value_heads=1,
-        head_dim=256,
-        sliding_window=512,
+        "gemma3_text", 1152, 6912, 26, 4, 262144, num_key_value_heads=1, head_dim=256, sliding_window=512
     ),
     "Phi-3-mini": _shape("phi3", 3072, 8192, 32, 32, 32064),
     "Pythia-1.4B": _shape("gpt_neox", 2048, 8192, 24, 16, 50304),
-}
+    "Qwen3-30B-A3B": _shape("qwen3_moe", 2048, 6144, 48, 32, 151936, **_MIXTURE),
+    "8 layers of Qwen3-30B-A3B": _shape("qwen3_moe", 2048, 6144, 8, 32, 151936, **_MIXTURE),
+    "gpt-oss-20b": _shape(
+        "gpt_oss", 2880, 2880, 24, 64, 201088, num_local_experts=32, num_experts_per_tok=4, **_GROUPED
+    ),
+}  # fmt: skip
+_DESCENT = {"options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True}}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "coordinate descent": {
-        "options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
-    },
+    "coordinate descent": _DESCENT,
+    "gathered experts": _DESCENT,
     "max-autotune": {"mode": "max-autotune"},
     "ours": {"mode": "regional-autotune"},
 }
+# torchao's settings for the layers' weights
+FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
+    "int8": ("Int8WeightOnlyConfig", {}),
+    "fp8": ("Float8WeightOnlyConfig", {}),
+    "int4": ("Int4WeightOnlyConfig", {"group_size": 128, "int4_packing_format": "tile_packed_to_4d"}),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -85,57 +77,128 @@ class Row:
     model: str
     batch: int = 1
     context: int = 128
-    by_hand: str | None = None  # its name in the hand-written script, if that has it
+    weights: str | None = None
+    tokens: int = 1  # new ones in a step
+
+    @property
+    def title(self) -> str:
+        words = [
+            self.model,
+            self.weights,
+            f"batch {self.batch}",
+            f"context {self.context}",
+        ]
+        return ", ".join(filter(None, words)) + f", {self.tokens} tokens" * (
+            self.tokens > 1
+        )
+
+    @property
+    def config(self) -> Any:
+        import transformers
+
+        return transformers.AutoConfig.for_model(**SHAPES[self.model])
 
     @property
     def stock_settings(self) -> list[str]:
         # For one row, max-autotune makes the same reductions as coordinate descent does.
-        return ["coordinate descent", *["max-autotune"] * (self.batch > 1)]
+        others = {
+            "max-autotune": self.batch * self.tokens > 1,
+            "gathered experts": "num_experts_per_tok" in SHAPES[self.model],
+        }
+        return ["coordinate descent", *filter(others.get, others)]
 
 
+_LLAMA, _LARGE, _MOE = map(
+    Row, ["Llama-3.2-1B", "Llama-3.1-8B", "8 layers of Qwen3-30B-A3B"]
+)
 ROWS = {
-    "qwen": Row("Qwen3-0.6B", by_hand="qwen06b"),
-    "llama": Row("Llama-3.2-1B", by_hand="llama1b"),
-    "llama8b": Row("Llama-3.1-8B", by_hand="llama8b"),
+    "qwen": Row("Qwen3-0.6B"),
+    "llama": _LLAMA,
+    "llama8b": _LARGE,
     "gemma": Row("Gemma-3-1B"),
     "phi": Row("Phi-3-mini"),
     "pythia": Row("Pythia-1.4B"),
-    "batch4": Row("Llama-3.2-1B", batch=4),
-    "batch16": Row("Llama-3.2-1B", batch=16),
-    "long": Row("Llama-3.2-1B", context=4096),
+    **{f"batch{n}": replace(_LLAMA, batch=n) for n in (4, 16)},
+    "long": replace(_LLAMA, context=4096),
+    "drafts": replace(_LARGE, tokens=4),
+    **{f"llama8b-{x}": replace(_LARGE, weights=x) for x in FORMATS},
+    **{f"llama-{x}": replace(_LLAMA, weights=x) for x in FORMATS},
+    **{
+        f"batch{n}-{x}": replace(_LLAMA, batch=n, weights=x)
+        for n in (4, 16)
+        for x in FORMATS
+    },
+    "moe": _MOE,
+    **{f"moe-batch{n}": replace(_MOE, batch=n) for n in (4, 16)},
+    "moe-whole": Row("Qwen3-30B-A3B"),
+    "gpt-oss": Row("gpt-oss-20b"),
 }
-GENERATED = "qwen", "llama"
+BY_HAND = "qwen", "llama", "llama8b", "llama-int8", "llama8b-int8", "llama8b-fp8", "moe"
 
 
-def build(row: Row) -> tuple[Any, Tensor]:
+def build(row: Row, device: str = "cuda") -> tuple[Any, Tensor]:
     import transformers
 
     warnings.simplefilter("ignore", FutureWarning)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**SHAPES[row.model])
-    with torch.device("cuda"):
+    with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16
+            row.config, dtype=torch.bfloat16
         ).eval()
-        return model, torch.randint(3, 30000, (row.batch, row.context + CHECKED_TOKENS))
+        tokens = torch.randint(3, 30000, (row.batch, row.context + CHECKED_TOKENS))
+    if row.weights:
+        from torchao import quantization
+
+        name, arguments = FORMATS[row.weights]
+        quantization.quantize_(
+            model.model.layers, getattr(quantization, name)(**arguments)
+        )
+    return model, tokens
+
+
+def in_waves(jobs: Sequence[tuple[Any, Row]], at_once: int) -> Iterator[list[Any]]:
+    """Yield as many jobs at a time as the card has room for, with a row's together if they fit."""
+    wave, room = [], 0
+    for row, group in itertools.groupby(jobs, lambda pair: pair[1]):
+        need = 2 * build(Row(row.model), "meta")[0].num_parameters() + _BESIDE_WEIGHTS
+        own = [job for job, _ in group]
+        for job in own:
+            count = len(own) if job is own[0] else 1
+            if wave and (count * need > room or len(wave) + count > at_once):
+                yield wave
+                wave = []
+            room = (
+                room if wave else torch.cuda.get_device_properties().total_memory
+            ) - need
+            wave.append(job)
+    yield wave
 
 
 class Decoder:
     """A model with a cache that holds the prompt."""
 
-    def __init__(self, model: Any, tokens: Tensor, context: int) -> None:
+    def __init__(self, model: Any, tokens: Tensor, row: Row) -> None:
         import transformers
 
-        self.tokens, self.context = tokens, context
+        self.model, self.tokens, self.row = model, tokens, row
         self.cache = cache = transformers.StaticCache(
-            model.config, max_cache_len=context + ROOM
+            model.config, max_cache_len=row.context + ROOM
         )
-        model(tokens[:, :context], past_key_values=cache, logits_to_keep=1)
         self.run = lambda t, p: model(t, position_ids=p, past_key_values=cache).logits
+        self.prefill()
 
-    def inputs(self, index: int) -> tuple[Tensor, Tensor]:
-        token = self.tokens[:, self.context + index, None].contiguous().clone()
-        return token, torch.full_like(token, self.context + index)
+    def prefill(self) -> None:
+        self.cache.reset()
+        prompt = self.tokens[:, : self.row.context]
+        self.model(prompt, past_key_values=self.cache, logits_to_keep=1)
+
+    def inputs(self, offset: int) -> tuple[Tensor, Tensor]:
+        places = (
+            torch.arange(self.row.tokens, device=self.tokens.device)
+            + self.row.context
+            + offset
+        )
+        return self.tokens[:, places], places.repeat(self.row.batch, 1)
 
     def step(self, *inputs: Tensor) -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()
@@ -144,45 +207,50 @@ class Decoder:
     def rewind(self, tensors: bool = True) -> None:
         for layer in self.cache.layers:
             if tensors:
-                layer.cumulative_length.fill_(self.context)
+                layer.cumulative_length.fill_(self.row.context)
             if layer.is_sliding:
-                layer.cumulative_length_int = self.context
+                layer.cumulative_length_int = self.row.context
 
     def logits(self) -> Tensor:
-        self.rewind()
-        steps = [
-            self.step(*self.inputs(index)).clone() for index in range(CHECKED_TOKENS)
-        ]
-        return torch.cat([steps[0], steps[-1]], 1).float()
+        self.prefill()
+        offsets = range(0, CHECKED_TOKENS, self.row.tokens)
+        steps = [self.step(*self.inputs(offset)).clone() for offset in offsets]
+        return torch.stack([steps[0][:, 0], steps[-1][:, -1]], 1).float()
 
 
 @contextlib.contextmanager
-def in_float32(model: torch.nn.Module) -> Iterator[None]:
+def in_float32(model: torch.nn.Module, row: Row) -> Iterator[None]:
     """Convert each module's weights only while it runs, since the GPU is shared."""
-    weights = {parameter: parameter.data for parameter in model.parameters()}
+    stored = {module: dict(module._parameters) for module in model.modules()}
 
-    def convert(module: torch.nn.Module, _: object, *result: object) -> None:
-        for parameter in module.parameters(recurse=False):
-            parameter.data = (
-                weights[parameter] if result else weights[parameter].float()
+    def dense(weight: Any) -> Tensor:
+        if type(weight) is torch.nn.Parameter:
+            return weight.float()
+        if row.weights != "int4":
+            return weight.dequantize(torch.float32)
+        identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
+        return torch.nn.functional.linear(identity, weight).t().float()
+
+    def convert(module: Any, _: object, *result: object) -> None:
+        for name, weight in stored[module].items():
+            module._parameters[name] = (
+                weight if result or weight is None else dense(weight)
             )
 
     with contextlib.ExitStack() as hooks:
-        for module in model.modules():
+        for module in stored:
             hooks.enter_context(module.register_forward_pre_hook(convert))
             hooks.enter_context(module.register_forward_hook(convert))
         yield
 
 
-def error_over_eagers(model: Any, decoder: Decoder) -> float:
+def error_over_eagers(decoder: Decoder) -> float:
     """Return the worse of the first and the last token's errors against float32, over eager's."""
-    got, eager = (
-        decoder.logits(),
-        Decoder(model, decoder.tokens, decoder.context).logits(),
-    )
-    ends = torch.tensor([decoder.context, decoder.tokens.shape[1] - 1], device="cuda")
-    with in_float32(model):
-        want = model(decoder.tokens, use_cache=False, logits_to_keep=ends).logits
+    model, tokens, row = decoder.model, decoder.tokens, decoder.row
+    got, eager = decoder.logits(), Decoder(model, tokens, row).logits()
+    ends = tokens.new_tensor([row.context, tokens.shape[1] - 1])
+    with in_float32(model, row):
+        want = model(tokens, use_cache=False, logits_to_keep=ends).logits
     ours, eagers = ((logits - want).norm(dim=(0, 2)) for logits in (got, eager))
     return float((ours / eagers).max())
 
@@ -217,7 +285,9 @@ def first_call(setting: str, call: Callable[[], object]) -> dict[str, Any]:
 
 def measure_steps(row: Row, setting: str) -> None:
     model, tokens = build(row)
-    decoder = Decoder(model, tokens, row.context)
+    decoder = Decoder(model, tokens, row)
+    if setting == "gathered experts":
+        model.set_experts_implementation("batched_mm")
     decoder.run = torch.compile(
         decoder.run, fullgraph=True, dynamic=False, **SETTINGS[setting]
     )
@@ -242,7 +312,7 @@ def measure_steps(row: Row, setting: str) -> None:
     about["peak"] = torch.cuda.max_memory_allocated()
     if setting == "ours":
         with torch.compiler.set_stance("fail_on_recompile"):
-            about["error"] = error_over_eagers(model, decoder)
+            about["error"] = error_over_eagers(decoder)
         torch.cuda.empty_cache()
 
     def from_the_prompt(sample: Callable[[], float]) -> Callable[[], float]:
@@ -255,44 +325,17 @@ def measure_steps(row: Row, setting: str) -> None:
     serve(about, {name: from_the_prompt(sample) for name, sample in samplers.items()})
 
 
-def measure_generate(row: Row, setting: str) -> None:
-    import transformers
+def measure_by_hand(row: Row) -> None:
+    import by_hand
 
-    model, tokens = build(row)
-    prompt, config = (
-        tokens[:, : row.context],
-        transformers.CompileConfig(**{"mode": None, **SETTINGS[setting]}),
-    )
-
-    def generate() -> None:
-        model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            min_new_tokens=ROOM,
-            max_new_tokens=ROOM,
-            do_sample=False,
-            pad_token_id=0,
-            cache_implementation="static",
-            compile_config=config,
-        )
-
-    serve(
-        first_call(setting, generate),
-        {"wall": lambda: wall_seconds(generate, 1) / ROOM},
-    )
-
-
-def run_by_hand(script: str | None, rows: Sequence[Row]) -> dict[str | None, float]:
-    names = [row.by_hand for row in rows if row.by_hand]
-    if not (script and names):
-        return {}
-    output = subprocess.run(
-        [sys.executable, script, *names], stdout=subprocess.PIPE, text=True, check=True
-    )
-    found = re.findall(
-        r"by hand (\S+) dependent launch True .*step ([\d.]+)ms", output.stdout
-    )
-    return {name: float(milliseconds) / 1e3 for name, milliseconds in found}
+    torch.manual_seed(0)
+    like = torch.empty(0, dtype=torch.bfloat16, device="cuda")
+    step = by_hand.Step(row.config, row.weights, row.context, row.context + ROOM, like)
+    step.tune()
+    error, graph = step.error(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    serve({"error": error}, {"wall": lambda: wall_seconds(graph.replay, STEPS)})
 
 
 def run_jobs(jobs: Sequence[tuple[str, str, str]], store: str) -> dict[Any, Any]:
@@ -309,7 +352,7 @@ def run_jobs(jobs: Sequence[tuple[str, str, str]], store: str) -> dict[Any, Any]
     about, best = measure_in_turns(children, rounds=4)
     for key in children:
         print(
-            *about[key].pop("decisions"),
+            *about[key].pop("decisions", ()),
             (key, about[key], best[key]),
             sep="\n",
             file=sys.stderr,
@@ -317,98 +360,56 @@ def run_jobs(jobs: Sequence[tuple[str, str, str]], store: str) -> dict[Any, Any]
     return {key: about[key] | best[key] for key in children}
 
 
-def report(
-    names: Sequence[str], results: dict[Any, Any], by_hand: dict[str | None, float]
-) -> None:
+def report(names: Sequence[str], results: dict[Any, Any]) -> None:
     speeds, costs, gains = [], [], []
+    walls = {ROWS[name]: results["step", name, "ours"]["wall"] for name in names}
     for name in names:
         row, ours = ROWS[name], results["step", name, "ours"]
         setting = min(
-            row.stock_settings,
-            key=lambda setting: results["step", name, setting]["wall"],
+            row.stock_settings, key=lambda x: results["step", name, x]["wall"]
         )
-        stock, hand = results["step", name, setting], by_hand.get(row.by_hand)
-        title = f"{row.model}, batch {row.batch}, context {row.context}"
-        gains += [stock["wall"] / ours["wall"]] * (row.by_hand is None)
-        times = (
-            f"{x['wall'] * 1e3:.2f} ({x['device'] * 1e3:.2f})" for x in (stock, ours)
-        )
-        beside_hand = (
-            [f"{hand * 1e3:.2f}", f"{ours['wall'] / hand:.2f}"] if hand else ["", ""]
-        )
+        stock = results["step", name, setting]
+        hand = results.get(("step", name, "by hand"), {}).get("wall")
+        plain = replace(row, weights=None, tokens=1)
+        gains.append(stock["wall"] / ours["wall"])
         speeds.append(
             [
-                title,
+                row.title,
                 setting,
-                *times,
-                f"{stock['wall'] / ours['wall']:.2f}",
-                *beside_hand,
+                *(
+                    f"{x['wall'] * 1e3:.2f} ({x['device'] * 1e3:.2f})"
+                    for x in (stock, ours)
+                ),
+                f"{gains[-1]:.2f}",
+                *(
+                    [f"{hand * 1e3:.2f}", f"{ours['wall'] / hand:.2f}"]
+                    if hand
+                    else ["", ""]
+                ),
+                f"{ours['wall'] / walls[plain]:.2f}"
+                if plain in walls.keys() - {row}
+                else "",
             ]
         )
         firsts = (f"{x['first']:.0f}" for x in (stock, ours))
         costs.append(
             [
-                title,
+                row.title,
                 *firsts,
                 f"{ours['peak'] / stock['peak']:.3f}",
                 f"{ours['error']:.2f}",
             ]
         )
     print(hardware(), end="\n\n")
-    times = "stock, ms (device)", "ours, ms (device)"
-    table(
-        [
-            "shape of",
-            "stock's best",
-            *times,
-            "stock / ours",
-            "by hand, ms",
-            "ours / by hand",
-        ],
-        speeds,
-    )
-    if gains:
-        mean = statistics.geometric_mean(gains)
-        print(
-            f"Geometric mean of stock / ours, without the hand-written rows: {mean:.2f}.\n"
-        )
-    table(
-        [
-            "shape of",
-            "stock compiles, s",
-            "ours, s",
-            "peak memory / stock's",
-            "error / eager's",
-        ],
-        costs,
-    )
+    times = "stock, ms (device)", "ours, ms (device)", "stock / ours"
+    beside = "by hand, ms", "ours / by hand", "ours / one token in bfloat16"
+    table(["shape of", "stock's best", *times, *beside], speeds)
+    print(f"Geometric mean of stock / ours: {statistics.geometric_mean(gains):.2f}.\n")
+    firsts = "stock compiles, s", "ours, s"
+    table(["shape of", *firsts, "peak memory / stock's", "error / eager's"], costs)
     if again := results.get(("again", names[0], "ours")):
         print(
             f"A second process tunes {again['tuned']} calls of {ROWS[names[0]].model}.\n"
-        )
-    rates = []
-    for name in filter(GENERATED.__contains__, names):
-        stock, ours = (
-            results["generate", name, s]["wall"] for s in ("coordinate descent", "ours")
-        )
-        rest = 1 - results["step", name, "ours"]["device"] / ours
-        rates.append(
-            [
-                ROWS[name].model,
-                math.floor(1 / stock),
-                math.floor(1 / ours),
-                f"{rest:.0%}",
-            ]
-        )
-    if rates:
-        table(
-            [
-                "`generate`",
-                "stock, tokens/s",
-                "ours",
-                "of our time, outside the step's kernels",
-            ],
-            rates,
         )
 
 
@@ -416,43 +417,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
     parser.add_argument(
-        "--by-hand", metavar="SCRIPT", help="times hand-written kernels"
-    )
-    parser.add_argument(
         "--at-once", type=int, default=13, help="processes that share the GPU"
     )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        job, name, setting = options.child
+        _, name, setting = options.child
         with torch.no_grad():
-            return (measure_generate if job == "generate" else measure_steps)(
-                ROWS[name], setting
-            )
+            if setting == "by hand":
+                return measure_by_hand(ROWS[name])
+            return measure_steps(ROWS[name], setting)
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"there is no row {unknown.pop()}")
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
     names = options.rows or list(ROWS)
-    waves: list[list[tuple[str, str, str]]] = [[]]
-    for name in names:
-        jobs = [("step", name, s) for s in (*ROWS[name].stock_settings, "ours")]
-        jobs += [
-            ("generate", name, s)
-            for s in ("coordinate descent", "ours")
-            if name in GENERATED
-        ]
-        if waves[-1] and len(waves[-1]) + len(jobs) > options.at_once:
-            waves.append([])
-        waves[-1] += jobs
-    if ("step", names[0], "ours") in waves[-1]:
-        waves.append([])
-    waves[-1].append(("again", names[0], "ours"))
+    jobs = [
+        (("step", name, setting), ROWS[name])
+        for name in names
+        for setting in (
+            *ROWS[name].stock_settings,
+            "ours",
+            *["by hand"] * (name in BY_HAND),
+        )
+    ]
+    results: dict[Any, Any] = {}
     with tempfile.TemporaryDirectory() as store:
-        results = {
-            key: value for wave in waves for key, value in run_jobs(wave, store).items()
-        }
-    report(names, results, run_by_hand(options.by_hand, [ROWS[name] for name in names]))
+        for wave in *in_waves(jobs, options.at_once), [("again", names[0], "ours")]:
+            results |= run_jobs(wave, store)
+    report(names, results)
 
 
 if __name__ == "__main__":

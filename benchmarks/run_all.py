@@ -49,10 +49,6 @@ def tables_of(name: str) -> list[list[list[str]]]:
     ]
 
 
-def rows_of(name: str) -> list[list[str]]:
-    return tables_of(name)[0][1:]
-
-
 def draw_training(figure: Any, tables: list[list[list[str]]]) -> None:
     for index, (header, *rows) in enumerate(tables, 1):
         axes = figure.add_subplot(1, len(tables), index)
@@ -77,44 +73,12 @@ def draw() -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    memory, depth = (Figure((7.5, 4.2), layout="constrained") for _ in range(2))
-    axes, rows = memory.subplots(), rows_of("region_memory")
-    for way, marker in zip(dict.fromkeys(row[0] for row in rows), "s^o", strict=True):
-        points = sorted(
-            (float(x), float(y), text) for own, text, x, y in rows if own == way
-        )
-        axes.plot(*list(zip(*points, strict=True))[:2], marker, label=way)
-        for x, y, text in points:
-            # Keep the labels of close points legible.
-            shift = (6, -2) if marker != "o" else (-2, -11)
-            axes.annotate(text, (x, y), shift, textcoords="offset points", fontsize=7)
-    axes.set(xlabel="peak memory, GiB", ylabel="step time, ms")
-    axes.margins(0.14)
-    axes.legend()
-
-    axes, rows = depth.subplots(), rows_of("region_compile_time")
-    for column, (shift, label) in enumerate(
-        [(-0.2, "2 layers"), (0.2, "32 layers")], 2
-    ):
-        places, seconds = (
-            [i + shift for i in range(len(rows))],
-            [float(r[column]) for r in rows],
-        )
-        axes.bar_label(axes.barh(places, seconds, 0.4, label=label), padding=2)
-    axes.set_yticks(range(len(rows)), [f"{how} ({who})" for how, who, *_ in rows])
-    axes.set(xlabel="cold compile, s")
-    axes.margins(x=0.1)
-    axes.invert_yaxis()
-    axes.legend()
-
-    figures = {"memory": memory, "compile-time": depth}
-    if limited := [table for table in tables_of("training") if table[-1][3] != "none"]:
-        figures["training"] = Figure((9, 4.2), layout="constrained")
-        draw_training(figures["training"], limited)
-
+    figure = Figure((9, 4.2), layout="constrained")
+    draw_training(
+        figure, [table for table in tables_of("training") if table[-1][3] != "none"]
+    )
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
-        for name, figure in figures.items():
-            figure.savefig(PAGE.with_name(f"{name}.svg"), metadata={"Date": None})
+        figure.savefig(PAGE.with_name("training.svg"), metadata={"Date": None})
 
 
 def main(names: list[str]) -> None:

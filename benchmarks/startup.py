@@ -31,8 +31,13 @@ LLAMA |= {"num_attention_heads": 32, "num_hidden_layers": 32}
 MODELS = {"train": LLAMA, "decode": SHAPES["Qwen3-0.6B"]}
 # The first way of each job is its baseline.
 WAYS = {
-    "train": ["each layer", "whole model", "regional"],
-    "decode": ["whole model", "regional"],
+    "train": ["each layer", "whole model", "regional", "regional, stored"],
+    "decode": [
+        "whole model",
+        "reduce-overhead",
+        "regional",
+        "regional-autotune, stored",
+    ],
 }
 DEPTHS = [(32, {}), (80, {}), *[(80, SMALL)] * ON_GPU, (800, SMALL)]
 
@@ -83,7 +88,7 @@ def compiled(fn: Any, model: Any, way: str) -> Any:
         for layer in model.model.layers:
             layer.compile()
         return fn
-    mode = "regional" if way == "regional" else None
+    mode = None if way == "whole model" else way.removesuffix(", stored")
     return torch.compile(fn, fullgraph=True, dynamic=False, mode=mode)
 
 
@@ -100,7 +105,7 @@ def child(job: str, way: str, sizes: dict[str, Any]) -> None:
         )
     step, expected = (training_step if job == "train" else decoding_step)(model, way)
     before, results = peak_host_gib(), []
-    first = common.wall_seconds(lambda: results.append(step().float()), 1)
+    first = common.wall_seconds(lambda: results.append(step().float().clone()), 1)
     assert (results[0] - expected).norm() < 0.05 * expected.float().norm()
     best = min(common.wall_seconds(step, 3) for _ in range(8))
     common.reply({"first": first, "step": best, "memory": peak_host_gib() - before})
@@ -118,10 +123,11 @@ def starts(
         caches = {
             "TORCHINDUCTOR_CACHE_DIR": cache,
             "TRITON_CACHE_DIR": f"{cache}/triton",
+            "TORCHDYNAMO_STORE_FRAMES": str(int("stored" in way)),
         }
         order = json.dumps([job, way, sizes])
         return [
-            common.answer(common.start(order, stock=way != "regional", **caches))
+            common.answer(common.start(order, stock="regional" not in way, **caches))
             for _ in range(count)
         ]
 
@@ -133,7 +139,7 @@ def compare(job: str) -> None:
         pairs = zip(runs, results[WAYS[job][0]], strict=True)
         firsts = [f"{a['first']:.1f} ({a['first'] / b['first']:.2f})" for a, b in pairs]
         step = min(run["step"] for run in runs)
-        who = "ours" if way == "regional" else "stock"
+        who = "ours" if "regional" in way else "stock"
         rows.append([way, who, *firsts, f"{step * 1e3:.2f} ({step / whole:.3f})"])
     firsts = ["cold, s (/ first row)", "warm, s (/ first row)"]
     common.table([job, "torch", *firsts, "step, ms (/ whole model)"], rows)

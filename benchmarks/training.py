@@ -11,6 +11,7 @@ import dataclasses
 import fcntl
 import functools
 import importlib.util
+import itertools
 import json
 import sys
 import tempfile
@@ -158,7 +159,16 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
 
 def peak_above_start(step: Any, device: str) -> int:
     if device == "cpu":
-        return 2**30
+        with torch.autograd.profiler.profile(
+            profile_memory=True, use_kineto=True
+        ) as profile:
+            step()
+        events = sorted(
+            profile.kineto_results.events(), key=lambda event: event.start_ns()
+        )
+        return max(
+            itertools.accumulate(x.nbytes() for x in events if x.name() == "[memory]")
+        )
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
     step()

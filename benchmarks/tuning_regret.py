@@ -31,7 +31,7 @@ CALLS = 20  # in a sample, or in a CUDA graph
 Run = Callable[[], object]
 
 
-def entrant(family: str, op: Callable[..., Any], args: list[torch.Tensor]) -> Run:
+def candidate(family: str, op: Callable[..., Any], args: list[torch.Tensor]) -> Run:
     """Without guards, of which an oracle would have more than a tuned op."""
     around = FAMILIES[family].around
 
@@ -86,7 +86,7 @@ def tune_and_time(
     family: str, args: list[torch.Tensor], oracles: list[Run]
 ) -> dict[str, Any]:
     """Return, for each mode, the seconds of the best oracle and of the tuned function."""
-    runs, times = [*oracles, entrant(family, op_of(family, "tuned"), args)], {}
+    runs, times = [*oracles, candidate(family, op_of(family, "tuned"), args)], {}
     for mode, replayed in MODES.items():
         *others, tuned = medians(
             [sampler(run, replayed) for run in runs], 9 if replayed else 31
@@ -111,7 +111,7 @@ def child(family: str, lock: str) -> None:
                 torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in sizes
             ]
             oracles = [
-                entrant(family, op, args)
+                candidate(family, op, args)
                 for op in [*candidates, op_of(family, "plain")]
             ]
             samplers[shape] = functools.partial(tune_and_time, family, args, oracles)

@@ -1,8 +1,9 @@
-"""Generates tokens with an unmodified model: in eager, at stock's best, and with our one line."""
+"""Generates tokens with an unmodified model: in eager, at stock's best, and with our loop."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import multiprocessing
 import os
@@ -20,7 +21,7 @@ from torch._inductor import decisions
 
 
 PROMPT = "The tiller of a boat is"
-OURS = "regional-autotune"
+OURS = "torch-tiller"
 # The arguments of transformers.CompileConfig.
 ROWS: dict[str, dict[str, Any] | None] = {
     "eager": None,
@@ -28,7 +29,7 @@ ROWS: dict[str, dict[str, Any] | None] = {
         "mode": None,
         "options": {"triton.cudagraphs": True, "coordinate_descent_tuning": True},
     },
-    OURS: {"mode": OURS},
+    OURS: None,
 }
 ON_GPU = torch.cuda.is_available()
 # The tolerance is relative to the norm of each token's logits.
@@ -73,7 +74,7 @@ def load(name: str | None, layers: int) -> tuple[Any, Any]:
 
 def seconds(run: Callable[[], Any]) -> float:
     start = time.perf_counter()
-    run().sequences.cpu()
+    run().cpu()
     return time.perf_counter() - start
 
 
@@ -106,30 +107,32 @@ def measure(row: str, options: argparse.Namespace) -> Result:
     prompt = torch.tensor(
         [tokenizer.encode(PROMPT) if tokenizer else range(1, 9)], device=DEVICE
     )
-    how: dict[str, Any] = {"disable_compile": True}
-    if settings := ROWS[row]:
-        how = {"compile_config": transformers.CompileConfig(**settings)}
+    how: dict[str, Any] = {}
+    if row == OURS:
+        from torch_tiller.transformers import generate as our_loop
+
+        model.generate = functools.partial(our_loop, model)
+    elif settings := ROWS[row]:
+        how["cache_implementation"] = "static"
+        how["compile_config"] = transformers.CompileConfig(**settings)
         # Otherwise only a model on a GPU is compiled.
         how["compile_config"]._compile_all_devices = True
 
-    def generate() -> Any:
+    def generate(**more: Any) -> Any:
         return model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             min_new_tokens=options.tokens,
             max_new_tokens=options.tokens,
             do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-            cache_implementation="static",
-            **how,
+            **how | more,
         )
 
     with decisions.collect() as records:
         start_up = seconds(generate)
     best = min(seconds(generate) for _ in range(4))
     busy = busy_milliseconds(generate) / options.tokens if ON_GPU else None
-    output = generate()
+    output = generate(output_logits=True, return_dict_in_generate=True)
     got = torch.stack(output.logits, 1)
     want = (
         model(output.sequences[:, :-1], use_cache=False)
@@ -137,7 +140,9 @@ def measure(row: str, options: argparse.Namespace) -> Result:
         .float()
     )
     error = float(((got - want).norm(dim=-1) / want.norm(dim=-1)).max())
-    report = [summary(record) for record in records if record["kind"] != "partitions"]
+    report = [
+        summary(record) for record in records if record["kind"] in ("region", "tuning")
+    ]
     report += [tokenizer.decode(output.sequences[0])] if tokenizer else []
     return Result(start_up, options.tokens / best, busy, error, report)
 
@@ -177,7 +182,7 @@ def main() -> int:
         "--layers", type=int, default=12, help="of the seeded Llama (default 12)"
     )
     parser.add_argument(
-        "--tokens", type=int, default=32, help="to generate (default 32)"
+        "--tokens", type=int, default=128, help="to generate (default 128)"
     )
     options = parser.parse_args()
     if options.layers < 1 or options.tokens < 1:
@@ -187,10 +192,7 @@ def main() -> int:
             "The demo needs transformers. Install it with: pip install 'transformers>=5.17'"
         )
 
-    one_line = (
-        f'cache_implementation="static", compile_config=CompileConfig(mode="{OURS}")'
-    )
-    print(f"model.generate(..., {one_line})\n")
+    print("from torch_tiller.transformers import generate\ngenerate(model, ...)\n")
     where = (
         torch.cuda.get_device_name()
         if ON_GPU
@@ -207,12 +209,12 @@ def main() -> int:
 
     print("", *dict.fromkeys(results[OURS].report), "", sep="\n")
     print(
-        f"{'':<18}{'GPU ms a token':>15}{'tokens/s':>10}{'start-up s':>12}{'logit error':>13}"
+        f"{'':<18}{'tokens/s':>10}{'GPU ms a token':>16}{'start-up s':>12}{'logit error':>13}"
     )
     for row, result in results.items():
         busy = f"{result.gpu_milliseconds:.2f}" if ON_GPU else "-"
-        rest = f"{result.tokens_a_second:>10.0f}{result.start_up:>12.1f}{result.error:>13.1e}"
-        print(f"{row:<18}{busy:>15}{rest}")
+        rest = f"{result.start_up:>12.1f}{result.error:>13.1e}"
+        print(f"{row:<18}{result.tokens_a_second:>10.0f}{busy:>16}{rest}")
     if wrong := [
         row for row, result in results.items() if not result.error <= TOLERANCE
     ]:

@@ -15,7 +15,6 @@ def output_of(*args):
     return done.stdout
 
 
-@pytest.mark.slow
 def test_the_demo_matches_eager_and_reports_its_decisions():
     output = output_of("-m", "torch_tiller", "demo", "--layers", 2, "--tokens", 6)
     assert (
@@ -28,10 +27,9 @@ def test_the_demo_matches_eager_and_reports_its_decisions():
             "us with skinny_linear" in output and "us with decode_attention" in output
         )
     else:
-        assert "CUDA graphs are off" in output and "not torch.float32" in output
+        assert "CUDA graphs are off" in output and "runs on NVIDIA GPUs" in output
 
 
-@pytest.mark.slow
 def test_the_three_controls_match_eager_and_report_their_decisions():
     output = output_of(SOURCE / "examples/llama/demo.py", "--layers", 2, "--tokens", 6)
     assert (

@@ -11,15 +11,15 @@ from torch.testing._internal.compile_controls import on_each_device
 from torch_tiller.series import SOURCE
 
 
-pytestmark = [pytest.mark.slow, on_each_device]
+pytestmark = on_each_device
 
 
 @pytest.fixture
 def decisions_of(tmp_path, monkeypatch, device):
-    def run(heading, kind, prelude=""):
+    def run(heading, kind):
         section = (SOURCE / "docs/jobs.md").read_text().split(f"## {heading}\n")[1]
         program, report = tmp_path / "program.py", tmp_path / "report.json"
-        program.write_text(prelude + re.search(r"(?s)```python\n(.*?)```", section)[1])
+        program.write_text(re.search(r"(?s)```python\n(.*?)```", section)[1])
         command = "-m", "torch_tiller", "explain", "--json", report, program
         subprocess.run([sys.executable, *command], check=True)
         return [x for x in json.loads(report.read_text()) if x["kind"] == kind]
@@ -30,11 +30,8 @@ def decisions_of(tmp_path, monkeypatch, device):
 
 
 def test_generation_compiles_one_layer(decisions_of):
-    on_cpu_too = (
-        "import transformers\ntransformers.CompileConfig._compile_all_devices = True\n"
-    )
-    (layer,) = decisions_of("Speed up generation", "region", on_cpu_too)
-    assert (layer["calls"], layer["bodies"]) == (4, 1)
+    prefill, step = decisions_of("Speed up generation", "region")
+    assert all((layer["calls"], layer["bodies"]) == (4, 1) for layer in (prefill, step))
 
 
 def test_a_quick_start_traces_one_layer_of_32(decisions_of):

@@ -10,7 +10,7 @@ from torch_tiller.series import SOURCE
 
 
 MODEL = """
-import sys, time
+import pickle, sys, time
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig, set_current_vllm_config
@@ -63,6 +63,9 @@ vars(settings.compilation_config).update(
     compile_ranges_endpoints=[64],
 )
 use_compile_controls(settings)
+# As a spawned worker gets it.
+sent, torch._dynamo.config.ops_outside_regions = pickle.dumps(settings), []
+settings = pickle.loads(sent)
 with (
     partitioned_on_cpu() as partitions,
     decisions.collect() as records,
@@ -81,7 +84,6 @@ print({record["winner"] for record in records if record["kind"] == "tuning"})
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 @pytest.mark.parametrize("splitter", ["fx", "inductor"])
 def test_attention_is_split_out_of_regions_and_ops_are_tuned(splitter, tmp_path):
