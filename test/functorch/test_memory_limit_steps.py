@@ -379,24 +379,17 @@ def test_eager_work_counts_from_the_second_step():
 
 
 TRITON_SCRIPT = """
-import json, torch, triton
-from unittest import mock
-from torch._dynamo.device_interface import CpuInterface
-from torch._inductor import config, decisions
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+import json, torch
+from torch._inductor import decisions
+from torch.testing._internal.triton_on_cpu import triton_on_cpu
 
-target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
-triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target))
-config.cpu_backend, torch._functorch.config.memory_limit = "triton", "1GiB"
-CpuInterface.raise_if_triton_unavailable = staticmethod(lambda *_: None)
-CachingAutotuner.precompile = mock.Mock()
-CachingAutotuner.run = launch = mock.Mock()
+torch._functorch.config.memory_limit = "1GiB"
 layer = torch.nn.Linear(8, 8)
 step = torch.compile(lambda x, factor: layer(x).tanh() * factor)
-with decisions.collect() as records:
+with decisions.collect() as records, triton_on_cpu() as launches:
     for factor in 0.5, 0.25:
         step(torch.ones(8, 8), factor)
-print(json.dumps([launch.called, [r["basis"] for r in records if r["kind"] == "memory"]]))
+print(json.dumps([len(launches), [r["basis"] for r in records if r["kind"] == "memory"]]))
 """
 
 

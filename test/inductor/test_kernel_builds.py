@@ -14,13 +14,17 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 import torch
+import torch.nn.functional as F
+from torch._dynamo.graph_passes.causal_masks import flex
 from torch._inductor.fusion import registry
 from torch._inductor.fusion.skeleton import Skeleton
 from torch._inductor.kernel import fused
 from torch._inductor.kernel.fused import chunked_loss, launching
 from torch._subclasses import FakeTensorMode
 from torch.fx._analysis.values import value_of
+from torch.testing._internal.compile_controls import isolated  # noqa: F401
 from torch.testing._internal.fused_kernels import find_sites
+from torch.testing._internal.triton_on_cpu import triton_on_cpu
 from torch.utils._pytree import tree_map_only
 
 
@@ -335,3 +339,36 @@ def test_a_new_number_of_classes_builds_no_kernel():
                 logits, targets, torch.empty(2), 0, 1.0, None
             )
     assert len({specialize(backend, *launch)[0].hash() for launch in launches}) == 1
+
+
+# Each size of head is the largest that gets its tiles, on the card that has the least room for them.
+@pytest.mark.parametrize(
+    ("capability", "sizes"), [(86, [64, 128, 256]), (80, [128]), (90, [256])]
+)
+def test_flex_attention_fits(capability, sizes, directory, monkeypatch):
+    def step(xs, documents):
+        # A square takes more shared memory than the most vectors that a formula may have.
+        mask = (documents[:, None] == documents).tril()
+        return sum(F.scaled_dot_product_attention(x, x, x, mask).sum() for x in xs)
+
+    monkeypatch.setattr(flex, "_runs_on", lambda *_: True)
+    monkeypatch.setattr(flex, "_shared_memory", lambda _: CARDS[capability][1] << 10)
+    xs = [maker("cpu")(1, 2, 384, size).requires_grad_() for size in sizes]
+    compiled = torch.compile(step, options={"builtin_candidates": True})
+    with triton_on_cpu(capability) as launches:
+        compiled(xs, torch.arange(384) // 50).backward()
+    backend = make_backend(GPUTarget("cuda", capability, 32))
+    templates = [x for x in launches if "_tem_" in x.fn.__name__]
+    assert len(templates) == 2 * len(sizes)
+    for kernel in templates:
+        meta, (config,) = kernel.triton_meta, kernel.configs
+        source = ASTSource(
+            kernel.fn, meta["signature"], meta["constants"], *meta["configs"]
+        )
+        options = backend.parse_options(
+            {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        )
+        assert (
+            shared_bytes(backend, source, options, directory)
+            <= CARDS[capability][1] << 10
+        )

@@ -331,7 +331,7 @@ _LEFT_ALONE = {
     "the mask of attention": (
         STEP,
         "Attention reads a dense mask",
-        "Batches without padding or packing get the causal kernel, which skips half of the work.",
+        "Remove that cause, and attention skips what a causal, padded or packed mask hides.",
     ),
     "the next start": (
         START_UP,

@@ -1,4 +1,4 @@
-"""Gives attention ``is_causal=True`` in place of a mask that says the same."""
+"""Lets attention skip what its mask hides: by ``is_causal=True``, or block by block."""
 
 # Note [Causal masks]
 # ~~~~~~~~~~~~~~~~~~~
@@ -19,3 +19,9 @@
 #
 # A user's own CUDA graph runs no guard when it is replayed, and cannot wait while it is captured.
 # So calls on a side stream, where such a graph is warmed up and captured, keep the mask.
+#
+# In training, a mask that hides all later positions and more (padding, other documents, a window)
+# goes to flex attention: flex.py makes its tables of blocks once, in the outermost graph, and
+# formulas.py restates the mask over vectors, for the blocks that are partly hidden. Both are
+# computed in each step, so that graph is right for any values. The tuner has no say, since it
+# would check flex attention by its stand-in, which builds all scores.

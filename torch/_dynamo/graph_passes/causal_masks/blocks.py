@@ -23,7 +23,7 @@ _ELEMENTWISE = frozenset([
 ])  # fmt: skip
 
 
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
     """In-place ops cannot be part of a recipe, so no underscore matters."""
     return getattr(node.target, "__name__", str(node.target)).strip("_")
 
@@ -36,12 +36,12 @@ def by_rows(nodes: Collection[Node], tests: Collection[Node]) -> set[Node]:
         if len(shape) < 2 or not same_shape(shape[-2:], shape[-1:] * 2):
             continue
         users = [x for x in node.users if x in nodes]
-        if all(x in found or x in tests for x in users) and _keeps_rows(node):
+        if all(x in found or x in tests for x in users) and keeps_rows(node):
             found.add(node)
     return found
 
 
-def _keeps_rows(node: Node) -> bool:
+def keeps_rows(node: Node) -> bool:
     if node.target is operator.getitem:
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         is_whole = all(
@@ -54,9 +54,9 @@ def _keeps_rows(node: Node) -> bool:
             and same_numel(node, source)
             and same_shape(shape_of(source)[-2:], shape_of(node)[-2:])
         )
-    if _name(node) == "expand":
+    if name_of(node) == "expand":
         return len(node.args) > 2 and not node.kwargs
-    return node.op != "placeholder" and _name(node) in _ELEMENTWISE
+    return node.op != "placeholder" and name_of(node) in _ELEMENTWISE
 
 
 class InBlocks(torch.fx.Interpreter):
@@ -99,7 +99,7 @@ class InBlocks(torch.fx.Interpreter):
 
         args: Any
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), operand)
-        if _name(node) == "expand":
+        if name_of(node) == "expand":
             args = *args[:-2], -1 if args[0].ndim > 1 else 1, args[-1]
         result = getattr(self, node.op)(node.target, args, kwargs)
         self.width = max(self.width, result.shape[:-2].numel() * result.shape[-1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast, TYPE_CHECKING
 
 import torch
@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._analysis.effects import is_pure_op
 from torch.fx._analysis.errors import report_if_internal
+from torch.fx._analysis.layouts import shape_of
 from torch.fx._analysis.values import storages, unbacked_symbols, value_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -61,10 +62,14 @@ class Recipes:
             if isinstance(value_of(node), torch.SymInt)
         }
 
-    def tests_of(self, mask: Node, scope: Scope) -> tuple[Node, Node]:
-        """Return nodes for whether the mask is causal, and whether it hides all later positions."""
+    def repeat(self, mask: Node, scope: Scope) -> Node:
+        """Return a node of the outermost graph with the mask's value."""
         self._seen: dict[tuple[Node, int], Any] = {}
-        add, own = self._add, self._repeat(mask, scope)
+        return self._repeat(mask, scope)
+
+    def tests_of(self, own: Node) -> tuple[Node, Node]:
+        """Return nodes for whether a repeated mask is causal, and whether it hides all later positions."""
+        add = self.add
         if (dtype := value_of(own).dtype) == torch.bool:
             shows, hides = own, add(operator.invert, own)
         else:
@@ -72,27 +77,39 @@ class Recipes:
                 add(operator.eq, own, 0),
                 add(operator.le, own, torch.finfo(dtype).min),
             )
-        if isinstance(length := value_of(own).shape[-1], torch.SymInt):
-            length = self._node("call_method", "size", (own, -1), {}, length)
-        columns = self._add(torch.arange, length, device=value_of(own).device)
+        columns = add(torch.arange, self.size(own, -1), device=value_of(own).device)
         past = add(operator.ge, add(operator.getitem, columns, (..., None)), columns)
         return (
             add(torch.all, add(torch.where, past, shows, hides)),
             add(torch.all, add(operator.or_, past, hides)),
         )
 
+    def size(self, node: Node, dim: int) -> Node | int:
+        if isinstance(size := shape_of(node)[dim], int):
+            return size
+        return self._sizes.get(size.node.expr) or self._node(
+            "call_method", "size", (node, dim), {}, size
+        )
+
+    def move_before(self, user: Node, nodes: Iterable[Node]) -> None:
+        for node in (x for x in nodes if x > user):
+            if node not in self.added.values():
+                raise Unknown(f"its size {node} is not known early enough")
+            self.move_before(user, node.all_input_nodes)
+            user.prepend(node)
+
     def require(self, test: Node) -> None:
         message = (
             "This graph is for a causal attention mask, and its guards were dropped."
         )
-        self._add(torch._assert_async, test, message)
+        self.add(torch._assert_async, test, message)
 
     def remove_unused(self) -> None:
         for node in reversed(self.added.values()):
             if not node.users and node.target is not torch._assert_async:
                 self.graph.erase_node(node)
 
-    def _add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         fakes, named = torch.fx.node.map_arg((args, kwargs), value_of)
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             return self._node(

@@ -1,21 +1,31 @@
-"""Finds attention whose mask is causal, at any depth, and changes it. See Note [Causal masks]."""
+"""Finds attention whose mask hides later positions, at any depth, and changes it. See Note [Causal masks]."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, TYPE_CHECKING
+from typing import Any, NamedTuple, TYPE_CHECKING
 
 import torch
+from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.surgery import copy_body, retarget
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx import GraphModule, Node
 from torch.fx._analysis.effects import subgraph_inputs
 from torch.fx._analysis.splicing import adopt, drop_if_unused
-from torch.fx._analysis.values import attribute_of, source_line, value_of
+from torch.fx._analysis.values import (
+    attribute_of,
+    inputs_of,
+    nodes_in,
+    owner_of,
+    source_line,
+    value_of,
+)
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._pytree import tree_map_only
 
 from ...source import GlobalStateSource
 from ...utils import counters
+from . import flex
 from .recipes import Evaluator, Recipes, Scope, Unknown
 
 
@@ -37,17 +47,66 @@ _ARGUMENTS = (
     "scale",
     "enable_gqa",
 )
+_CAUSAL = "causal"
+
+
+class _NewBody(NamedTuple):
+    body: GraphModule
+    number: int
+    dropped: frozenset[int]  # the old body's inputs that it lacks, counted from the end
+    added: tuple[Node, ...]
+
+
+# By the name of a node. The nodes in it are those of the outermost graph.
+_Changes = dict[str, str | flex.BlockMask | _NewBody]
 
 
 def use_causal_attention(gm: GraphModule, output: OutputGraph) -> None:
     rewriter = _Rewriter(gm, output)
-    rewriter.apply(gm, *rewriter.changes(gm, {}))
+    _apply(gm, rewriter.changes(gm, {}, None))
     rewriter.finish()
     gm.recompile()
 
 
 def _arguments(attention: Node) -> dict[str, Any]:
     return dict(zip(_ARGUMENTS, attention.args, strict=False)) | dict(attention.kwargs)
+
+
+def _apply(gm: GraphModule, changes: _Changes) -> None:
+    for node in [x for x in gm.graph.nodes if x.name in changes]:
+        before = node.all_input_nodes
+        if isinstance(change := changes[node.name], _NewBody):
+            _call(node, change)
+        elif isinstance(change, flex.BlockMask):
+            flex.replace(node, _arguments(node), change)
+        else:
+            arguments = _arguments(node) | {"attn_mask": None, "is_causal": True}
+            node.args = tuple(map(arguments.pop, _ARGUMENTS[:3]))
+            node.kwargs = arguments
+        _erase_unused_masks(before)
+
+
+def _call(node: Node, new: _NewBody) -> None:
+    kept = [x for i, x in enumerate(node.args, -len(node.args)) if i not in new.dropped]
+    node.args = *kept, *new.added
+    if node.target is not tag_activation_checkpoint:
+        retarget(node, new.body, f"causal_subgraph_{new.number}")
+        return
+    old = node.all_input_nodes[0]
+    name = adopt(owner_of(node), f"causal_body_{new.number}", new.body)
+    with node.graph.inserting_before(node):
+        node.update_arg(0, node.graph.get_attr(name))
+    drop_if_unused(old)
+
+
+def _erase_unused_masks(nodes: list[Node]) -> None:
+    """Erase what only served a mask. Its recipe has shown it to be pure."""
+    for node in nodes:
+        if node.op.startswith("call") and not (node.users or node._erased):
+            if torch.is_tensor(value_of(node)):
+                inputs = node.all_input_nodes
+                node.graph.erase_node(node)
+                _erase_unused_masks(inputs)
 
 
 def _is_on_side_stream(device: torch.device) -> bool:
@@ -81,43 +140,28 @@ class _Rewriter:
         self.output, self.recipes = output, Recipes(gm)
         self.verdicts: dict[Node, bool] = {}
         self.guarded: dict[Node, set[Source]] = {}  # with the tensors that each reads
+        self.hide_future: set[Node] = set()
         self.causes: dict[tuple[str, str], None] = {}
-        self.variants: dict[object, tuple[GraphModule, int]] = {}
+        self.variants: dict[object, _NewBody] = {}
 
     def changes(
-        self, gm: GraphModule, scope: Scope
-    ) -> tuple[list[str], dict[str, Any]]:
-        """Return, by name, the attention that is causal, and the calls that get another body."""
-        causal, calls = [], {}
+        self, gm: GraphModule, scope: Scope, outermost: Node | None
+    ) -> _Changes:
+        """``outermost`` is the call that leads to this graph."""
+        found: _Changes = {}
         for node in list(gm.graph.nodes):
             if node.target is torch.nn.functional.scaled_dot_product_attention:
-                causal += [node.name] * self._is_causal(node, scope)
+                try:
+                    found[node.name] = self._new_mask(node, scope, outermost or node)
+                except Unknown as cause:
+                    name = f"the mask of attention at {source_line(node) or node}"
+                    self.causes[name, str(cause)] = None
             elif (operands := subgraph_inputs(node)) is not None:
                 body = attribute_of(node.all_input_nodes[0])
                 inner = {x: (y, scope) for x, y in operands.items()}
-                if any(changes := self.changes(body, inner)):
-                    calls[node.name] = self._variant(body, *changes)
-        return causal, calls
-
-    def apply(self, gm: GraphModule, causal: list[str], calls: dict[str, Any]) -> None:
-        for node in list(gm.graph.nodes):
-            if node.name in causal:
-                arguments = _arguments(node) | {"attn_mask": None, "is_causal": True}
-                node.args, node.kwargs = (
-                    tuple(map(arguments.pop, _ARGUMENTS[:3])),
-                    arguments,
-                )
-            elif node.name in calls:
-                body, number = calls[node.name]
-                if node.target is not tag_activation_checkpoint:
-                    retarget(node, body, f"causal_subgraph_{number}")
-                    continue
-                old = node.all_input_nodes[0]
-                with gm.graph.inserting_before(node):
-                    node.update_arg(
-                        0, gm.graph.get_attr(adopt(gm, f"causal_body_{number}", body))
-                    )
-                drop_if_unused(old)
+                if changes := self.changes(body, inner, outermost or node):
+                    found[node.name] = self._variant(body, changes)
+        return {name: change for name, change in found.items() if change}
 
     def finish(self) -> None:
         from torch._inductor import decisions
@@ -147,41 +191,64 @@ class _Rewriter:
 
         self.output.guards.add(GlobalStateSource().make_guard(CAUSAL_MASKS))
 
-    def _variant(
-        self, body: GraphModule, causal: list[str], calls: dict[str, Any]
-    ) -> Any:
-        """Calls that shared a body still share one, unless only some of their masks are causal."""
-        if (key := (body, *causal, *calls.items())) not in self.variants:
-            self.apply(variant := copy_body(body), causal, calls)
+    def _variant(self, body: GraphModule, changes: _Changes) -> _NewBody:
+        """Calls that shared a body still share one, unless their masks are of other kinds."""
+        nodes = [*dict.fromkeys(nodes_in(changes))]
+        kinds = tree_map_only(
+            Node, lambda x: (nodes.index(x), str(value_of(x))), changes
+        )
+        if (key := (body, *kinds.items())) not in self.variants:
+            variant, inputs = copy_body(body), {}
+            old = inputs_of(variant)
+            masks = [x for x in old if x.users and torch.is_tensor(value_of(x))]
+            for node in nodes:
+                with variant.graph.inserting_after(inputs_of(variant)[-1]):
+                    inputs[node] = variant.graph.placeholder(f"mask_{len(inputs)}")
+                inputs[node].meta["example_value"] = value_of(node)
+            _apply(variant, tree_map_only(Node, inputs.get, changes))
+            # The caller would build a mask that it passes. Written inputs are known by position.
+            unused = [
+                x for x in masks if not (x.users or region_info(body).mutated_inputs)
+            ]
+            for node in unused:
+                variant.graph.erase_node(node)
             variant.recompile()
-            self.variants[key] = variant, len(self.variants)
-        return self.variants[key]
+            dropped = frozenset(old.index(x) - len(old) for x in unused)
+            self.variants[key] = _NewBody(variant, len(self.variants), dropped, ())
+        return self.variants[key]._replace(added=(*nodes,))
 
-    def _is_causal(self, attention: Node, scope: Scope) -> bool:
+    def _new_mask(self, attention: Node, scope: Scope, outermost: Node) -> Any:
         arguments = _arguments(attention)
         if not isinstance(mask := arguments.get("attn_mask"), Node) or arguments.get(
             "is_causal"
         ):
-            return False
+            return None
         tensors = [value_of(arguments[name]) for name in _ARGUMENTS[:4]]
         query, key, _, example = tensors
         lengths = key.shape[-2], *example.shape[-2:]
         if statically_known_true(query.shape[-2] == 1):
-            return False  # one token has no future to hide
+            return None  # one token has no future to hide
+        if not statically_known_true(sym_eq(lengths, (query.shape[-2],) * 3)):
+            raise Unknown("it is not square, with a row for each query")
+        trains = any(x.requires_grad for x in tensors)
+        test, hides_future = self.recipes.tests_of(
+            own := self.recipes.repeat(mask, scope)
+        )
+        if test not in self.verdicts:
+            self._judge(test, hides_future, trains)
+        if self.verdicts[test]:
+            counters["compile_regions"]["causal_masks"] += 1
+            return _CAUSAL
+        if not (trains and test in self.hide_future):
+            raise Unknown("it is not causal")
         try:
-            if not statically_known_true(sym_eq(lengths, (query.shape[-2],) * 3)):
-                raise Unknown("it is not square, with a row for each query")
-            test, hides_future = self.recipes.tests_of(mask, scope)
-            if test not in self.verdicts:
-                self._judge(test, hides_future, any(x.requires_grad for x in tensors))
-            if not self.verdicts[test]:
-                raise Unknown("it is not causal")
+            flex.check_supported(attention, arguments, self.recipes.gm)
+            blocks = flex.block_mask_for(own, self.recipes)
+            self.recipes.move_before(outermost, blocks.nodes)
         except Unknown as cause:
-            name = f"the mask of attention at {source_line(attention) or attention}"
-            self.causes[name, str(cause)] = None
-            return False
-        counters["compile_regions"]["causal_masks"] += 1
-        return True
+            raise Unknown(f"it is not causal, and {cause}") from None
+        counters["compile_regions"]["block_masks"] += 1
+        return blocks
 
     def _judge(self, test: Node, hides_future: Node, trains: bool) -> None:
         frame = self.output.root_tx
@@ -200,6 +267,8 @@ class _Rewriter:
                 "a side stream may be captured, and replayed with other masks"
             )
         self.verdicts[test], is_close = evaluate.at_compile_time(frame.f_locals)
+        if is_close:
+            self.hide_future.add(test)
         # An encoder's mask is not worth a guard, and a masked graph is right for any mask.
         if is_close and evaluate.sources:
             self.guarded[test] = evaluate.tensors

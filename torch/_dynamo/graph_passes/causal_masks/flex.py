@@ -1,0 +1,191 @@
+"""Runs masked attention as flex attention, which skips hidden blocks. See Note [Causal masks]."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from typing import Any, NamedTuple, TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx._analysis.layouts import same_shape, same_size, shape_of
+from torch.fx._analysis.values import graphs_in, value_of
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn.attention import flex_attention as public
+
+from .formulas import evaluate, formula_of
+from .recipes import Unknown
+
+
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from torch.fx import GraphModule, Node
+
+    from .recipes import Recipes
+
+
+_BLOCK = 128
+_TABLES = 8
+
+
+class BlockMask(NamedTuple):
+    """What takes a mask's place. The nodes are the tables of blocks, and then the formula's leaves."""
+
+    formula: str
+    nodes: tuple[Node, ...]
+
+
+def check_supported(
+    attention: Node, arguments: Mapping[str, Any], gm: GraphModule
+) -> None:
+    """Raise ``Unknown`` unless flex attention computes the same, and is likely to gain."""
+    nodes = [arguments[name] for name in ("query", "key", "value", "attn_mask")]
+    query, key, value, mask = values = [*map(value_of, nodes)]
+    if not _runs_on(query.device, value_of(attention).dtype):
+        raise Unknown("flex attention needs 16 bits and compute capability 8.0")
+    if mask.dtype != torch.bool or arguments.get("dropout_p", 0) != 0:
+        raise Unknown("flex attention takes neither an added mask nor dropout")
+    if _chooses_a_backend(gm):
+        raise Unknown("the program chooses the backend of attention itself")
+    if statically_known_true(query.shape[-2] <= 2 * _BLOCK):
+        raise Unknown("it is too short to skip blocks")
+    fixed = [size for x in nodes[:3] for size in shape_of(x)[1::2]]
+    if not (
+        all(type(x) is FakeTensor for x in values)
+        and query.ndim == key.ndim == value.ndim == 4 >= mask.ndim
+        and same_shape(key.shape, value.shape)
+        and same_size(query.shape[0], key.shape[0])
+        and all(type(size) is int for size in fixed)
+        and fixed[0] % fixed[2] == 0
+        and 16 <= fixed[1] <= 256
+        and type(arguments.get("scale")) in (float, int, type(None))
+    ):
+        raise Unknown("flex attention does not take tensors of these kinds or shapes")
+
+
+def _runs_on(device: torch.device, dtype: torch.dtype) -> bool:
+    return (
+        device.type == "cuda"
+        and not torch.version.hip
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and dtype in (torch.bfloat16, torch.float16)
+    )
+
+
+def _chooses_a_backend(gm: GraphModule) -> bool:
+    """A program may do so for second derivatives, or to get the same bits in each run."""
+    targets = {x.target for graph in graphs_in(gm) for x in graph.graph.nodes}
+    cuda = torch.backends.cuda
+    is_default = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
+    return torch.nn.attention._sdpa_kernel in targets or not is_default
+
+
+def block_mask_for(mask: Node, recipes: Recipes) -> BlockMask:
+    """Add the nodes for a mask that ``recipes`` has repeated."""
+    formula, found = formula_of(mask)
+    leaves = [recipes.add(torch.squeeze, x, _ones_in(x)) for x in found]
+    size = [recipes.size(mask, dim) for dim in range(-value_of(mask).ndim, 0)]
+    tables = recipes.add(torch.ops.inductor.mask_blocks, leaves, repr(formula), size)
+    items = [recipes.add(operator.getitem, tables, i) for i in range(_TABLES)]
+    return BlockMask(repr(formula), (*items, *leaves))
+
+
+def _ones_in(node: Node) -> list[int]:
+    return [dim for dim, size in enumerate(shape_of(node)) if same_size(size, 1)]
+
+
+def replace(attention: Node, arguments: Mapping[str, Any], mask: BlockMask) -> None:
+    attention.target = torch.ops.inductor.attention_in_blocks
+    attention.kwargs = {}
+    attention.args = (
+        *(arguments[name] for name in ("query", "key", "value")),
+        [*mask.nodes],
+        mask.formula,
+        arguments.get("scale"),
+        value_of(attention).dtype,
+    )
+
+
+def _mask_blocks(
+    leaves: list[Tensor], formula: str, size: Sequence[int]
+) -> list[Tensor]:
+    """``create_block_mask`` would fix a dynamic number of blocks to its present value."""
+    *_, batch, heads, _, length = 1, 1, *size
+    # A dynamic size that may be 1 would get a guard.
+    count = torch.sym_max((length + _BLOCK - 1) // _BLOCK, 2)
+    grid = batch, heads, count, count, _BLOCK, _BLOCK
+    index = [
+        torch.arange(n, device=leaves[0].device).view(n, *[1] * (5 - dim))
+        for dim, n in enumerate(grid)
+    ]
+    row, column = index[2] * _BLOCK + index[4], index[3] * _BLOCK + index[5]
+    inside = *index[:2], row.clamp(max=length - 1), column.clamp(max=length - 1)
+    shows = evaluate(ast.literal_eval(formula), leaves, inside)
+    shown = (shows & (row < length) & (column < length)).sum((-2, -1)).expand(grid[:4])
+    whole = shown == _BLOCK**2
+    partly = (shown > 0) & ~whole
+    kinds = partly, whole, partly.mT, whole.mT
+    return [table for x in kinds for table in public._dense_to_ordered(x)]
+
+
+def _attention_in_blocks(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: list[Tensor],
+    formula: str,
+    scale: float | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    def shows(*arguments: Tensor) -> Tensor:
+        return evaluate(ast.literal_eval(formula), arguments[4:], arguments[:4])
+
+    query, key, value = (x.to(dtype) for x in (query, key, value))  # as autocast would
+    blocks = public.BlockMask(
+        (query.shape[-2],) * 2,
+        *mask[:_TABLES],
+        BLOCK_SIZE=(_BLOCK,) * 2,
+        mask_mod=shows,
+    )
+    options: Any = {"BACKEND": "TRITON", **_tiles(query)}
+    return flex_attention(
+        query,
+        key,
+        value,
+        lambda score, *_: score,
+        blocks.as_tuple(),
+        query.shape[-1] ** -0.5 if scale is None else scale,
+        public._apply_kernel_options(query, key, value, True, options),
+        (),
+        tuple(mask[_TABLES:]),
+    )[0]
+
+
+def _tiles(query: Tensor) -> dict[str, int]:
+    """Replace Inductor's tiles where they would not fit in shared memory, which is an error."""
+    size = query.shape[-1]
+    kib = 0 if size <= 64 else 160 if size <= 128 else 200 if size == 256 else math.inf
+    if _shared_memory(query.device) >= kib * 1024:
+        return {}
+    wide = 64 if size <= 128 else 32
+    tiles = {"BLOCK_M": 64, "BLOCK_N": wide, "num_warps": 4, "num_stages": 2}
+    return tiles | {"BLOCK_M1": 32, "BLOCK_N1": wide, "BLOCK_M2": wide, "BLOCK_N2": 32}
+
+
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+# These are ops so that AOTAutograd can cache a graph that calls them.
+_library = torch.library.Library("inductor", "FRAGMENT")
+_library.define("mask_blocks(Tensor[] leaves, str formula, SymInt[] size) -> Tensor[]")
+_library.define(
+    "attention_in_blocks(Tensor query, Tensor key, Tensor value, Tensor[] mask, "
+    "str formula, float? scale, ScalarType dtype) -> Tensor"
+)
+_library.impl("mask_blocks", _mask_blocks, "CompositeImplicitAutograd")
+_library.impl("attention_in_blocks", _attention_in_blocks, "CompositeImplicitAutograd")
