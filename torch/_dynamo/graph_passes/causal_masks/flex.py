@@ -115,8 +115,8 @@ def _mask_blocks(
 ) -> list[Tensor]:
     """``create_block_mask`` would fix a dynamic number of blocks to its present value."""
     *_, batch, heads, _, length = 1, 1, *size
-    # A dynamic size that may be 1 would get a guard.
-    count = torch.sym_max((length + _BLOCK - 1) // _BLOCK, 2)
+    # One more than is needed, since a dynamic size that may be 1 would get a guard.
+    count = (length - 1) // _BLOCK + 2
     grid = batch, heads, count, count, _BLOCK, _BLOCK
     index = [
         torch.arange(n, device=leaves[0].device).view(n, *[1] * (5 - dim))
