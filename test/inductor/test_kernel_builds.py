@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,6 +21,7 @@ from torch._inductor.fusion import registry
 from torch._inductor.fusion.skeleton import Skeleton
 from torch._inductor.kernel import fused
 from torch._inductor.kernel.fused import chunked_loss, launching
+from torch._inductor.op_tuning.timing.building import building_ahead
 from torch._subclasses import FakeTensorMode
 from torch.fx._analysis.values import value_of
 from torch.testing._internal.compile_controls import isolated  # noqa: F401
@@ -330,6 +332,25 @@ def test_every_offered_configuration_builds_and_fits(capability, directory, case
         assert built.asm["cubin"] and built.metadata.shared == needed
 
 
+def test_configurations_are_built_in_other_threads_and_once(monkeypatch):
+    def run(*tiles):
+        with building_ahead():
+            for block_k in tiles:
+                kernel.run(block_n=2, block_k=block_k)
+
+    kernel = fused.skinny_linear.SkinnyLinear(
+        maker("cpu")(1, 64), maker("cpu")(8, 64).t(), dtype=torch.bfloat16
+    )
+    threads = []
+    listen = lambda **_: threads.append(threading.current_thread())  # noqa: E731
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listen)
+    with triton_on_cpu():
+        run(32, 3, 64)  # no power of two, so that one fails
+        assert len(threads) == 2 and threading.current_thread() not in threads
+        run(32, 64)
+    assert len(threads) == 2
+
+
 def test_a_new_number_of_classes_builds_no_kernel():
     backend, targets = make_backend(GPUTarget("cuda", 90, 32)), torch.zeros(2).long()
     with card(90) as launches:
@@ -365,9 +386,8 @@ def test_flex_attention_fits(capability, sizes, directory, monkeypatch):
         source = ASTSource(
             kernel.fn, meta["signature"], meta["constants"], *meta["configs"]
         )
-        options = backend.parse_options(
-            {"num_warps": config.num_warps, "num_stages": config.num_stages}
-        )
+        launch = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        options = backend.parse_options(launch | {"enable_fp_fusion": True})
         assert (
             shared_bytes(backend, source, options, directory)
             <= CARDS[capability][1] << 10

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, TYPE_CHECKING
 
 import torch
@@ -27,6 +27,7 @@ from .errors import NoValidCandidate, Rejected, warn
 from .ranks import ALONE
 from .store.results import Result, TuningKey
 from .timing import probes, samplers
+from .timing.building import building_ahead
 from .timing.probes import FusionContext, Probe
 
 
@@ -48,6 +49,7 @@ def measure(
         context, generated = _generate(problem, benchmark)
         with _dispatching_as_at_run_time(problem):
             try:
+                _build_ahead(problem, benchmark.remaining, mains[0])
                 main = _check(problem, benchmark, mains, others)
                 if is_timed and benchmark.remaining != [THE_OP]:
                     _race(problem, benchmark, generated, main, context, point)
@@ -167,6 +169,19 @@ def _generate(
     return context, benchmark.stage(
         "generating", "does not compile", lambda n: Probe.generate(context, traced[n])
     )
+
+
+def _build_ahead(problem: Problem, names: list[str], case: Case) -> None:
+    """Builds are most of a built-in's tuning. What fails here is left for the check to report."""
+    if problem.registration.builtin and not problem.has_backward:
+        own = Benchmark(problem.name, [name for name in names if name != THE_OP])
+        inputs = cache(case.make_inputs)
+
+        def build(name: str) -> None:
+            problem.implementation(name).gm(*inputs())
+
+        with building_ahead():
+            own.stage("building", "raises", build)
 
 
 def _check(

@@ -25,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...op_tuning.options import Unsupported
 from ...op_tuning.sizes import Point, upper_bound
+from ...op_tuning.timing.building import only_builds
 
 
 if TYPE_CHECKING:
@@ -82,14 +83,18 @@ def has_dependent_launch(device: torch.device) -> bool:
 def launch(
     kernel: Any, grid: Iterable[int], first: torch.Tensor, *args: Any, **named: Any
 ) -> None:
-    """Launch a kernel on the device of its first argument, as a dependent one if possible."""
+    """Launch a kernel on the device of its first argument, as a dependent one if possible.
+
+    While the tuner builds ahead, nothing runs. So only other launches may index with the results.
+    """
     dependent = has_dependent_launch(first.device)
     if dependent:
         named["launch_pdl"] = True
+    run = kernel[tuple(grid)]
+    if only_builds.get():
+        run = functools.partial(kernel.warmup, grid=None)
     with torch.cuda.device_of(first):
-        kernel[tuple(grid)](
-            first, *args, **named, DEPENDENT=dependent, enable_fp_fusion=True
-        )
+        run(first, *args, **named, DEPENDENT=dependent, enable_fp_fusion=True)
 
 
 def for_fixed_or_any(*sizes: str) -> Callable[[Any], tuple[Any, Any]]:
