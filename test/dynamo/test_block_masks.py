@@ -139,6 +139,13 @@ def test_shared_heads_under_autocast():
     assert isinstance(leaves_of(fn, tolerance=2e-2), list)
 
 
+def test_the_result_keeps_the_layout_that_its_views_count_on():
+    def fn(x, ids):
+        return attend(x.mT.contiguous().mT, padded(ids)).view(-1).view(x.shape)
+
+    assert isinstance(leaves_of(fn), list)
+
+
 def with_a_backend(x, ids):
     with sdpa_kernel(SDPBackend.MATH):
         return attend(x, padded(ids))

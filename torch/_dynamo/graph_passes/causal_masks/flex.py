@@ -49,19 +49,19 @@ def check_supported(
         raise Unknown("flex attention needs 16 bits and compute capability 8.0")
     if mask.dtype != torch.bool or arguments.get("dropout_p", 0) != 0:
         raise Unknown("flex attention takes neither an added mask nor dropout")
-    if _chooses_a_backend(gm):
-        raise Unknown("the program chooses the backend of attention itself")
+    if _may_need_the_backend(gm):
+        raise Unknown("the graph chooses the backend of attention, or differentiates")
     if statically_known_true(query.shape[-2] <= 2 * _BLOCK):
         raise Unknown("it is too short to skip blocks")
-    fixed = [size for x in nodes[:3] for size in shape_of(x)[1::2]]
+    counts = [size for x in nodes[:3] for size in shape_of(x)[1::2]]
     if not (
         all(type(x) is FakeTensor for x in values)
         and query.ndim == key.ndim == value.ndim == 4 >= mask.ndim
         and same_shape(key.shape, value.shape)
         and same_size(query.shape[0], key.shape[0])
-        and all(type(size) is int for size in fixed)
-        and fixed[0] % fixed[2] == 0
-        and 16 <= fixed[1] <= 256
+        and all(type(size) is int for size in counts)  # of heads and their elements
+        and query.shape[1] % key.shape[1] == 0
+        and 16 <= query.shape[3] <= 256
         and type(arguments.get("scale")) in (float, int, type(None))
     ):
         raise Unknown("flex attention does not take tensors of these kinds or shapes")
@@ -76,12 +76,17 @@ def _runs_on(device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
-def _chooses_a_backend(gm: GraphModule) -> bool:
-    """A program may do so for second derivatives, or to get the same bits in each run."""
+def _may_need_the_backend(gm: GraphModule) -> bool:
+    """Return whether the program may count on one, as for second or forward-mode derivatives."""
     targets = {x.target for graph in graphs_in(gm) for x in graph.graph.nodes}
+    signs = (
+        torch.nn.attention._sdpa_kernel,
+        torch.autograd.grad,
+        torch._C._enter_dual_level,
+    )
     cuda = torch.backends.cuda
     is_default = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
-    return torch.nn.attention._sdpa_kernel in targets or not is_default
+    return not (is_default and targets.isdisjoint(signs))
 
 
 def block_mask_for(mask: Node, recipes: Recipes) -> BlockMask:
@@ -145,12 +150,8 @@ def _attention_in_blocks(
         return evaluate(ast.literal_eval(formula), arguments[4:], arguments[:4])
 
     query, key, value = (x.to(dtype) for x in (query, key, value))  # as autocast would
-    blocks = public.BlockMask(
-        (query.shape[-2],) * 2,
-        *mask[:_TABLES],
-        BLOCK_SIZE=(_BLOCK,) * 2,
-        mask_mod=shows,
-    )
+    parts: Any = (query.shape[-2],) * 2, *mask[:_TABLES]
+    blocks = public.BlockMask(*parts, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=shows)  # type: ignore[misc]
     options: Any = {"BACKEND": "TRITON", **_tiles(query)}
     return flex_attention(
         query,

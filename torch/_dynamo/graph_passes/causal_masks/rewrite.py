@@ -83,7 +83,22 @@ def _apply(gm: GraphModule, changes: _Changes) -> None:
             arguments = _arguments(node) | {"attn_mask": None, "is_causal": True}
             node.args = tuple(map(arguments.pop, _ARGUMENTS[:3]))
             node.kwargs = arguments
+        if not isinstance(change, _NewBody):
+            _keep_layout(node)
         _erase_unused_masks(before)
+
+
+def _keep_layout(attention: Node) -> None:
+    """Another kernel may order its result's dimensions otherwise, and a view of it would fail."""
+    value, users, last = value_of(attention), [*attention.users], attention
+    order = value.dim_order()
+    back = [order.index(dim) for dim in range(value.ndim)]
+    for method, *args in ("permute", order), ("contiguous",), ("permute", back):
+        with attention.graph.inserting_after(last):
+            last = attention.graph.call_method(method, (last, *args))
+        last.meta["example_value"] = value = getattr(value, method)(*args)
+    for user in users:
+        user.replace_input_with(attention, last)
 
 
 def _call(node: Node, new: _NewBody) -> None:
@@ -198,7 +213,7 @@ class _Rewriter:
             Node, lambda x: (nodes.index(x), str(value_of(x))), changes
         )
         if (key := (body, *kinds.items())) not in self.variants:
-            variant, inputs = copy_body(body), {}
+            variant, inputs = copy_body(body), dict[Node, Node]()
             old = inputs_of(variant)
             masks = [x for x in old if x.users and torch.is_tensor(value_of(x))]
             for node in nodes:
