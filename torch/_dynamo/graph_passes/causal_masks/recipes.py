@@ -110,6 +110,8 @@ class Recipes:
                 self.graph.erase_node(node)
 
     def add(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        if known := self.added.get(_key(target, args, kwargs)):
+            return known
         fakes, named = torch.fx.node.map_arg((args, kwargs), value_of)
         with TracingContext.get().fake_mode:  # type: ignore[union-attr]
             return self._node(
@@ -119,7 +121,7 @@ class Recipes:
     def _node(
         self, op: str, target: Any, args: Any, kwargs: Any, example: object
     ) -> Node:
-        if (key := repr((target, args, kwargs))) not in self.added:
+        if (key := _key(target, args, kwargs)) not in self.added:
             with self.graph.inserting_before(self.graph.output_node()):
                 self.added[key] = self.graph.create_node(op, target, args, kwargs)
             self.added[key].meta["example_value"] = example
@@ -167,6 +169,10 @@ class Recipes:
             *torch.fx.node.map_arg((node.args, node.kwargs), repeat),
             x,
         )
+
+
+def _key(target: Any, args: Any, kwargs: Any) -> str:
+    return repr((target, args, kwargs))
 
 
 def _source_of(placeholder: Node) -> Source | None:
