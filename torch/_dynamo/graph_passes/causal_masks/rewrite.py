@@ -77,15 +77,19 @@ def _apply(gm: GraphModule, changes: _Changes) -> None:
         before = node.all_input_nodes
         if isinstance(change := changes[node.name], _NewBody):
             _call(node, change)
-        elif isinstance(change, flex.BlockMask):
-            flex.replace(node, _arguments(node), change)
         else:
-            arguments = _arguments(node) | {"attn_mask": None, "is_causal": True}
-            node.args = tuple(map(arguments.pop, _ARGUMENTS[:3]))
-            node.kwargs = arguments
-        if not isinstance(change, _NewBody):
+            _change_mask(node, change)
             _keep_layout(node)
         _erase_unused_masks(before)
+
+
+def _change_mask(attention: Node, mask: str | flex.BlockMask) -> None:
+    arguments = _arguments(attention)
+    if isinstance(mask, flex.BlockMask):
+        flex.replace(attention, arguments, mask)
+        return
+    attention.args = tuple(map(arguments.pop, _ARGUMENTS[:3]))
+    attention.kwargs = arguments | {"attn_mask": None, "is_causal": True}
 
 
 def _keep_layout(attention: Node) -> None:
