@@ -11,6 +11,7 @@ from torch.testing._internal.compile_controls import (
     assert_matches_eager,
     isolated,  # noqa: F401
     launches,
+    no_gradients,  # noqa: F401
     run_under_interpreter,
     wherever_kernels_run,
 )
@@ -22,12 +23,6 @@ SIZE, LENGTH, HEADS, KV_HEADS = 16, 40, 4, 2
 
 def test_under_the_interpreter():
     run_under_interpreter(__file__)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 # Each takes heads of [batch, tokens, heads, size], and angles of [batch, tokens, 1, size, 2].

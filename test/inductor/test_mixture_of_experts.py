@@ -11,6 +11,7 @@ from torch._inductor import config, decisions
 from torch.testing._internal.compile_controls import (
     isolated,  # noqa: F401
     launches,
+    no_gradients,  # noqa: F401
     run_under_interpreter,
     wherever_kernels_run,
 )
@@ -22,12 +23,6 @@ SIZE, INNER, EXPERTS, TOP = 40, 24, 12, 3
 
 def test_under_the_interpreter():
     run_under_interpreter(__file__)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 def softmax_then_top(logits, preference):

@@ -15,6 +15,7 @@ from torch._inductor.kernel.fused.skinny_linear import SkinnyLinear
 from torch.testing._internal.compile_controls import (
     gpu,
     isolated,  # noqa: F401
+    no_gradients,  # noqa: F401
     run_under_interpreter,
     wherever_kernels_run,
 )
@@ -23,12 +24,6 @@ from torch.testing._internal.fused_kernels import find_sites, run_with_kernels
 
 def test_under_the_interpreter():
     run_under_interpreter(__file__)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @functools.cache

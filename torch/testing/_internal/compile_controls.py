@@ -114,6 +114,12 @@ def isolated(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 
 
 @pytest.fixture(autouse=True)
+def no_gradients() -> Iterator[None]:
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
 def strict_regions() -> Iterator[None]:
     """A region that cannot be kept fails the test: equal numbers would then prove nothing."""
     name = "strict_compile_regions"  # without which no region is ever inlined
