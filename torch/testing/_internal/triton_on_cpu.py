@@ -12,11 +12,12 @@ from triton.backends.compiler import GPUTarget
 
 import torch
 from torch._dynamo.device_interface import CpuInterface
-from torch._inductor import config, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.choices import InductorChoices
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.scheduler import BaseSchedulerNode
 
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ def triton_on_cpu(capability: int = 90) -> Iterator[list[CachingAutotuner]]:
             (CachingAutotuner, "precompile", mock.Mock()),
             (CachingAutotuner, "run", launch),
             (GraphLowering, "is_unspec_arg", lambda *_: False),
+            # With these, loops are merged after fusion, as a GPU's are.
+            (ir, "is_gpu", lambda _: True),
+            (BaseSchedulerNode, "is_gpu", lambda _: True),
             (
                 InductorChoices,
                 "get_config_heuristics",
