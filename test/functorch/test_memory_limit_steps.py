@@ -17,6 +17,7 @@ from torch._functorch._aot_autograd.memory_limit import steps
 from torch._functorch._aot_autograd.memory_limit.limit import MemoryLimitError
 from torch._inductor.memory_trace import working_memory
 from torch._inductor.memory_trace.allocator import Allocator
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.testing._internal.compile_controls import (
     gpu,
     graph_caches,
@@ -29,6 +30,14 @@ from torch.utils.checkpoint import checkpoint
 
 
 MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def nothing_on_top(monkeypatch):
+    """A first launch flushes the GPU's cache with a buffer, and a first matmul gets a workspace."""
+    if torch.cuda.is_available():
+        monkeypatch.setitem(vars(benchmarker), "L2_cache_size", 512)
+        Net(depth=1).cuda()(batch(device="cuda")).backward()
 
 
 class Block(nn.Sequential):
@@ -352,6 +361,7 @@ def test_the_limit_holds_with_sizes_rounded_to_powers_of_two():
         assert set(Allocator.current().divisions) == {2}
         limit = measure(model, model, x, device="cuda")[0] * 2 // 3
         check(model, torch.compile(model, mode="regional"), limit, x, device="cuda")
+        assert graphs() == 1
     finally:
         torch.cuda.memory._set_allocator_settings("")
 

@@ -252,9 +252,10 @@ def check_torchao(settings, device, dtype, rows, size=96):
             )(x)
     torch.testing.assert_close(got, block(x), rtol=3e-2, atol=3e-2)
     used = [r for r in records if r["kind"] == "tuning" and r["calls"]]
-    assert len(used) == 4 and all(
-        "scale0" in r["arguments"] and "skinny" in r["winner"] for r in used
-    )
+    assert len(used) == 4
+    for record in used:
+        has_kernel = "scale0" in record["arguments"] and "skinny" in record["winner"]
+        assert has_kernel, decisions.describe(record)
 
 
 @wherever_kernels_run

@@ -17,10 +17,12 @@ how much to leave to the others, and ``_dynamo/memory_limit.py`` has it planned 
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from typing import Any, ClassVar, TYPE_CHECKING
 
 import torch
+from torch._inductor.memory_trace.allocator import Allocator
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from .limit import MemoryLimitError
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 
 # Of the limit. A graph leaves more only for what cannot be evicted.
 FAIR_SHARE = 0.5
-_ROUNDING = 0.01  # of a peak, which a dry run has already allowed the allocator
+_SLACK = 0.01  # of a peak, which a dry run has allowed for blocks that are not split
 
 
 class Graph:
@@ -46,11 +48,13 @@ class Graph:
         self.beside = self.seen = 0
         self.meanwhile = 0.0  # the most that the others have needed while a call waited
         self.has_finished = False
+        is_cuda = need.device.type == "cuda"
+        self.block = functools.lru_cache(Allocator.current().block) if is_cuda else int
 
     def __call__(self, args: list[Any], limit: int) -> Any:
         if not (self.need.trains or Step.is_under_way()):
             return self.compiled(args)
-        step, call = Step.at_forward(self.need.device, limit), Call(self, args)
+        step, call = Step.at_forward(self, limit), Call(self, args)
         if step.calls:
             step.track(x for x in args if getattr(x, "grad_fn", None))
         step.make_room(call)
@@ -60,6 +64,9 @@ class Graph:
         if self.need.trains and (node := _backward_of(results)):
             call.wait_for(node, step)
         return results
+
+    def size_of(self, storages: Iterable[torch.UntypedStorage]) -> int:
+        return sum(self.block(x.nbytes()) for x in storages)
 
 
 def _backward_of(results: Iterable[Any]) -> Any:
@@ -125,7 +132,7 @@ class Call:
         if not self.repeats:
             self.args.clear()
         step.storages |= self.saved
-        self.bytes = _bytes([*self.saved, *self.made])
+        self.bytes = self.graph.size_of([*self.saved, *self.made])
         step.calls[id(self)] = self
         node.register_prehook(_outside_compiles(self._before_backward))
         node.register_hook(_outside_compiles(self._after_backward))
@@ -216,8 +223,8 @@ def _converted_gradients(args: list[Any]) -> int:
 class Step:
     current: ClassVar[dict[torch.device, Step]] = {}
 
-    def __init__(self, device: torch.device, limit: int, earlier: Step | None) -> None:
-        self.device, self.limit, self.has_ended = device, limit, False
+    def __init__(self, first: Graph, limit: int, earlier: Step | None) -> None:
+        self.device, self.limit, self.has_ended = first.need.device, limit, False
         # Those that wait for their backward, from the earliest on. Some may be an earlier step's.
         self.calls: weakref.WeakValueDictionary[int, Call] = (
             weakref.WeakValueDictionary(earlier.calls if earlier else {})
@@ -225,7 +232,7 @@ class Step:
         self.storages = weakref.WeakSet(
             x for call in self.calls.values() for x in call.saved
         )
-        self.start = self._allocated() - _bytes(self.storages)
+        self.start = self._allocated() - first.size_of(self.storages)
         self.graphs: set[Graph] = set()
 
     @classmethod
@@ -233,11 +240,11 @@ class Step:
         return any(step.calls and not step.has_ended for step in cls.current.values())
 
     @classmethod
-    def at_forward(cls, device: torch.device, limit: int) -> Step:
-        step = cls.current.get(device)
+    def at_forward(cls, graph: Graph, limit: int) -> Step:
+        step = cls.current.get(device := graph.need.device)
         is_in_backward = torch._C._current_graph_task_id() != -1
         if step is None or not (is_in_backward or (step.calls and not step.has_ended)):
-            step = cls.current[device] = Step(device, limit, step)
+            step = cls.current[device] = Step(graph, limit, step)
         step.limit = limit
         return step
 
@@ -261,15 +268,16 @@ class Step:
 
     def make_room(self, call: Call, own: Iterable[Any] = ()) -> None:
         """``own`` are the storages that the call's peak includes."""
-        graph, limit, own_bytes = call.graph, self.limit, _bytes(set(own))
+        graph, limit = call.graph, self.limit
+        own_bytes = graph.size_of(set(own))
         self.graphs.add(graph)
 
         def others() -> tuple[int, int]:
             """Return what graphs hold beside this call, and that along with eager work."""
-            tracked = _bytes(self.storages) - own_bytes
-            rounding = int(_ROUNDING * graph.need.record["peak"])
+            tracked = graph.size_of(self.storages) - own_bytes
+            slack = int(_SLACK * graph.need.record["peak"])
             return tracked, max(
-                tracked, self._allocated() - self.start - own_bytes - rounding
+                tracked, self._allocated() - self.start - own_bytes - slack
             )
 
         tracked, held = others()
@@ -290,10 +298,6 @@ class Step:
         if counted + (peak := call.peak(limit - counted, exactly=True)) > limit:
             self.end()
             raise _too_little_room(limit, counted, peak)
-
-
-def _bytes(storages: Iterable[torch.UntypedStorage]) -> int:
-    return sum(x.nbytes() for x in storages)
 
 
 def _too_little_room(limit: int, held: int, peak: float) -> MemoryLimitError:
