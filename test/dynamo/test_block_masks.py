@@ -129,6 +129,18 @@ def test_a_mask_is_read_from_vectors_if_it_can_be(make, is_square):
     assert any(shape[-2:] == (LENGTH, LENGTH) for shape in shapes) == is_square
 
 
+@pytest.mark.parametrize("make", [padded, lambda ids: lower(ids) & (ids[1] != 0)])
+def test_empty_rows_see_all_where_eager_hides_by_a_finite_number(make, monkeypatch):
+    def fn(x, ids):
+        mask = make(ids)
+        if not torch.compiler.is_compiling():
+            mask = mask | ~mask.any(-1, keepdim=True)
+        return attend(x, mask)
+
+    monkeypatch.setattr(flex, "empty_rows_see_all", lambda *_: True)
+    assert isinstance(leaves_of(fn), list)
+
+
 def test_shared_heads_under_autocast():
     def fn(x, ids):
         with torch.autocast("cpu", torch.float16):
@@ -235,7 +247,7 @@ def test_a_transformers_model_is_as_near_to_float32_as_eager(head_dim):
 
     compiled = torch.compile(logits, mode=MODE, fullgraph=True)
     for more in (
-        {"attention_mask": torch.stack([at < 450, at >= 0])},
+        {"attention_mask": torch.stack([at < 450, at >= 150])},
         {"position_ids": torch.stack([at % 300, at % 77])},
     ):
         counters.clear()

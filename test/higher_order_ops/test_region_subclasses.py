@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._higher_order_ops.regions.graphs import calls_by_body
 from torch._inductor import decisions
+from torch._inductor.utils import run_and_get_code
 from torch.compiler import nested_compile_region as region
 from torch.distributed.tensor import (
     DTensor,
@@ -47,6 +48,34 @@ def test_tensor_subclasses(grad):
         results.append([(t.a, t.b) for t in (y, *grads)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert (records[0]["calls"], records[0]["bodies"]) == (2, 1)
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+@torch._dynamo.config.patch(strict_compile_regions=True)
+def test_a_plain_cache_beside_subclass_weights_is_not_copied(is_plain):
+    @region
+    def block(x, w, cache):
+        cache[2] = x[0]
+        return (x @ w).tanh() + cache.sum(0)
+
+    def fn(x, w, caches):
+        return block(block(x, w, caches[0]).cos(), w, caches[1])
+
+    def two(*shape):
+        return TwoTensor(torch.randn(shape), torch.randn(shape))
+
+    def plain(x, w, caches):
+        return sum(block(x * index, w, cache) for index, cache in enumerate(caches))
+
+    results, fn = [], plain if is_plain else fn
+    for run in fn, torch.compile(fn, fullgraph=True):
+        torch.manual_seed(0)
+        make = torch.randn if is_plain else two
+        caches = [make(77, 8) for _ in range(2)]
+        y, code = run_and_get_code(run, make(1, 8), two(8, 8), caches)
+        results.append([y.a, y.b, *(getattr(x, "b", x) for x in caches)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert ("empty_strided_cpu((77, 8)" in code[0]) != is_plain
 
 
 @pytest.fixture

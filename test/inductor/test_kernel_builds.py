@@ -315,7 +315,9 @@ def test_every_offered_configuration_builds_and_fits(capability, directory, case
         for model in MODELS:
             logits, targets = maker("cpu")(2, model.classes), torch.zeros(2).long()
             chunked_loss.cross_entropy_rows(
-                logits, targets, torch.empty(2), -100, 1.0, None, model is not MODELS[0]
+                *(logits, targets, torch.empty(2), -100, 1.0, None),
+                has_gradient=model is not MODELS[0],
+                kept=logits.float() if model is MODELS[1] else None,
             )
     for source, options in (specialize(backend, *launch) for launch in launches):
         builds[source.hash(), options.hash()] = source, options
@@ -373,12 +375,14 @@ def test_flex_attention_fits(capability, sizes, directory, monkeypatch):
         return sum(F.scaled_dot_product_attention(x, x, x, mask).sum() for x in xs)
 
     monkeypatch.setattr(flex, "_runs_on", lambda *_: True)
+    monkeypatch.setattr(flex, "empty_rows_see_all", lambda *_: True)
     monkeypatch.setattr(flex, "_shared_memory", lambda _: CARDS[capability][1] << 10)
     xs = [maker("cpu")(1, 2, 384, size).requires_grad_() for size in sizes]
     compiled = torch.compile(step, options={"builtin_candidates": True})
     with triton_on_cpu(capability) as launches:
         compiled(xs, torch.arange(384) // 50).backward()
     backend = make_backend(GPUTarget("cuda", capability, 32))
+    assert not any("sort_with_index" in x.fn.src for x in launches)  # minutes to build
     templates = [x for x in launches if "_tem_" in x.fn.__name__]
     assert len(templates) == 2 * len(sizes)
     for kernel in templates:

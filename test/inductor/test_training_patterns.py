@@ -17,6 +17,7 @@ from torch.testing._internal.compile_controls import (  # noqa: F401
     isolated,
     on_each_device,
     peak_bytes,
+    run_script,
     run_under_interpreter,
     wherever_kernels_run,
 )
@@ -371,7 +372,9 @@ def test_the_kernel_matches_float64(device, dtype, width, cap):
     want = F.cross_entropy(seen, targets, reduction="none")
     want.sum().backward()
     losses = torch.full([4], torch.nan, device=device)
-    chunks.cross_entropy_rows(logits, targets, losses, -100, 0.5, cap)
+    kept = torch.full(logits.shape, torch.nan, device=device)
+    chunks.cross_entropy_rows(logits, targets, losses, -100, 0.5, cap, kept=kept)
+    assert torch.equal(kept.double(), exact)
     torch.testing.assert_close(losses, want.float())
     torch.testing.assert_close(logits.double(), exact.grad, rtol=1e-2, atol=1e-6)
 
@@ -477,6 +480,24 @@ def test_a_loss_kernel_that_does_not_build_is_dropped(records, limited, monkeypa
     monkeypatch.setattr(chunks, "_cross_entropy_rows", None)
     assert_matches_eager(plain, *batch("cuda"), mode=MODE)
     assert winners(records) == ["chunked_loss"] and chunks._without_kernel
+
+
+BAD_TARGET = """
+import torch
+from torch._inductor.kernel.fused.chunked_loss import cross_entropy_rows
+
+logits = torch.zeros(2, 8, device="cuda")
+cross_entropy_rows(logits, torch.tensor([-100, 8]).cuda(), logits.sum(1), -100, 1.0, None)
+try:
+    torch.cuda.synchronize()
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@gpu
+def test_the_kernel_refuses_a_target_that_is_no_class(tmp_path):
+    assert "device-side assert" in run_script(tmp_path, BAD_TARGET)
 
 
 @gpu

@@ -330,10 +330,9 @@ def _refuse_unsupported_results(boundary: _Boundary) -> None:
 def _move_writes_to_callers(boundary: _Boundary) -> None:
     """Have the body update copies and return them, and the callers copy them in."""
     # An exported program may be trained later, and run_decompositions loses a body's writes.
-    has_subclasses = any(map(is_traceable_wrapper_subclass, boundary.inputs))
-    if not (
-        boundary.mutated and (boundary.trains or boundary.exporting or has_subclasses)
-    ):
+    written = [boundary.inputs[position] for position in boundary.mutated]
+    has_subclasses = any(map(is_traceable_wrapper_subclass, written))
+    if not (written and (boundary.trains or boundary.exporting or has_subclasses)):
         return
     body, graph = boundary.body, boundary.body.graph
     placeholders, outputs = inputs_of(body), outputs_of(body)

@@ -10,7 +10,9 @@ from typing import Any, cast, TYPE_CHECKING
 import torch
 from torch._C import DispatchKey
 from torch._guards import detect_fake_mode
+from torch.fx._analysis.effects import graph_writes
 from torch.fx._analysis.functional import run_with_writes_last
+from torch.fx._analysis.values import inputs_of, storages, value_of
 from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
     transform_subclass,
@@ -18,7 +20,7 @@ from torch.utils._python_dispatch import (
 
 from ..utils import _from_fun, _maybe_reenter_make_fx, materialize_as_graph
 from .functional import with_node_meta
-from .info import inherit_info
+from .info import inherit_info, update_info
 from .tensor_metadata import subclass_metadata
 
 
@@ -73,9 +75,17 @@ def call_unwrapped(
                     operands,
                 )
             inherit_info(plain, body, same_signature=False)
+            update_info(plain, mutated_inputs=_written_inputs(plain))
             _plain_bodies[body] = plain
         body = _plain_bodies[body]
     return tuple(_rebuilders[body](iter(hop(body, identifier, *flat))))
+
+
+def _written_inputs(gm: GraphModule) -> tuple[int, ...]:
+    written = graph_writes(gm)
+    return (
+        *(i for i, x in enumerate(inputs_of(gm)) if storages(value_of(x)) & written),
+    )
 
 
 def tangents_key(subgraph: object, tangents: Sequence[torch.Tensor]) -> int:

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
 from torch.fx._analysis.layouts import same_shape, same_size, shape_of
 from torch.fx._analysis.values import graphs_in, value_of
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import flex_attention as public
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from .formulas import evaluate, formula_of
 from .recipes import Unknown
@@ -23,7 +26,7 @@ from .recipes import Unknown
 if TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
 
-    from torch.fx import GraphModule, Node
+    from torch.fx import GraphModule
 
     from .recipes import Recipes
 
@@ -89,11 +92,36 @@ def _may_need_the_backend(gm: GraphModule) -> bool:
     return not (is_default and targets.isdisjoint(signs))
 
 
-def block_mask_for(mask: Node, recipes: Recipes) -> BlockMask:
+def empty_rows_see_all(attention: Node, arguments: Mapping[str, Any]) -> bool:
+    """Return whether eager hides by a finite number, as cuDNN's kernel does on some releases."""
+    numbers: list[object] = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, _: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if op is torch.ops.aten.scalar_tensor.default:
+                numbers.append(args[0])
+            return op(*args, **kwargs or {})
+
+    result, values = value_of(attention), tree_map_only(Node, value_of, dict(arguments))
+    with result.fake_mode, torch.enable_grad():
+        values |= {x: values[x].to(result.dtype) for x in ("query", "key", "value")}
+        with Watch():
+            torch.nn.functional.scaled_dot_product_attention(**values)
+    return -math.inf not in numbers
+
+
+def block_mask_for(mask: Node, recipes: Recipes, fills_empty_rows: bool) -> BlockMask:
     """Add the nodes for a mask that ``recipes`` has repeated."""
     formula, found = formula_of(mask)
     leaves = [recipes.add(torch.squeeze, x, _ones_in(x)) for x in found]
     size = [recipes.size(mask, dim) for dim in range(-value_of(mask).ndim, 0)]
+    if fills_empty_rows:
+        empty = recipes.add(torch.ops.inductor.empty_rows, leaves, repr(formula), size)
+        axes = [axis for axis in (-4, -3, -2) if axis + 4 not in _ones_in(empty)]
+        formula = "or", formula, ("read", len(leaves), *axes)
+        leaves = [*leaves, recipes.add(torch.squeeze, empty, _ones_in(empty))]
     tables = recipes.add(torch.ops.inductor.mask_blocks, leaves, repr(formula), size)
     items = [recipes.add(operator.getitem, tables, i) for i in range(_TABLES)]
     return BlockMask(repr(formula), (*items, *leaves))
@@ -119,6 +147,28 @@ def _mask_blocks(
     leaves: list[Tensor], formula: str, size: Sequence[int]
 ) -> list[Tensor]:
     """``create_block_mask`` would fix a dynamic number of blocks to its present value."""
+    shown = _in_blocks(leaves, formula, size).sum((-2, -1))
+    whole = shown == _BLOCK**2
+    partly = (shown > 0) & ~whole
+    return [table for x in (partly, whole, partly.mT, whole.mT) for table in _listed(x)]
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's number of blocks, and their places. A sort takes Triton minutes to build."""
+    last = blocks.shape[-1] - 1
+    ranks = torch.arange(last + 1, device=blocks.device)[:, None]
+    places = (blocks.cumsum(-1)[..., None, :] <= ranks).sum(-1).clamp(max=last)
+    return blocks.sum(-1).int().contiguous(), places.int().contiguous()
+
+
+def _empty_rows(leaves: list[Tensor], formula: str, size: Sequence[int]) -> Tensor:
+    is_shown = _in_blocks(leaves, formula, size).any(5).any(3)
+    rows = torch.arange(size[-1], device=is_shown.device)
+    return ~is_shown[:, :, rows // _BLOCK, rows % _BLOCK]
+
+
+def _in_blocks(leaves: list[Tensor], formula: str, size: Sequence[int]) -> Tensor:
+    """Return the mask by batch, head, a block's row and column, and those within the block."""
     *_, batch, heads, _, length = 1, 1, *size
     # One more than is needed, since a dynamic size that may be 1 would get a guard.
     count = (length - 1) // _BLOCK + 2
@@ -130,11 +180,7 @@ def _mask_blocks(
     row, column = index[2] * _BLOCK + index[4], index[3] * _BLOCK + index[5]
     inside = *index[:2], row.clamp(max=length - 1), column.clamp(max=length - 1)
     shows = evaluate(ast.literal_eval(formula), leaves, inside)
-    shown = (shows & (row < length) & (column < length)).sum((-2, -1)).expand(grid[:4])
-    whole = shown == _BLOCK**2
-    partly = (shown > 0) & ~whole
-    kinds = partly, whole, partly.mT, whole.mT
-    return [table for x in kinds for table in public._dense_to_ordered(x)]
+    return (shows & (row < length) & (column < length)).expand(grid)
 
 
 def _attention_in_blocks(
@@ -188,5 +234,7 @@ _library.define(
     "attention_in_blocks(Tensor query, Tensor key, Tensor value, Tensor[] mask, "
     "str formula, float? scale, ScalarType dtype) -> Tensor"
 )
+_library.define("empty_rows(Tensor[] leaves, str formula, SymInt[] size) -> Tensor")
+_library.impl("empty_rows", _empty_rows, "CompositeImplicitAutograd")
 _library.impl("mask_blocks", _mask_blocks, "CompositeImplicitAutograd")
 _library.impl("attention_in_blocks", _attention_in_blocks, "CompositeImplicitAutograd")

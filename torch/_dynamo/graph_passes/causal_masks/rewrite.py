@@ -262,7 +262,8 @@ class _Rewriter:
             raise Unknown("it is not causal")
         try:
             flex.check_supported(attention, arguments, self.recipes.gm)
-            blocks = flex.block_mask_for(own, self.recipes)
+            sees_all = flex.empty_rows_see_all(attention, arguments)
+            blocks = flex.block_mask_for(own, self.recipes, sees_all)
             self.recipes.move_before(outermost, blocks.nodes)
         except Unknown as cause:
             raise Unknown(f"it is not causal, and {cause}") from None

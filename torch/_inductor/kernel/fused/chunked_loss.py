@@ -66,7 +66,7 @@ def _log_probabilities(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return logits.log_softmax(-1).gather(-1, targets[:, None])
 
 
-@fused_kernel(version=2)
+@fused_kernel(version=3)
 class ChunkedLoss(FusedKernel):
     """The cross-entropy of ``linear(x, weight, bias) * scale``, or of ``cap * tanh`` of that."""
 
@@ -172,10 +172,6 @@ class ChunkedLoss(FusedKernel):
             )
         flat, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
         counts = targets != self.ignore_index
-        is_valid = ~counts | ((targets >= 0) & (targets < weight.shape[0]))
-        torch._assert_async(
-            is_valid.all(), "A target of the cross-entropy is out of bounds"
-        )
         inputs = [None if y is None else y.to(dtype) for y in (flat, weight, bias)]
         wanted = [
             torch.is_grad_enabled() and y is not None and y.requires_grad
@@ -214,8 +210,11 @@ def _rows_in_torch(
     scale: float,
     cap: float | None,
     has_gradient: bool,
+    kept: Tensor | None,
 ) -> None:
     """Do what ``cross_entropy_rows`` does, on any device."""
+    if kept is not None:
+        kept.copy_(logits)
     x, slope = logits.to(losses.dtype) * scale, scale
     if cap is not None:
         slope = x.tanh_().square().neg_().add_(1).mul_(scale * cap)  # type: ignore[assignment]
@@ -341,9 +340,8 @@ def _losses_and_gradients(
             torch.mm(x[chunk], weight.T, out=logits)
         else:
             torch.addmm(bias, x[chunk], weight.T, out=logits)
-        if keeps is not None:
-            kept[chunk] = logits
-        _take_rows(logits, targets[chunk], losses[chunk], *options)
+        copy = None if keeps is None else kept[chunk]
+        _take_rows(logits, targets[chunk], losses[chunk], *options, copy)
         own = None if factors is None else factors[chunk, None]
         if wanted[0]:
             torch.mm(logits, weight, out=x_gradient[chunk])
@@ -432,17 +430,20 @@ def cross_entropy_rows(
     scale: float,
     cap: float | None,
     has_gradient: bool = True,
+    kept: Tensor | None = None,
 ) -> None:
-    """The rows of ``logits`` are dense, and so are ``targets`` and ``losses``."""
+    """The rows of ``logits`` are dense, and so is the rest. ``kept`` gets a copy of them."""
     sizes = logits.stride(0), logits.shape[1]
     with torch.cuda.device_of(logits):
         _cross_entropy_rows[(len(logits),)](
-            *(logits, targets, losses, *sizes, ignore_index, scale, cap or 1.0),
+            *(logits, targets, losses, kept, *sizes, ignore_index, scale, cap or 1.0),
             CAPPED=cap is not None,
             HAS_GRADIENT=has_gradient,
             BLOCK=min(_BLOCK, triton.next_power_of_2(logits.shape[1])),
             num_warps=16,
             enable_fp_fusion=True,
+            debug=True,  # for the assertion
+            sanitize_overflow=False,
         )
 
 
@@ -465,15 +466,16 @@ if has_triton_package():
 
     @triton.jit
     def _cross_entropy_rows(
-        logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, stride: tl.tensor, width: tl.tensor,
-        ignore_index: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr,
-        HAS_GRADIENT: tl.constexpr, BLOCK: tl.constexpr,
+        logits: tl.tensor, targets: tl.tensor, losses: tl.tensor, kept: tl.tensor, stride: tl.tensor,
+        width: tl.tensor, ignore_index: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+        CAPPED: tl.constexpr, HAS_GRADIENT: tl.constexpr, BLOCK: tl.constexpr,
     ) -> None:  # fmt: skip
         row = tl.program_id(0).to(tl.int64)
         logits += row * stride
         target = tl.load(targets + row)
         counts = target != ignore_index
         is_valid = (target >= 0) & (target < width)
+        tl.device_assert(is_valid | ~counts, "A target of the loss is out of bounds")
         wanted, _ = _capped(
             tl.load(logits + target, mask=is_valid, other=0), scale, cap, CAPPED
         )
@@ -481,6 +483,9 @@ if has_triton_package():
         while start < width:
             columns = start + tl.arange(0, BLOCK)
             raw = tl.load(logits + columns, mask=columns < width, other=0)
+            if kept is not None:
+                at = kept + row * width + columns
+                tl.store(at, raw, columns < width, cache_modifier=".cs")
             x = tl.where(
                 columns < width, _capped(raw, scale, cap, CAPPED)[0], float("-inf")
             )

@@ -136,7 +136,7 @@ def _in_groups(x: Tensor, values: Tensor, zeros: Tensor, scales: Tensor) -> Tens
     return F.linear(x, weight.flatten(1))
 
 
-@fused_kernel(version=2)
+@fused_kernel(version=3)
 class SkinnyLinear(FusedKernel):
     """``activation(norm(x) @ weight + bias) * multiplier + residual``, for each weight.
 
@@ -341,6 +341,9 @@ class SkinnyLinear(FusedKernel):
             elif not x.is_floating_point():
                 middle = 0 if self.weight0.dtype.is_signed else 64
                 spread, _ = 32, x.random_(middle - 64 * x.dtype.is_signed, middle + 64)
+        for x in map(without_repeats, self.each("scale")):
+            if x.is_floating_point():  # far apart, they would magnify rounding errors
+                x.clamp_(-0.5, 0.5).add_(x.sign())
         small = self.each("scale") or [x for x in self.each("weight") if x.itemsize > 1]
         for x in map(without_repeats, small + self.each("zero") * self.adds_zero):
             if x.is_floating_point() and x.itemsize > 1:
