@@ -1,7 +1,9 @@
 """Weights of 8 and 4 bits go into the matmul's kernel as they are stored."""
 
+import contextlib
 import copy
 import functools
+import inspect
 from unittest import mock
 
 import pytest
@@ -10,7 +12,7 @@ import torchao.quantization as ao
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._inductor import config, decisions
+from torch._inductor import config, decisions, decomposition
 from torch._inductor.kernel.fused.skinny_linear import SkinnyLinear
 from torch.testing._internal.compile_controls import (
     gpu,
@@ -236,6 +238,20 @@ TORCHAO = {
 }
 
 
+@contextlib.contextmanager
+def descent_on_any_device():
+    """Has coordinate descent make a sum of products of a CPU's matmul too."""
+    mm = inspect.unwrap(decomposition.mm)
+    code = mm.__code__
+    constants = [() if x == ("cpu", "mps") else x for x in code.co_consts]
+    assert constants != [*code.co_consts]
+    mm.__code__ = code.replace(co_consts=tuple(constants))
+    try:
+        yield
+    finally:
+        mm.__code__ = code
+
+
 def check_torchao(settings, device, dtype, rows, size=96):
     block = Block(nn.Linear, size).to(device, dtype)
     x = torch.randn(1, rows, size, device=device, dtype=dtype)
@@ -246,7 +262,8 @@ def check_torchao(settings, device, dtype, rows, size=96):
     ):
         ao.quantize_(block, settings)
         config.test_configs.force_custom_op_decomposition = True
-        with decisions.collect() as records:
+        config.fx_graph_cache = False
+        with decisions.collect() as records, descent_on_any_device():
             got = torch.compile(
                 block, mode="regional-autotune-no-cudagraphs", fullgraph=True
             )(x)

@@ -48,7 +48,7 @@ def can_read(weight: torch.Tensor) -> bool | Unsupported:
 def chunk_size(group: int, words: int, block_m: int, block_k: int) -> int:
     """Return how many codes, in the order in which they are stored, share their factors."""
     if words:
-        return 8 * words if group >= 32 * words and block_m == 1 else 8
+        return 8 * words if group >= 32 * words else 8
     return math.gcd(group, 16 if block_m == 1 else block_k, block_k)
 
 
@@ -177,12 +177,6 @@ def widen(tile: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _exact(code: tl.tensor) -> tl.tensor:
-    """Convert a small integer that is not negative, by making it the mantissa of 2 ** 23."""
-    return (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
-
-
-@triton.jit
 def add_quantized(
     total: tl.tensor, values: tl.tensor, tile: tl.tensor, factors: tl.tuple, DTYPE: tl.constexpr,
     WORDS: tl.constexpr, GROUP: tl.constexpr, CHUNK: tl.constexpr, MIDPOINT: tl.constexpr,
@@ -193,11 +187,6 @@ def add_quantized(
         shift -= MIDPOINT * scale
     if values.shape[0] == 1:
         total = _add_one_row(total, values, tile, scale, shift, WORDS, GROUP)
-    elif WORDS > 0:
-        parts = _by_nibble(values.to(DTYPE), WORDS)
-        for i in tl.static_range(8):
-            weights = _exact(tile >> (4 * i) & 15) * scale + shift
-            total = tl.dot(parts[i], tl.trans(weights.to(DTYPE)), total)
     else:
         weights = widen(tile, DTYPE)
         if GROUP > 0:

@@ -17,7 +17,7 @@ import triton.language as tl
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx._analysis.layouts import shape_of
+from torch.fx._analysis.layouts import same_size, shape_of
 from torch.fx._analysis.values import value_of
 from torch.utils._ordered_set import OrderedSet
 
@@ -201,6 +201,16 @@ class SkinnyLinear(FusedKernel):
         return self.weight0.dtype == torch.int32 and self.weight0.ndim == 4
 
     @property
+    def is_quantized(self) -> bool:
+        return self.is_packed or self.weight0.itemsize == 1
+
+    @property
+    def is_one_exact_row(self) -> bool:
+        """Coordinate descent leaves such a product in float32, in which one row is computed anyway."""
+        is_wide = self.is_quantized and self.precision == torch.float32
+        return is_wide and same_size(self.rows, 1)
+
+    @property
     def k(self) -> int:
         return self.depth or len(self.weight0)
 
@@ -246,7 +256,8 @@ class SkinnyLinear(FusedKernel):
         if not (few := has_few_rows(self.rows)):
             return few
         weight = self.weight0
-        if not (runs := runs_on(weight, self.precision)):
+        precision = torch.float16 if self.is_one_exact_row else self.precision
+        if not (runs := runs_on(weight, precision)):
             return runs
         if torch.float64 in (self.x.dtype, self.dtype):
             return Unsupported("its norm and its sums are in float32, not float64")
@@ -260,17 +271,13 @@ class SkinnyLinear(FusedKernel):
     def configs(self) -> list[dict[str, Any]]:
         weight, rows = self.weight0, Point()(self.rows)
         depth, width = self.k, int(sum(self.widths))
-        is_quantized = self.is_packed or weight.itemsize == 1
-        by_row = (
-            self.is_packed
-            or (self.by_row and weight.stride(-1) == 1)
-            or (not self.by_row and weight.stride(0) == 1)
-        )
+        is_row_by_row = self.is_packed or self.is_one_exact_row
+        by_row = weight.stride(-1 if self.by_row else 0) == 1
         processors, shared_bytes = card_limits(weight.device)
         options: list[dict[str, Any]]
         if not weight.is_cuda:  # the interpreter is slow for each program
             options = [{"block_n": 128, "block_k": 128}]
-        elif rows == 1 and by_row and is_quantized:
+        elif is_row_by_row or (rows == 1 and by_row and self.is_quantized):
             # Several columns share the work on x, which would otherwise rival that on the weights.
             scale = 2 if self.is_packed else 1
             tiles = [(8, 1024, 4), (4, 2048, 4), (8, 512, 2), (4, 1024, 2)]
@@ -278,7 +285,6 @@ class SkinnyLinear(FusedKernel):
                 {"block_n": n // (1 + self.gated), "block_k": k * scale, "warps": warps}
                 for n, k, warps in tiles
             ]
-            options.append(self._fitted(32, 256, 4, 4, 1, shared_bytes))
         elif rows == 1 and by_row:
             tiles = [(2, 2048, 4), (4, 2048, 8), (2, 1024, 4), (4, 1024, 4)]
             tiles += [(1, 2048, 4)] * (width >= 4 * depth)
@@ -308,14 +314,14 @@ class SkinnyLinear(FusedKernel):
         self, n: int, k: int, warps: int, stages: int, slices: int, room: int
     ) -> dict[str, Any]:
         """Return a launch on the tensor cores, cut down to ``room`` bytes of shared memory."""
-        if self.is_packed or self.weight0.itemsize == 1:
+        if self.is_quantized:
             k, slices = (
                 2 * k * (slices if self.has_groups else 1),
                 1 if self.has_groups else slices,
             )
             k = min(k, 256)
         # A stage holds a tile of x, and those of a gate's two weights or of all the slices.
-        weight_bytes = 2 if self.is_packed else max(2, self.weight0.itemsize)
+        weight_bytes = max(2, self.weight0.itemsize)
         per_k = weight_bytes * max(2, slices) * n + self.x.itemsize * slices * MAX_ROWS
         while per_k * k * stages > room and k > 16:
             k, stages = (k, stages - 1) if stages > 3 else (k // 2, stages)
@@ -406,7 +412,9 @@ class SkinnyLinear(FusedKernel):
             ),
         )
         rows, depth = x.shape
-        slices = 1 if self.gated or self.has_groups else slices
+        # Triton would shuffle packed codes through shared memory for the tensor cores.
+        is_row_by_row = self.is_packed or self.precision == torch.float32
+        slices = 1 if self.gated or self.has_groups or is_row_by_row else slices
         precision = self.precision or self.weight0.dtype
         if norm and (norm_apart or slices > 1):
             normed = x.new_empty(x.shape, dtype=precision)
@@ -418,7 +426,7 @@ class SkinnyLinear(FusedKernel):
         programs = sum(triton.cdiv(width, block_n) for width in widths)
         early_count = _EARLY_BYTES // self.weight0.itemsize // (1 + self.gated)
         early_count //= min(programs, _EARLY_PROGRAMS)
-        block_m = 1 if block_n * slices < 16 else MAX_ROWS
+        block_m = 1 if is_row_by_row or block_n * slices < 16 else MAX_ROWS
         scales, zeros = (
             tuple((t, *t.stride()) for t in self.each(name)) or None
             for name in ("scale", "zero")

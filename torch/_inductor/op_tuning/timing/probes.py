@@ -60,6 +60,7 @@ _STANDALONE = {
     "cpp_wrapper": False,
     "fx_wrapper": False,
     "benchmark_kernel": False,
+    "coordinate_descent_check_all_directions": False,  # it builds hundreds of kernels
 }
 # These take seconds for each matmul, so only the winner gets them, when it is inlined. The op
 # itself keeps them, so that a candidate has to beat what the program would run without tuning.
