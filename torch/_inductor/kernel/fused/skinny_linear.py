@@ -136,7 +136,7 @@ def _in_groups(x: Tensor, values: Tensor, zeros: Tensor, scales: Tensor) -> Tens
     return F.linear(x, weight.flatten(1))
 
 
-@fused_kernel(version=3)
+@fused_kernel(version=2)
 class SkinnyLinear(FusedKernel):
     """``activation(norm(x) @ weight + bias) * multiplier + residual``, for each weight.
 
