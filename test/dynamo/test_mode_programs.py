@@ -407,7 +407,9 @@ def check(seed, device, **options):
         # A mask's guard may take one more.
         allowed = "autotune" in options.get("mode", "") and "padding" in program.changes
         stock = functools.partial(graphs_needed, program, module, device, None)
-        assert graphs <= 1 or graphs <= stock(backend="eager") + allowed
+        # Behind AOTAutograd, stock too compiles again for a float that nothing reads.
+        backends = dict.fromkeys(["eager", backend])
+        assert graphs <= 1 or any(graphs <= stock(backend=x) + allowed for x in backends)
 
 
 @pytest.mark.parametrize("seed", range(4 * EXAMPLES))
