@@ -409,7 +409,9 @@ def check(seed, device, **options):
         stock = functools.partial(graphs_needed, program, module, device, None)
         # Behind AOTAutograd, stock too compiles again for a float that nothing reads.
         backends = dict.fromkeys(["eager", backend])
-        assert graphs <= 1 or any(graphs <= stock(backend=x) + allowed for x in backends)
+        assert graphs <= 1 or any(
+            graphs <= stock(backend=x) + allowed for x in backends
+        )
 
 
 @pytest.mark.parametrize("seed", range(4 * EXAMPLES))

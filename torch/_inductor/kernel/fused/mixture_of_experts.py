@@ -198,14 +198,14 @@ class MixtureOfExperts(FusedKernel):
             return [{"block_n": 128, "block_k": 128, "block_m": rows}]
         options = [
             {"block_m": MAX_ROWS, "block_n": n, "block_k": k, "stages": 3}
-            for n, k in ((32, 128), (64, 64))
+            for n, k in ((32, 128), (64, 64), (64, 128))
         ]
         if tokens > 4:
             return options
         if up.stride(1) != 1:
             return [
                 *options,
-                *({"block_n": n, "block_k": 8192 // n, "warps": 8} for n in (16, 32)),
+                *({"block_n": n, "block_k": 8192 // n, "warps": 8} for n in (32, 64)),
             ]
         one_row = [
             {

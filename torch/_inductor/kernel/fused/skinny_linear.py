@@ -279,11 +279,11 @@ class SkinnyLinear(FusedKernel):
             options = [{"block_n": 128, "block_k": 128}]
         elif is_row_by_row or (rows == 1 and by_row and self.is_quantized):
             # Several columns share the work on x, which would otherwise rival that on the weights.
-            scale = 2 if self.is_packed else 1
-            tiles = [(8, 1024, 4), (4, 2048, 4), (8, 512, 2), (4, 1024, 2)]
+            tiles = [(8, 1024, 4), (4, 2048, 4), (4, 1024, 2), (2, 2048, 4)]
+            if self.is_packed:
+                tiles = [(8, 2048, 4), (8, 1024, 2), (8, 4096, 4)]
             options = [
-                {"block_n": n // (1 + self.gated), "block_k": k * scale, "warps": warps}
-                for n, k, warps in tiles
+                {"block_n": n, "block_k": k, "warps": warps} for n, k, warps in tiles
             ]
         elif rows == 1 and by_row:
             tiles = [(2, 2048, 4), (4, 2048, 8), (2, 1024, 4), (4, 1024, 4)]
@@ -442,7 +442,7 @@ class SkinnyLinear(FusedKernel):
             rows, x.stride(0), 0 if residual is None else residual.stride(0), self.eps, self.multiplier,
             depth, *_padded(widths, 0), *strides, norm, self.norm_offset, self.activation,
             self.gated, triton_dtype(precision), words, (self.group or depth) * self.has_groups, self.midpoint,
-            self.adds_zero, block_m, block_n, block_k, slices,
+            self.adds_zero, block_m, block_n, block_k, slices, stages if block_m == 1 and stages > 1 else None,
             _EARLY_PROGRAMS, early_count, is_large, num_warps=warps, num_stages=stages,
         )  # fmt: skip
         return outputs
@@ -509,8 +509,8 @@ def _skinny_linear(
     STRIDE_N: tl.constexpr, NORM: tl.constexpr, NORM_OFFSET: tl.constexpr, ACTIVATION: tl.constexpr,
     GATED: tl.constexpr, DTYPE: tl.constexpr, WORDS: tl.constexpr, GROUP: tl.constexpr,
     MIDPOINT: tl.constexpr, ADDS_ZERO: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr, SLICES: tl.constexpr, EARLY_PROGRAMS: tl.constexpr, EARLY_COUNT: tl.constexpr,
-    IS_LARGE: tl.constexpr, DEPENDENT: tl.constexpr,
+    BLOCK_K: tl.constexpr, SLICES: tl.constexpr, STAGES: tl.constexpr, EARLY_PROGRAMS: tl.constexpr,
+    EARLY_COUNT: tl.constexpr, IS_LARGE: tl.constexpr, DEPENDENT: tl.constexpr,
 ) -> None:  # fmt: skip
     QUANTIZED: tl.constexpr = (
         WORDS > 0 or weight0.dtype.element_ty.primitive_bitwidth == 8
@@ -580,7 +580,7 @@ def _skinny_linear(
         mean, variance = row_statistics(x, is_row, K, NORM, BLOCK_M, BLOCK_K)
     squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     gated_total = tl.zeros_like(total)
-    for start in range(0, K if SLICES == 1 else 0, BLOCK_K):
+    for start in tl.range(0, K if SLICES == 1 else 0, BLOCK_K, num_stages=STAGES):
         inside = k >= 0 if K % BLOCK_K == 0 else start + k < K
         at_tile = offset + tl.cast(start, tl.int64) * STRIDE_K
         if WORDS > 0:
