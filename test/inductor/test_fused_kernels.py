@@ -33,8 +33,8 @@ DIGESTS = {
     "chunked_loss": ["17c24fadbad5", "314783350731"],
     "decode_attention": ["f95c2eab8e9f", "fb7061de6ec0"],
     "embedding": ["b85b48a2dfaa", "79710b437372"],
-    "mixture_of_experts": ["9f5186f10f9f"],
-    "skinny_linear": ["cf935dc5fcd0", "1db585014d39"],
+    "mixture_of_experts": ["b2e53dfc29ed"],
+    "skinny_linear": ["cf935dc5fcd0", "0a7eaa279a30"],
 }
 
 

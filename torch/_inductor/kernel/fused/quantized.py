@@ -54,24 +54,28 @@ def chunk_size(group: int, words: int, block_m: int, block_k: int) -> int:
 
 @triton.jit
 def _load_table(
-    tables: tl.tuple, which: tl.tensor, first: tl.tensor, group: tl.tensor, n: tl.tensor,
+    tables: tl.tuple,
+    which: tl.tensor,
+    group: tl.tensor,
+    n: tl.tensor,
     inside: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Read groups from ``first`` on, of one of the weights. Each table comes with its two strides."""
+) -> tl.tensor:
+    """Read from the table of one of the weights. Each table comes with its two strides."""
     start, group_stride, column_stride = tables[0]
     for index in tl.static_range(1, len(tables)):
         start = tl.where(which == index, tables[index][0], start)
         group_stride = tl.where(which == index, tables[index][1], group_stride)
         column_stride = tl.where(which == index, tables[index][2], column_stride)
-    at = start + group * group_stride + n * column_stride + first * group_stride
-    return tl.load(at, inside, 0.0).to(tl.float32)
+    return tl.load(start + group * group_stride + n * column_stride, inside, 0.0).to(
+        tl.float32
+    )
 
 
 @triton.jit
 def column_scales(
     scales: tl.tuple, which: tl.tensor, n: tl.tensor, is_column: tl.tensor
 ) -> tl.tensor:
-    return _load_table(scales, which, 0, 0, n, is_column)[None, :]
+    return _load_table(scales, which, 0, n, is_column)[None, :]
 
 
 @triton.jit
@@ -81,22 +85,18 @@ def group_factors(
     CHUNK: tl.constexpr, ADDS_ZERO: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Return what each chunk of a tile is multiplied by, and what is then added to it."""
-    # Triton spreads the first dimension of such a load over the threads, as the chunks are.
-    k, n = tl.arange(0, BLOCK_K // CHUNK)[:, None] * CHUNK, n[None, :]
+    k = tl.arange(0, BLOCK_K // CHUNK)[None, :] * CHUNK
     if WORDS > 0:
         k = k // (32 * WORDS) * (32 * WORDS) + k // 8 % WORDS * 32
-    inside = is_column[None, :] & (k >= 0 if K % BLOCK_K == 0 else start + k < K)
+    inside = is_column[:, None] & (k >= 0 if K % BLOCK_K == 0 else start + k < K)
     scale, shift = tl.full((1, 1), 1.0, tl.float32), tl.zeros((1, 1), tl.float32)
     if GROUP > 0:
-        first, group = start // GROUP, k // GROUP
-        if BLOCK_K % GROUP != 0:
-            group = (start % GROUP + k) // GROUP
         if scales is not None:
-            scale = _load_table(scales, which, first, group, n, inside)
+            scale = _load_table(scales, which, (start + k) // GROUP, n[:, None], inside)
         if zeros is not None:
-            shift = _load_table(zeros, which, first, group, n, inside)
+            shift = _load_table(zeros, which, (start + k) // GROUP, n[:, None], inside)
             shift = shift if ADDS_ZERO else -shift * scale
-    return tl.trans(scale), tl.trans(shift)
+    return scale, shift
 
 
 @triton.jit
@@ -106,10 +106,10 @@ def load_packed(
 ) -> tl.tensor:  # fmt: skip
     """Return the words that hold a tile of 4-bit codes."""
     RUN: tl.constexpr = 4 * WORDS
-    word, n = tl.arange(0, BLOCK_K // 8)[None, :], n[:, None]
-    inside = word >= 0 if K % BLOCK_K == 0 else start + word // RUN * (8 * RUN) < K
+    word, n = start // 8 + tl.arange(0, BLOCK_K // 8)[None, :], n[:, None]
+    inside = word >= 0 if K % BLOCK_K == 0 else word // RUN * (8 * RUN) < K
     at = n // 8 * (8 * STRIDE_N) + n % 8 * RUN + word // RUN * (8 * RUN) + word % RUN
-    return tl.load(weight + at + start, is_column[:, None] & inside, 0)
+    return tl.load(weight + at, is_column[:, None] & inside, 0)
 
 
 @triton.jit
@@ -150,9 +150,9 @@ def _add_one_row(
         )
         for i in tl.static_range(8):
             # The first six nibbles are within the mantissa, and need no shift.
-            code = (tile >> (i // 6 * 8)) & (15 << ((i - i // 6 * 2) * 4))
+            code = (tile >> (i // 6 * 24)) & (15 << (i % 6 * 4))
             terms += code.to(tl.float32, bitcast=True) * (
-                parts[i] * (_BEFORE / 16 ** (i - i // 6 * 2))
+                parts[i] * (_BEFORE / 16 ** (i % 6))
             )
             values += parts[i]
         sums = _chunk_sums(terms, CHUNKS) * _AFTER

@@ -285,6 +285,8 @@ class SkinnyLinear(FusedKernel):
             options = [
                 {"block_n": n, "block_k": k, "warps": warps} for n, k, warps in tiles
             ]
+            if not self.is_packed and self.gated:
+                options[-1] = options[2] | {"stages": 3}
         elif rows == 1 and by_row:
             tiles = [(2, 2048, 4), (4, 2048, 8), (2, 1024, 4), (4, 1024, 4)]
             tiles += [(1, 2048, 4)] * (width >= 4 * depth)
