@@ -206,14 +206,14 @@ def test_regions_and_checkpoints_at_any_length_without_a_square(device, dtype):
         x = torch.randn(2, 1, length, 16, device=device, dtype=dtype)
         ids = documents(length, device)
         for tensor, dim in (x.requires_grad_(), 2), (ids, 1):
-            torch._dynamo.mark_dynamic(tensor, dim)
+            torch._dynamo.mark_dynamic(tensor, dim, min=16, max=512)
         tolerance = 1e-2 if dtype == torch.float16 else 1e-1
         assert_same_step(compiled, fn, x, ids, tolerance=tolerance)
 
     with triton_on_cpu() if device == "cpu" else contextlib.nullcontext():
         code = "".join(run_and_get_code(check, 300)[1])
         with torch.compiler.set_stance("fail_on_recompile"):
-            check(128)
+            check(128), check(17)
     assert "triton_tem_" in code and "= torch.ops.aten._scaled_dot" not in code
     assert not re.search(r"empty_strided\w*\(\([^)]*\b(s\d+), \1\)", code)
 
