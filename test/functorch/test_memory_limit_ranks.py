@@ -9,6 +9,7 @@ SCRIPT = """
 import copy, pathlib, sys
 import torch, torch.distributed as dist
 from torch import nn
+from torch._functorch._aot_autograd.memory_limit.steps import Step
 from torch._inductor import decisions
 from torch.testing._internal.compile_controls import peak_bytes
 from torch.distributed.device_mesh import init_device_mesh
@@ -54,7 +55,12 @@ def main(rank, way):
         compiled(batches[rank]).square().mean().backward()
 
     with decisions.collect() as records, torch._functorch.config.patch(memory_limit=LIMIT):
-        step(), step()
+        asks, make_room = [], Step.make_room
+        Step.make_room = lambda *args: (asks.append(1), make_room(*args))
+        step()
+        first = len(asks)
+        step()
+        assert 0 < first == len(asks) - first, "a run on fake tensors has asked for room"
         peak = peak_bytes(step)
     for got, want in zip(model.parameters(), control.parameters()):
         gradient = got.grad.full_tensor() if way == "fsdp" else got.grad

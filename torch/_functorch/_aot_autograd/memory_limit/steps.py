@@ -52,7 +52,11 @@ class Graph:
         self.block = functools.lru_cache(Allocator.current().block) if is_cuda else int
 
     def __call__(self, args: list[Any], limit: int) -> Any:
-        if not (self.need.trains or Step.is_under_way()):
+        # DDP's optimizer runs each bucket's graph on fake tensors while it compiles the next.
+        is_real = (
+            torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
+        )
+        if not (is_real and (self.need.trains or Step.is_under_way())):
             return self.compiled(args)
         step, call = Step.at_forward(self, limit), Call(self, args)
         if step.calls:
