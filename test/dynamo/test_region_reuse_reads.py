@@ -31,6 +31,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 DEPTH = 4
+CACHED = {n: functools.lru_cache(lambda x, n=n: x * n) for n in (2, 3)}
 
 
 class Layer(nn.Module):
@@ -184,6 +185,7 @@ REUSED = {
     "a stash": (stash, Slot),
     "a missing attribute": (lambda layer, y, _: y * getattr(layer, "groups", 3), list),
     "a constant function": (lambda layer, y, _: y * two(), list),
+    "a cached function from a table": (lambda layer, y, _: y * CACHED[2](1), list),
     "a view": (lambda layer, y, _: torch.cat([y, y], 1)[:, 2:6], list),
     "a transposed weight": (lambda layer, y, _: y @ layer.linear.weight.T, list),
     "a partial": (
@@ -364,6 +366,7 @@ OBSERVATIONS = {
         lambda v: v.untyped_storage().size() > 16,
     ),
     "a stride": (torch.ones(2, 2), torch.ones(2, 2).T, lambda v: v.stride(0) == 1),
+    "a cached function": (CACHED[2], CACHED[3], lambda v: v(1) == 3),
     "a copied int": (1, 2, lambda v: tuple(reversed([v, 0]))[1] == 2),
     "a sum": (1, 2, lambda v: v + 1 == 3),
     "a range": (1, 2, lambda v: len(range(v)) == 2),

@@ -38,6 +38,8 @@ _CONSTANTS = {
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
 _COLLECTIONS = dict, list, set, collections.deque
+_WRAPPER = variables.functions.WrapperUserFunctionVariable  # such as lru_cache's
+_BOUND_WRAPPER = variables.functions.WrapperUserMethodVariable
 
 
 def is_variable(obj: object) -> bool:
@@ -252,6 +254,8 @@ class Heap:
             return value if isinstance(value, torch.Tensor) else variable
         if kind is variables.UserFunctionVariable:
             return variable.fn
+        if source and kind is not _BOUND_WRAPPER and issubclass(kind, _WRAPPER):
+            return variable.wrapper_obj
         if "value" in vars(variable) and not is_variable(variable.value):
             return variable.value
         if source and not isinstance(variable.mutation_type, ValueMutationNew):
