@@ -268,6 +268,25 @@ def test_the_hundredth_request_through_generate_is_replayed(replay):
 
 
 @gpu
+@pytest.mark.parametrize("counts", [[3] * 5, [3, 4, 4, 4, 5, 6]])
+def test_views_of_a_result_are_replayed_at_any_size(counts, replay):
+    def fn(x, rows):
+        y = x.sin()
+        return y[None], y[1:].t(), y[0].expand(rows, -1)
+
+    compiled = torch.compile(fn, options=DIRECT)
+    calls = [(torch.randn(4, 4, device="cuda"), rows) for rows in counts]
+    results = [compiled(*call) for call in calls]
+    torch.testing.assert_close(results, [fn(*call) for call in calls])
+    assert replay.call_count >= 2
+    if len(set(counts)) == 1:
+        with direct_replay.watching_calls() as watched:
+            compiled(*calls[0])
+        ((recording,),) = watched[0][0].recordings.values()
+        assert "_skip_the_wrapper" in recording._call.__qualname__
+
+
+@gpu
 def test_a_partition_that_is_not_captured_is_logged():
     def fn(x, state):
         return state.add_(x).sin()

@@ -141,13 +141,11 @@ class DirectReplay:
             [entry.input_index_mapping for entry in maps],
             OrderedSet(compiled.fx_kwargs["static_input_idxs"] or ()),
             OrderedSet(compiled.mutated_input_idxs),
+            sorted(OrderedSet(i for entry in maps for i in entry.size_inputs)),
             config.triton.cudagraph_capture_sizes,
             is_whole=len(rows) == 1,
         )
         self.size_limit = compat.recorded_sizes_limit()
-        self.sizes = sorted(
-            OrderedSet(position for entry in maps for position in entry.size_inputs)
-        )
         self.weights: list[int] = []
         self.pool = ReplayPool.of(
             torch.device("cuda", next(iter(compiled.device_idxs)))
@@ -181,7 +179,7 @@ class DirectReplay:
         try:
             # Autograd and version counters have been dealt with for the graph as a whole.
             with torch._C._AutoDispatchBelowADInplaceOrView():
-                key = tuple([inputs[position] for position in self.sizes])
+                key = tuple([inputs[position] for position in self.program.sizes])
                 self.last_keys.append(key)
                 if not (recording := self._find(key, inputs)):
                     return self._run_or_record(key, inputs)

@@ -36,6 +36,7 @@ class Program:
     sources: Sequence[Sequence[int | None]]
     static: Collection[int]
     mutated: Collection[int]
+    sizes: Sequence[int]  # the inputs by which a recording is looked up
     capture_sizes: Collection[Any] | None
     is_whole: bool  # whether it is one partition, with nothing outside
 
@@ -144,7 +145,11 @@ class Recording:
 
     def _record(self, program: Program, inputs: list[Any]) -> Sequence[Any]:
         replays, weights = {}, {i: inputs[i] for i in self._weight_at.values()}
-        whole: list[Any] = []
+        whole: list[Boxed] = []
+        # Another size could shape a view of a result.
+        is_keyed = all(
+            torch.is_tensor(x) or i in program.sizes for i, x in enumerate(inputs)
+        )
 
         def recorder(index: int, partition: Boxed) -> Boxed:
             def run(args: list[Any]) -> Sequence[Any]:
@@ -153,8 +158,8 @@ class Recording:
                         replays[index], from_inputs, outputs = self._capture(
                             partition, program, index, args
                         )
-                        if program.is_whole and from_inputs:
-                            whole.extend([from_inputs, outputs])
+                        if program.is_whole and is_keyed and from_inputs:
+                            whole.append(from_inputs)
                         return outputs
                     except RuntimeError as error:
                         # Another thread may have waited for the device. Nothing has run yet.
@@ -177,22 +182,19 @@ class Recording:
         self._results_in_pool = list(groups.values())
         self._call = program.with_partitions(replays.get)  # type: ignore[arg-type]
         if whole:
-            self._skip_the_wrapper(whole.pop(0), whole.pop(), results)
+            self._skip_the_wrapper(whole.pop(), results)
         return self._copy_out(
             results, [weights[source] for _, source in self._results_in_weights]
         )
 
-    def _skip_the_wrapper(
-        self, replay: Boxed, outputs: Sequence[Any], results: Sequence[Any]
-    ) -> None:
-        """The generated code would only hand hundreds of inputs on, and the outputs back."""
-        places = {id(x): place for place, x in enumerate(outputs) if torch.is_tensor(x)}
-        if all(id(result) in places for result in results):
-            order = [places[id(result)] for result in results]
+    def _skip_the_wrapper(self, replay: Boxed, results: Sequence[Any]) -> None:
+        """The generated code would only hand hundreds of inputs on, and views of the outputs back."""
+        if all(torch.is_tensor(x) and self._is_fixed(x) for x in results):
+            views = [*map(_borrow, results)]
 
             def call(inputs: list[Any]) -> Sequence[Any]:
-                made = replay(inputs)
-                return [made[place] for place in order]
+                replay(inputs)
+                return views
 
             self._call = call
 

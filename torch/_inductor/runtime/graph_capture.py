@@ -27,11 +27,16 @@ _GRAPH_BYTES, _NODE_BYTES = 128 << 10, 8 << 10
 _USUAL_NODES = 100
 
 
-def _driver(name: str, *args: object) -> Any:
+@functools.cache
+def _binding(name: str) -> Any:
     from cuda.bindings import driver
 
-    status, *results = getattr(driver, name)(*args)
-    if status != driver.CUresult.CUDA_SUCCESS:
+    return getattr(driver, name)
+
+
+def _driver(name: str, *args: object) -> Any:
+    status, *results = _binding(name)(*args)
+    if status:
         raise RuntimeError(f"{name} failed with {status.name}")
     return results[-1] if results else None
 
