@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from unittest import mock
 
 import pytest
@@ -79,6 +80,8 @@ class Job:
 
     def compile(self, limit):
         torch.compiler.reset()
+        if torch.cuda.is_available():
+            gc.collect()  # an earlier test's CUDA graphs take cuBLAS's workspaces with them
         fn = torch.compile(self.loss, fullgraph=True, **self.how)
         with decisions.collect() as self.records, config.patch(memory_limit=limit):
             self.step(fn)
