@@ -66,7 +66,7 @@ def _log_probabilities(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return logits.log_softmax(-1).gather(-1, targets[:, None])
 
 
-@fused_kernel(version=2)
+@fused_kernel(version=3)
 class ChunkedLoss(FusedKernel):
     """The cross-entropy of ``linear(x, weight, bias) * scale``, or of ``cap * tanh`` of that."""
 

@@ -136,7 +136,7 @@ def _in_groups(x: Tensor, values: Tensor, zeros: Tensor, scales: Tensor) -> Tens
     return F.linear(x, weight.flatten(1))
 
 
-@fused_kernel(version=2)
+@fused_kernel(version=3)
 class SkinnyLinear(FusedKernel):
     """``activation(norm(x) @ weight + bias) * multiplier + residual``, for each weight.
 
@@ -205,10 +205,9 @@ class SkinnyLinear(FusedKernel):
         return self.is_packed or self.weight0.itemsize == 1
 
     @property
-    def is_one_exact_row(self) -> bool:
-        """Coordinate descent leaves such a product in float32, in which one row is computed anyway."""
-        is_wide = self.is_quantized and self.precision == torch.float32
-        return is_wide and same_size(self.rows, 1)
+    def is_row_by_row(self) -> bool:
+        """The tensor cores would round float32, and Triton shuffles packed codes for them."""
+        return self.is_packed or self.precision == torch.float32
 
     @property
     def k(self) -> int:
@@ -255,8 +254,10 @@ class SkinnyLinear(FusedKernel):
         # The size comes first: no other dtype or layout would help a matmul that is too large.
         if not (few := has_few_rows(self.rows)):
             return few
-        weight = self.weight0
-        precision = torch.float16 if self.is_one_exact_row else self.precision
+        weight, precision = self.weight0, self.precision
+        # Coordinate descent leaves such a product in float32, in which one row is computed anyway.
+        if self.is_quantized and precision == torch.float32 and same_size(self.rows, 1):
+            precision = torch.float16
         if not (runs := runs_on(weight, precision)):
             return runs
         if torch.float64 in (self.x.dtype, self.dtype):
@@ -271,13 +272,12 @@ class SkinnyLinear(FusedKernel):
     def configs(self) -> list[dict[str, Any]]:
         weight, rows = self.weight0, Point()(self.rows)
         depth, width = self.k, int(sum(self.widths))
-        is_row_by_row = self.is_packed or self.is_one_exact_row
         by_row = weight.stride(-1 if self.by_row else 0) == 1
         processors, shared_bytes = card_limits(weight.device)
         options: list[dict[str, Any]]
         if not weight.is_cuda:  # the interpreter is slow for each program
             options = [{"block_n": 128, "block_k": 128}]
-        elif is_row_by_row or (rows == 1 and by_row and self.is_quantized):
+        elif self.is_row_by_row or (rows == 1 and by_row and self.is_quantized):
             # Several columns share the work on x, which would otherwise rival that on the weights.
             tiles = [(8, 1024, 4), (4, 2048, 4), (4, 1024, 2), (2, 2048, 4)]
             if self.is_packed:
@@ -414,9 +414,7 @@ class SkinnyLinear(FusedKernel):
             ),
         )
         rows, depth = x.shape
-        # Triton would shuffle packed codes through shared memory for the tensor cores.
-        is_row_by_row = self.is_packed or self.precision == torch.float32
-        slices = 1 if self.gated or self.has_groups or is_row_by_row else slices
+        slices = 1 if self.gated or self.has_groups or self.is_row_by_row else slices
         precision = self.precision or self.weight0.dtype
         if norm and (norm_apart or slices > 1):
             normed = x.new_empty(x.shape, dtype=precision)
@@ -428,7 +426,7 @@ class SkinnyLinear(FusedKernel):
         programs = sum(triton.cdiv(width, block_n) for width in widths)
         early_count = _EARLY_BYTES // self.weight0.itemsize // (1 + self.gated)
         early_count //= min(programs, _EARLY_PROGRAMS)
-        block_m = 1 if is_row_by_row or block_n * slices < 16 else MAX_ROWS
+        block_m = 1 if self.is_row_by_row or block_n * slices < 16 else MAX_ROWS
         scales, zeros = (
             tuple((t, *t.stride()) for t in self.each(name)) or None
             for name in ("scale", "zero")
