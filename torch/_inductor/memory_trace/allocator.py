@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import NamedTuple, TYPE_CHECKING
 
 import torch
+
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 
 _MIB = 2**20
@@ -52,3 +57,9 @@ class Allocator(NamedTuple):
             else _LARGE_SEGMENT % size // (_LARGE_SEGMENT // size)
         )
         return size + max(rest if rest <= _MIB else 0, min(size // 100, _MIB))
+
+
+def block_on(device: torch.device) -> Callable[[int], int]:
+    """Return the function from a request's bytes to those that this device counts."""
+    is_cuda = device.type == "cuda"
+    return functools.lru_cache(Allocator.current().block) if is_cuda else int

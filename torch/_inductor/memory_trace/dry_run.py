@@ -24,7 +24,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._ordered_set import OrderedSet
 from torch.utils._python_dispatch import _disable_current_modes, TorchDispatchMode
 
-from .allocator import Allocator
+from .allocator import block_on
 from .working_memory import working_bytes
 
 
@@ -205,7 +205,7 @@ class _Tracker(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self.device, self.limit, self.fakes, self.known = device, limit, fakes, known
-        self.block = Allocator.current().block if device.type == "cuda" else int
+        self.block = block_on(device)
         self.working: Working = {}
         self.calls: collections.Counter[object] = collections.Counter()
         self.live: dict[int, tuple[str, int]] = {}

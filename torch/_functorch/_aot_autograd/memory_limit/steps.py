@@ -17,12 +17,12 @@ how much to leave to the others, and ``_dynamo/memory_limit.py`` has it planned 
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from typing import Any, ClassVar, TYPE_CHECKING
 
 import torch
-from torch._inductor.memory_trace.allocator import Allocator
+from torch._guards import active_fake_mode
+from torch._inductor.memory_trace.allocator import block_on
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from .limit import MemoryLimitError
@@ -48,15 +48,11 @@ class Graph:
         self.beside = self.seen = 0
         self.meanwhile = 0.0  # the most that the others have needed while a call waited
         self.has_finished = False
-        is_cuda = need.device.type == "cuda"
-        self.block = functools.lru_cache(Allocator.current().block) if is_cuda else int
+        self.block = block_on(need.device)
 
     def __call__(self, args: list[Any], limit: int) -> Any:
         # DDP's optimizer runs each bucket's graph on fake tensors while it compiles the next.
-        is_real = (
-            torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
-        )
-        if not (is_real and (self.need.trains or Step.is_under_way())):
+        if not (self.need.trains or Step.is_under_way()) or active_fake_mode():
             return self.compiled(args)
         step, call = Step.at_forward(self, limit), Call(self, args)
         if step.calls:
