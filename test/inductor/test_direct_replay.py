@@ -19,6 +19,7 @@ from torch.testing._internal.compile_controls import (
     gpu,
     graph_caches,
     isolated,  # noqa: F401
+    no_gradients,  # noqa: F401
     strict_regions,  # noqa: F401
 )
 
@@ -26,12 +27,6 @@ from torch.testing._internal.compile_controls import (
 DIRECT = {"triton.cudagraphs": True, "triton.cudagraph_direct_replay": True}
 PARTITIONS = 4
 host = {"step": 0}
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

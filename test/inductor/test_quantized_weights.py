@@ -1,9 +1,7 @@
 """Weights of 8 and 4 bits go into the matmul's kernel as they are stored."""
 
-import contextlib
 import copy
 import functools
-import inspect
 from unittest import mock
 
 import pytest
@@ -22,6 +20,7 @@ from torch.testing._internal.compile_controls import (
     wherever_kernels_run,
 )
 from torch.testing._internal.fused_kernels import find_sites, run_with_kernels
+from torch.testing._internal.triton_on_cpu import replacing_constant
 
 
 def test_under_the_interpreter():
@@ -238,20 +237,6 @@ TORCHAO = {
 }
 
 
-@contextlib.contextmanager
-def descent_on_any_device():
-    """Has coordinate descent make a sum of products of a CPU's matmul too."""
-    mm = inspect.unwrap(decomposition.mm)
-    code = mm.__code__
-    constants = [() if x == ("cpu", "mps") else x for x in code.co_consts]
-    assert constants != [*code.co_consts]
-    mm.__code__ = code.replace(co_consts=tuple(constants))
-    try:
-        yield
-    finally:
-        mm.__code__ = code
-
-
 def check_torchao(settings, device, dtype, rows, size=96):
     block = Block(nn.Linear, size).to(device, dtype)
     x = torch.randn(1, rows, size, device=device, dtype=dtype)
@@ -263,7 +248,9 @@ def check_torchao(settings, device, dtype, rows, size=96):
         ao.quantize_(block, settings)
         config.test_configs.force_custom_op_decomposition = True
         config.fx_graph_cache = False
-        with decisions.collect() as records, descent_on_any_device():
+        # Coordinate descent then makes a sum of products of a CPU's matmul too.
+        descent = replacing_constant(decomposition.mm, ("cpu", "mps"), ())
+        with decisions.collect() as records, descent:
             got = torch.compile(
                 block, mode="regional-autotune-no-cudagraphs", fullgraph=True
             )(x)

@@ -25,6 +25,20 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
+def replacing_constant(function: Any, old: object, new: object) -> Iterator[None]:
+    """Change a literal in one of PyTorch's functions, such as the device that a branch is for."""
+    code = (function := inspect.unwrap(function)).__code__
+    if old not in code.co_consts:
+        raise AssertionError(f"{function.__name__} has no constant {old!r}")
+    constants = tuple(new if x == old else x for x in code.co_consts)
+    function.__code__ = code.replace(co_consts=constants)
+    try:
+        yield
+    finally:
+        function.__code__ = code
+
+
+@contextlib.contextmanager
 def triton_on_cpu(capability: int = 90) -> Iterator[list[CachingAutotuner]]:
     """Yield a list that gets each launched kernel. Only Triton's interpreter runs them."""
     launches = []
@@ -36,9 +50,6 @@ def triton_on_cpu(capability: int = 90) -> Iterator[list[CachingAutotuner]]:
 
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
     heuristics = InductorChoices.get_config_heuristics
-    # This lowering has a branch for the CPU, which generates C++.
-    flex = inspect.unwrap(lowering.lowerings[torch.ops.higher_order.flex_attention])
-    constants = tuple(None if x == "cpu" else x for x in flex.__code__.co_consts)
     with contextlib.ExitStack() as stack:
         for owner, name, value in (
             (triton.runtime.driver, "_active", driver),
@@ -58,8 +69,9 @@ def triton_on_cpu(capability: int = 90) -> Iterator[list[CachingAutotuner]]:
             ),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
-        stack.callback(setattr, flex, "__code__", flex.__code__)
-        flex.__code__ = flex.__code__.replace(co_consts=constants)
+        # This lowering has a branch for the CPU, which generates C++.
+        flex = lowering.lowerings[torch.ops.higher_order.flex_attention]
+        stack.enter_context(replacing_constant(flex, "cpu", None))
         # No cache may keep this code, since its key does not show these changes.
         settings = {
             "cpu_backend": "triton",
