@@ -404,7 +404,11 @@ def test_attentions_backward_is_measured_with_its_forwards_seeds(kind, dropout):
         fn(q).backward()
         assert q.grad.isfinite().all()
         q.grad = None
-        peak = peak_bytes(lambda: fn(q).backward(), "cuda")
+        # What the allocator adds to a reused block depends on the tests that ran before.
+        start = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        torch.cuda.reset_peak_memory_stats()
+        fn(q).backward()
+        peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - start
     (record,) = (record for record in records if record["kind"] == "memory")
     assert any("attention_backward" in key for key in measured)
-    assert peak <= record["peak"]
+    assert 4 * q.nbytes < peak <= record["peak"]
