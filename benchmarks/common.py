@@ -5,11 +5,16 @@ from __future__ import annotations
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -99,10 +104,12 @@ def measure_in_turns(
     rounds: int,
     together: bool = False,
     pick: Callable[[list[float]], float] = min,
+    alone: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> tuple[dict[_K, Any], dict[_K, dict[str, float]]]:
     """Children compile side by side, and then take their samples one at a time, in rounds.
 
-    With ``together``, for CPU time, the samples of one round are taken at once.
+    With ``together``, for CPU time, the samples of one round are taken at once. All rounds run
+    within ``alone``.
     Returns what each says about itself, and the best of its samples, or what ``pick`` makes of them.
     """
 
@@ -120,11 +127,12 @@ def measure_in_turns(
     about = {key: listen(child) for key, child in children.items()}
     turns = [list(children)] if together else [[key] for key in children]
     taken = []
-    for _ in range(rounds):
-        random.shuffle(turns)  # a GPU's clock depends on what ran just before
-        taken.append(
-            {key: samples for turn in turns for key, samples in ask(turn).items()}
-        )
+    with alone():
+        for _ in range(rounds):
+            random.shuffle(turns)  # a GPU's clock depends on what ran just before
+            taken.append(
+                {key: samples for turn in turns for key, samples in ask(turn).items()}
+            )
     for child in children.values():
         child.stdin.close()  # type: ignore[union-attr]
     for child in children.values():
@@ -137,6 +145,57 @@ def measure_in_turns(
         for key in children
     }
     return about, best
+
+
+def measure_groups(
+    groups: Sequence[Mapping[_K, int]],
+    launch: Callable[[_K], subprocess.Popen[str]],
+    at_once: int,
+    **how: Any,
+) -> tuple[dict[_K, Any], dict[_K, dict[str, float]]]:
+    """``measure_in_turns`` for each group of jobs, which are given with their bytes on the GPU.
+
+    A group starts as soon as there is room for it. While it is timed, all others are paused.
+    """
+    room, lock = torch.cuda.get_device_properties().total_memory, threading.Lock()
+    waiting = sorted(groups, key=lambda group: -sum(group.values()))
+    running: dict[Future[Any], Mapping[_K, int]] = {}
+    children: dict[_K, subprocess.Popen[str]] = {}
+    finished: list[Future[Any]] = []
+
+    @contextmanager
+    def paused_but(group: Mapping[_K, int]) -> Iterator[None]:
+        with lock, ExitStack() as resume:
+            for key in children.keys() - group.keys():
+                children[key].send_signal(signal.SIGSTOP)
+                resume.callback(children[key].send_signal, signal.SIGCONT)
+            time.sleep(0.3)  # for the work that they have queued
+            yield
+
+    def measure(group: Mapping[_K, int]) -> Any:
+        with lock:
+            children.update(own := {key: launch(key) for key in group})
+        try:
+            about, best = measure_in_turns(own, alone=lambda: paused_but(group), **how)
+        finally:
+            for child in own.values():
+                child.kill()
+        for key in group:
+            print(json.dumps([key, about[key], best[key]]), file=sys.stderr, flush=True)
+        return about, best
+
+    with ThreadPoolExecutor(len(groups)) as pool:
+        while waiting or running:
+            for group in list(waiting):
+                needs = [x for own in (*running.values(), group) for x in own.values()]
+                if not running or (sum(needs) <= room and len(needs) <= at_once):
+                    running[pool.submit(measure, group)] = group
+                    waiting.remove(group)
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                finished.append(future)
+                del running[future]
+    abouts, bests = zip(*(future.result() for future in finished), strict=True)
+    return dict(ChainMap(*abouts)), dict(ChainMap(*bests))
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,7 +1,7 @@
 """A decode step of unmodified transformers models, under stock's best setting and our one line.
 
 Each model has seeded weights and a static cache. As many settings as fit on the card compile side by
-side, from empty caches, and are then timed in turn.
+side, from empty caches. A row's are timed in turn, while all others are paused.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
-import itertools
 import statistics
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from common import hardware, measure_in_turns, serve, start, table, wall_seconds
+from common import hardware, measure_groups, serve, start, table, wall_seconds
 
 import torch
 from torch import Tensor
@@ -156,22 +155,12 @@ def build(row: Row, device: str = "cuda") -> tuple[Any, Tensor]:
     return model, tokens
 
 
-def in_waves(jobs: Sequence[tuple[Any, Row]], at_once: int) -> Iterator[list[Any]]:
-    """Yield as many jobs at a time as the card has room for, with a row's together if they fit."""
-    wave, room = [], 0
-    for row, group in itertools.groupby(jobs, lambda pair: pair[1]):
-        need = 2 * build(Row(row.model), "meta")[0].num_parameters() + _BESIDE_WEIGHTS
-        own = [job for job, _ in group]
-        for job in own:
-            count = len(own) if job is own[0] else 1
-            if wave and (count * need > room or len(wave) + count > at_once):
-                yield wave
-                wave = []
-            room = (
-                room if wave else torch.cuda.get_device_properties().total_memory
-            ) - need
-            wave.append(job)
-    yield wave
+def side_by_side(row: Row, jobs: Sequence[Any]) -> list[dict[Any, int]]:
+    """Return a row's jobs with their bytes: in one group, or apart if they would fill the card."""
+    need = 2 * build(Row(row.model), "meta")[0].num_parameters() + _BESIDE_WEIGHTS
+    if len(jobs) * need > 0.6 * torch.cuda.get_device_properties().total_memory:
+        return [{job: need} for job in jobs]
+    return [dict.fromkeys(jobs, need)]
 
 
 class Decoder:
@@ -338,26 +327,19 @@ def measure_by_hand(row: Row) -> None:
     serve({"error": error}, {"wall": lambda: wall_seconds(graph.replay, STEPS)})
 
 
-def run_jobs(jobs: Sequence[tuple[str, str, str]], store: str) -> dict[Any, Any]:
-    """Run (job, row, setting) triples side by side, and return all that each says and measures."""
-    children = {
-        (job, row, setting): start(
-            *("--child", job, row, setting),
-            stock=setting != "ours",
+def run_jobs(groups: list[dict[Any, int]], store: str, at_once: int) -> dict[Any, Any]:
+    """Run (job, row, setting) triples, and return all that each says and measures."""
+
+    def launch(key: tuple[str, str, str]) -> Any:
+        return start(
+            *("--child", *key),
+            stock=key[2] != "ours",
             TORCHINDUCTOR_COMPILE_THREADS="4",
-            TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR=f"{store}/{row}-{job.replace('again', 'step')}",
+            TORCHINDUCTOR_CUSTOM_OP_TUNING_DIR=f"{store}/{key[1]}",
         )
-        for job, row, setting in jobs
-    }
-    about, best = measure_in_turns(children, rounds=4)
-    for key in children:
-        print(
-            *about[key].pop("decisions", ()),
-            (key, about[key], best[key]),
-            sep="\n",
-            file=sys.stderr,
-        )
-    return {key: about[key] | best[key] for key in children}
+
+    about, best = measure_groups(groups, launch, at_once, rounds=4)
+    return {key: about[key] | best[key] for key in about}
 
 
 def report(names: Sequence[str], results: dict[Any, Any]) -> None:
@@ -417,7 +399,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
     parser.add_argument(
-        "--at-once", type=int, default=13, help="processes that share the GPU"
+        "--at-once", type=int, default=16, help="processes that share the GPU"
     )
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -432,19 +414,13 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
     names = options.rows or list(ROWS)
-    jobs = [
-        (("step", name, setting), ROWS[name])
-        for name in names
-        for setting in (
-            *ROWS[name].stock_settings,
-            "ours",
-            *["by hand"] * (name in BY_HAND),
-        )
-    ]
-    results: dict[Any, Any] = {}
+    groups = []
+    for name in names:
+        settings = *ROWS[name].stock_settings, "ours", *["by hand"] * (name in BY_HAND)
+        groups += side_by_side(ROWS[name], [("step", name, x) for x in settings])
     with tempfile.TemporaryDirectory() as store:
-        for wave in *in_waves(jobs, options.at_once), [("again", names[0], "ours")]:
-            results |= run_jobs(wave, store)
+        results = run_jobs(groups, store, options.at_once)
+        results |= run_jobs([{("again", names[0], "ours"): 0}], store, 1)
     report(names, results)
 
 

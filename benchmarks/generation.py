@@ -1,7 +1,7 @@
 """Tokens a second through the user's own call, prefill included, beside stock's best setting.
 
 Each model has seeded weights. As many processes as fit on the card compile side by side, from empty
-caches, and are then timed in turn.
+caches. A row's are timed in turn, while all others are paused.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
-from common import hardware, measure_in_turns, serve, start, table, wall_seconds
-from decode_models import build, device_seconds, FORMATS, in_waves, Row
+from common import hardware, measure_groups, serve, start, table, wall_seconds
+from decode_models import build, device_seconds, FORMATS, Row, side_by_side
 
 import torch
 
@@ -238,21 +238,18 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
     names = options.rows or list(ROWS)
-    jobs = [(job, name) for name in names for job in ("stock", "ours")]
-    jobs += [("server", "llama")] * ("llama" in names)
-    about, results = {}, {}
-    for wave in in_waves([(job, ROWS[job[1]]) for job in jobs], at_once=13):
-        children = {
-            job: start(
-                "--child",
-                *job,
-                stock=job[0] == "stock",
-                TORCHINDUCTOR_COMPILE_THREADS="4",
-            )
-            for job in wave
-        }
-        said, measured = measure_in_turns(children, ROUNDS, pick=statistics.median)
-        about, results = about | said, results | measured
+    groups = []
+    for name in names:
+        jobs = "stock", "ours", *["server"] * (name == "llama")
+        groups += side_by_side(ROWS[name], [(job, name) for job in jobs])
+
+    def launch(job: tuple[str, str]) -> Any:
+        is_stock = job[0] == "stock"
+        return start("--child", *job, stock=is_stock, TORCHINDUCTOR_COMPILE_THREADS="4")
+
+    about, results = measure_groups(
+        groups, launch, at_once=16, rounds=ROUNDS, pick=statistics.median
+    )
     report(names, about, results)
 
 
