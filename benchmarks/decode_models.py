@@ -24,7 +24,7 @@ from torch import Tensor
 
 
 STEPS, CHECKED_TOKENS, ROOM = 30, 100, 384
-_BESIDE_WEIGHTS = 4 << 30
+_BESIDE_WEIGHTS = 3 << 30
 _KEYS = (
     "hidden_size",
     "intermediate_size",
