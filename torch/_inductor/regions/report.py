@@ -11,7 +11,7 @@ from torch._higher_order_ops.regions.graphs import calls_in
 from torch._higher_order_ops.regions.info import region_info
 from torch._higher_order_ops.regions.options import settings_of
 from torch.fx import GraphModule, Node
-from torch.fx._analysis.values import source_line, value_of
+from torch.fx._analysis.values import outputs_of, source_line, value_of
 
 
 if TYPE_CHECKING:
@@ -77,10 +77,13 @@ def _difference(first: GraphModule, other: GraphModule) -> str:
             return f"runs {_step(new)}, not {_step(old)}, at {source_line(new) or 'some point'}"
         if not (old and new):
             return f"runs {len(steps[1])} operations, not {len(steps[0])}"
+    before, after = (len(outputs_of(gm)) for gm in (first, other))
+    if before != after:
+        return f"has {after} results, not {before}"
     before, after = (region_info(gm).saved_bytes for gm in (first, other))
     if before != after:
         return f"saves {after:,} bytes for backward, not {before:,}"
-    return "needs other gradients, or was traced under another mode"
+    return "needs other gradients, takes a view at another offset, or was traced under another mode"
 
 
 def _layout(node: Node) -> str:

@@ -14,9 +14,16 @@ from torch._higher_order_ops.regions.surgery import copy_body
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node, Proxy
-from torch.fx._analysis.values import graphs_in, storages, unbacked_symbols, value_of
+from torch.fx._analysis.values import (
+    graphs_in,
+    inputs_of,
+    storages,
+    unbacked_symbols,
+    value_of,
+)
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ... import config
 from ...variables.builder import wrap_fx_proxy
 from ..literals import literal_in, literals_of
 from ..sharing import exposes_size_from_data
@@ -30,6 +37,12 @@ if TYPE_CHECKING:
 
     from ...output_graph import OutputGraph
     from .matching import Match
+
+
+_ARITHMETIC = [
+    *(operator.add, operator.sub, operator.mul, operator.truediv),
+    *(torch.add, torch.sub, torch.mul, torch.div, "add", "sub", "mul", "div"),
+]
 
 
 def outermost(output: OutputGraph, node: Node) -> Proxy | Node:
@@ -69,6 +82,11 @@ class TracedCall:
             raise MustTrace(
                 Cause.OPERATION, "it writes to a tensor that needs a gradient"
             )
+        written = storages([given[position] for position in self._written])
+        for use, node in zip(self._operands, inputs_of(self.body), strict=True):
+            # Verifying compares the inputs' offsets too.
+            if isinstance(use, Use) and not config.verify_region_reuse:
+                use.ignores_offset = _is_only_read(node, value_of(use.node), written)
         self._handed_out = handed_out
         visible = [self._results[index] for index in handed_out]
         # Only running the body would bring the known value of a small tensor up to date.
@@ -182,6 +200,15 @@ class TracedCall:
             return wrap_fx_proxy(tx, proxy, example_value=values[index])
 
         return result_at
+
+
+def _is_only_read(taken: Node, given: Any, written: set[Any]) -> bool:
+    """Return whether a body only does arithmetic with an input. A view of it may hold its offset."""
+    return (
+        type(given) is FakeTensor
+        and not storages(given) & written
+        and all(user.target in _ARITHMETIC for user in taken.users)
+    )
 
 
 def _are_plain(results: list[Any], taken: set[Any]) -> bool:

@@ -168,6 +168,14 @@ def tensor_metadata(value: Any) -> tuple[Any, ...]:
     )
 
 
+def differ_only_in_offset(old: Any, new: Any) -> bool:
+    """Return whether two views are laid out alike, and both as aligned as kernels assume."""
+    offsets = [x.storage_offset() for x in (old, new)]
+    return str((old.shape, old.stride())) == str((new.shape, new.stride())) and all(
+        type(offset) is int and offset * old.itemsize % 16 == 0 for offset in offsets
+    )
+
+
 def items_of(variable: Any) -> list[Any] | dict[Any, Any] | None:
     """Return a copy of the items of a list's, a tuple's or a dict's variable.
 

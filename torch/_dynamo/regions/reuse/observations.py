@@ -82,6 +82,9 @@ class Use:
     # For a tensor, as they were before the call.
     node: Node | None = None
     metadata: Any = None
+    ignores_offset: bool = (
+        False  # the body works wherever in its storage the tensor starts
+    )
 
 
 class Observations:

@@ -144,8 +144,7 @@ TENSOR_QUERIES = _names("""
     __len__ dim element_size get_device has_torch_function has_torch_function_unary
     has_torch_function_variadic _has_torch_function _has_torch_function_unary
     _has_torch_function_variadic is_complex is_conj is_contiguous is_floating_point is_inference
-    is_neg is_tensor is_tensor_like ndimension nelement numel result_type size storage_offset stride
-    type
+    is_neg is_tensor is_tensor_like ndimension nelement numel result_type size stride type
 """)
 
 
