@@ -151,14 +151,17 @@ def measure_groups(
     groups: Sequence[Mapping[_K, int]],
     launch: Callable[[_K], subprocess.Popen[str]],
     at_once: int,
+    spare: int = 0,
     **how: Any,
 ) -> tuple[dict[_K, Any], dict[_K, dict[str, float]]]:
     """``measure_in_turns`` for each group of jobs, which are given with their bytes on the GPU.
 
-    A group starts as soon as there is room for it. While it is timed, all others are paused.
+    The first group for which there is room, and ``spare`` more, starts. While it is timed, all others
+    are paused. Without a GPU there is room for one group.
     """
-    room, lock = torch.cuda.get_device_properties().total_memory, threading.Lock()
-    waiting = sorted(groups, key=lambda group: -sum(group.values()))
+    has_gpu, lock = torch.cuda.is_available(), threading.Lock()
+    room = torch.cuda.get_device_properties().total_memory - spare if has_gpu else -1
+    waiting = list(groups)
     running: dict[Future[Any], Mapping[_K, int]] = {}
     children: dict[_K, subprocess.Popen[str]] = {}
     finished: list[Future[Any]] = []

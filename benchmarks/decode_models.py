@@ -418,6 +418,7 @@ def main() -> None:
     for name in names:
         settings = *ROWS[name].stock_settings, "ours", *["by hand"] * (name in BY_HAND)
         groups += side_by_side(ROWS[name], [("step", name, x) for x in settings])
+    groups.sort(key=lambda group: -sum(group.values()))
     with tempfile.TemporaryDirectory() as store:
         results = run_jobs(groups, store, options.at_once)
         results |= run_jobs([{("again", names[0], "ours"): 0}], store, 1)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import itertools
 import json
 import random
 import sys
 import tempfile
+from collections import ChainMap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import common
 from startup import ON_GPU, SMALL
@@ -23,12 +25,14 @@ from training import (
     device_seconds,
     MODE,
     MODELS,
+    one_first_step_at_a_time,
     OURS,
     peak_above_start,
     prepare,
     SAVING,
     Setup,
     SPEED,
+    WHOLE,
 )
 
 import torch
@@ -39,8 +43,15 @@ BATCHES = "unpadded", "padded", "packed"
 WAYS = SPEED | {way: SAVING[way] for way in (CHECKPOINTS, "Liger") if way in SAVING}
 
 
-@dataclasses.dataclass(frozen=True)
-class Job:
+LIMITED = "limited"
+# The first two take minutes to compile, and would keep the others waiting on the card.
+_GROUPS = [WHOLE, CHECKPOINTS], [x for x in WAYS if x not in (WHOLE, CHECKPOINTS)]
+# Of eager's peak, in the long run. A narrow model's is mostly gradients.
+_SHARE = 0.5 if ON_GPU else 0.9
+_STEP = 24 << 30  # the most that a step holds
+
+
+class Job(NamedTuple):
     model: str
     has_lora: bool
     batches: str
@@ -73,6 +84,15 @@ def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
     }
 
 
+def build(job: Job) -> Any:
+    import transformers
+
+    depth = {"num_hidden_layers": job.layers} if job.layers else {}
+    sizes = MODELS[job.model] | ({} if ON_GPU else SMALL) | depth
+    config = transformers.AutoConfig.for_model(**sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
 def trainer_for(
     job: Job, setup: Setup, around: Callable[..., Any], **arguments: Any
 ) -> Any:
@@ -80,16 +100,8 @@ def trainer_for(
     import transformers
 
     torch.manual_seed(0)
-    sizes = (
-        MODELS[job.model]
-        | ({} if ON_GPU else SMALL)
-        | ({"num_hidden_layers": job.layers} if job.layers else {})
-    )
     with torch.device(DEVICE):
-        config = transformers.AutoConfig.for_model(**sizes)
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16
-        )
+        model = build(job)
     prepare(model, setup)
     if job.has_lora:
         import peft
@@ -117,15 +129,15 @@ def trainer_for(
     return trainer
 
 
-def time_a_step(job: Job, setup: Setup) -> None:
+def time_a_step(job: Job, setup: Setup, lock_path: str) -> None:
     def around(run: Callable[[], torch.Tensor]) -> None:
         def step() -> float:
             loss = run()
             trainer.model.zero_grad()
             return float(loss)
 
-        about = {"loss": step(), "above": peak_above_start(step, DEVICE)}
-        torch.cuda.empty_cache()
+        with one_first_step_at_a_time(lock_path, setup):
+            about = {"loss": step(), "above": peak_above_start(step, DEVICE)}
         common.serve(about, {"device": functools.partial(device_seconds, step)})
         sys.exit()
 
@@ -151,30 +163,92 @@ def train_for_long(job: Job, setup: Setup, steps: int) -> None:
     }
     is_eager = {"torch_compile_mode": None} if setup.mode is None else {}
     trainer_for(job, setup, around, max_steps=steps // 2, **how | is_eager).train()
-    common.reply(
-        {"peak": max(peaks[1:]), "losses": [*map(float, losses)], "graphs": compiles()}
+    about = {"peak": max(peaks[1:]), "losses": [*map(float, losses)]}
+    common.serve(about | {"graphs": compiles()}, {})
+
+
+Key = tuple[Job, str]
+
+
+def measure(groups: list[dict[Key, Setup]], steps: int) -> dict[Key, Any]:
+    """The ways of a group are timed in turn."""
+    setups = ChainMap(*groups)
+
+    def need(job: Job) -> int:
+        with torch.device("meta"):
+            weights = 2 * build(job).num_parameters()
+        # A long run has Adam's state and its own steps, since it cannot wait for its turn.
+        return 4 * weights + _STEP if job.batches == "random" else weights + (2 << 30)
+
+    with tempfile.NamedTemporaryFile() as lock:
+
+        def launch(key: Key) -> Any:
+            given = [
+                key[0]._asdict(),
+                dataclasses.asdict(setups[key]),
+                lock.name,
+                steps,
+            ]
+            return common.start(
+                *("--child", json.dumps(given)),
+                stock=setups[key].mode is None,
+                TORCHINDUCTOR_COMPILE_THREADS="2",
+            )
+
+        needs = [{key: need(key[0]) for key in group} for group in setups.maps]
+        # One first step may be paused while another step is timed.
+        about, best = common.measure_groups(needs, launch, 16, 2 * _STEP, rounds=3)
+    return {key: about[key] | best[key] for key in about}
+
+
+def compare(jobs: list[Job], long: list[Job], endless: list[Job], steps: int) -> None:
+    results = measure(
+        [
+            *({(job, x): WAYS[x] for x in ways} for ways in _GROUPS for job in jobs),
+            *(
+                {(job, OURS): WAYS[OURS] for job in own}
+                for _, own in itertools.groupby(long, lambda job: job.model)
+            ),
+            *({(job, "eager"): Setup()} for job in endless),
+        ],
+        steps,
     )
-
-
-def start(job: Job, setup: Setup, *steps: int) -> Any:
-    given = json.dumps([dataclasses.asdict(job), dataclasses.asdict(setup), *steps])
-    return common.start(
-        "--child", given, stock=setup.mode is None, TORCHINDUCTOR_COMPILE_THREADS="4"
+    limits = {job: results[job, CHECKPOINTS]["above"] for job in jobs}
+    limits |= {job: int(results[job, "eager"]["peak"] * _SHARE) for job in endless}
+    results |= measure(
+        [{(job, LIMITED): Setup(MODE, limit)} for job, limit in limits.items()], steps
     )
-
-
-def compare(job: Job) -> list[str]:
-    def measure(ways: dict[str, Setup]) -> dict[str, Any]:
-        about, best = common.measure_in_turns(
-            {way: start(job, ways[way]) for way in ways}, rounds=3
+    header = (
+        "stock's best",
+        "Liger",
+        "ours (/ best)",
+        "checkpoints",
+        "ours at that peak (/ those)",
+    )
+    common.table(["milliseconds", *header], [row_of(job, results) for job in jobs])
+    rows: dict[str, list[str]] = {}
+    for job in long:
+        own, plain = (
+            results[x, OURS]["device"] for x in (job, job._replace(batches=BATCHES[0]))
         )
-        return {way: about[way] | best[way] for way in ways}
+        title = f"{job.model}, {job.rows} x {job.length}"
+        rows.setdefault(title, [title]).append(f"{own * 1e3:.1f} ({own / plain:.2f})")
+    common.table(["ours, ms (/ unpadded)", *BATCHES], list(rows.values()))
+    for job in endless:
+        ours, eager = results[job, LIMITED], results[job, "eager"]
+        pairs = zip(ours["losses"], eager["losses"], strict=True)
+        print(
+            f"{steps} steps of {job.model} with random lengths, accumulation and evaluation, under {_SHARE:.0%} of "
+            f"eager's peak: {ours['graphs']} compiles, at most {ours['peak'] / limits[job]:.3f} of the limit in "
+            f"the other steps, and losses within {max(abs(a / b - 1) for a, b in pairs):.2%} of eager's.\n"
+        )
 
-    results = measure(WAYS)
-    results |= measure({"limited": Setup(MODE, results[CHECKPOINTS]["above"])})
-    losses = [result["loss"] for result in results.values()]
-    assert max(losses) < 1.02 * min(losses), results
-    times = {way: result["device"] * 1e3 for way, result in results.items()}
+
+def row_of(job: Job, results: dict[Key, Any]) -> list[str]:
+    own = {way: result for (other, way), result in results.items() if other == job}
+    losses = [result["loss"] for result in own.values()]
+    assert max(losses) < 1.02 * min(losses), own
+    times = {way: result["device"] * 1e3 for way, result in own.items()}
     best = min(times[way] for way in SPEED if way != OURS)
     return [
         f"{job.model}, {'LoRA' if job.has_lora else 'all weights'}, {job.batches}",
@@ -182,22 +256,8 @@ def compare(job: Job) -> list[str]:
         f"{times['Liger']:.1f}" if "Liger" in times else "",
         f"{times[OURS]:.1f} ({times[OURS] / best:.2f})",
         f"{times[CHECKPOINTS]:.1f}",
-        f"{times['limited']:.1f} ({times['limited'] / times[CHECKPOINTS]:.2f})",
+        f"{times[LIMITED]:.1f} ({times[LIMITED] / times[CHECKPOINTS]:.2f})",
     ]
-
-
-def endure(job: Job, steps: int) -> None:
-    eager = common.answer(start(job, Setup(), steps))
-    limit = eager["peak"] // 2
-    ours = common.answer(start(job, Setup(MODE, limit), steps))
-    gap = max(
-        abs(a / b - 1) for a, b in zip(ours["losses"], eager["losses"], strict=True)
-    )
-    print(
-        f"{steps} steps of {job.model} with random lengths, accumulation and evaluation, under half of "
-        f"eager's peak: {ours['graphs']} compiles, at most {ours['peak'] / limit:.3f} of the limit in "
-        f"the other steps, and losses within {gap:.2%} of eager's.\n"
-    )
 
 
 def main() -> None:
@@ -206,42 +266,28 @@ def main() -> None:
         "models", nargs="*", default=["Llama", "Qwen3"], help=", ".join(MODELS)
     )
     parser.add_argument("--batches", nargs="*", default=BATCHES, choices=BATCHES)
-    parser.add_argument(
-        "--size",
-        nargs=2,
-        type=int,
-        default=(4, 1024 if ON_GPU else 32),
-        metavar=("ROWS", "LENGTH"),
-    )
     parser.add_argument("--layers", type=int)
     parser.add_argument("--steps", type=int, default=300, help="of the long run")
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        job, setup, *steps = options.child
-        return (train_for_long if steps else time_a_step)(
-            Job(**job), Setup(**setup), *steps
-        )
+        job, setup, lock_path, steps = options.child
+        if job["batches"] == "random":
+            return train_for_long(Job(**job), Setup(**setup), steps)
+        return time_a_step(Job(**job), Setup(**setup), lock_path)
     print(f"{common.hardware()}\n")
-    for model in options.models:
-        jobs = [
-            Job(model, x, y, *options.size, options.layers)
-            for x in (False, True)
-            for y in options.batches
-        ]
-        header = (
-            "stock's best",
-            "Liger",
-            "ours (/ best)",
-            "checkpoints",
-            "ours at that peak (/ those)",
-        )
-        common.table(["milliseconds", *header], [*map(compare, jobs)])
-        if options.steps:
-            endure(
-                Job(model, False, "random", *options.size, options.layers),
-                options.steps,
-            )
+
+    def jobs(loras: list[bool], batches: Any, rows: int = 4) -> list[Job]:
+        length = (1024 if rows == 4 else 4096) // (1 if ON_GPU else 32)
+        kinds = itertools.product(options.models, loras, batches)
+        return [Job(*kind, rows, length, options.layers) for kind in kinds]
+
+    compare(
+        jobs([False, True], options.batches),
+        jobs([False], BATCHES, rows=2),
+        jobs([False], ["random"] * bool(options.steps)),
+        options.steps,
+    )
 
 
 if __name__ == "__main__":

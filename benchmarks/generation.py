@@ -242,6 +242,7 @@ def main() -> None:
     for name in names:
         jobs = "stock", "ours", *["server"] * (name == "llama")
         groups += side_by_side(ROWS[name], [(job, name) for job in jobs])
+    groups.sort(key=lambda group: -sum(group.values()))
 
     def launch(job: tuple[str, str]) -> Any:
         is_stock = job[0] == "stock"

@@ -16,8 +16,8 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import common
@@ -88,6 +88,38 @@ def prepare(model: Any, setup: Setup) -> None:
         torch._functorch.config.memory_limit = setup.limit  # type: ignore[attr-defined]
 
 
+@contextmanager
+def one_first_step_at_a_time(lock_path: str, setup: Setup) -> Iterator[list[float]]:
+    """The card cannot hold the first steps of all at once, so only their compiles overlap.
+
+    Yields a list with the time at which each compile ended. A wait moves those and the start, its
+    first item, forward.
+    """
+    times = [time.perf_counter()]
+    with open(lock_path) as lock:
+
+        def wait(how: int) -> None:
+            paused = time.perf_counter()
+            torch.cuda.empty_cache()
+            fcntl.flock(lock, how)
+            times[:] = [x + time.perf_counter() - paused for x in times]
+
+        @torch._dynamo.on_compile_start
+        def make_room(event: Any) -> None:
+            if event.callback_trigger.name == "DYNAMO":  # no step runs while ours tunes
+                wait(fcntl.LOCK_SH if setup == SPEED[OURS] else fcntl.LOCK_UN)
+
+        @torch._dynamo.on_compile_end
+        def wait_for_room(_: object) -> None:
+            times.append(time.perf_counter())
+            wait(fcntl.LOCK_EX)
+
+        wait(fcntl.LOCK_EX if setup.liger else fcntl.LOCK_UN)
+        yield times
+        torch._dynamo.callback_handler.clear()
+        torch.cuda.empty_cache()
+
+
 def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
     import transformers
 
@@ -126,34 +158,20 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
             about["limit"] = error.inner_exception.smallest  # type: ignore[attr-defined]
         torch.compiler.reset()
         prepare(model, dataclasses.replace(setup, limit=about["limit"]))
-    with open(lock_path) as lock:  # the card cannot hold the first steps of all at once
-        if setup.liger:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        elif setup == SPEED[OURS]:  # no step may run while this one tunes
-            fcntl.flock(lock, fcntl.LOCK_SH)
-        started = time.perf_counter()
-
-        @torch._dynamo.on_compile_end
-        def wait_for_room(_: object) -> None:
-            nonlocal started
-            about.setdefault("compile", (paused := time.perf_counter()) - started)
-            torch.cuda.empty_cache()
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            started += time.perf_counter() - paused
-
+    with one_first_step_at_a_time(lock_path, setup) as times:
         with (
             torch._inductor.decisions.collect()
             if setup.mode
             else nullcontext([]) as records
         ):
             step()
-        about["first"] = time.perf_counter() - started
+        start, *ends = *times, time.perf_counter()
+        about |= {"compile": ends[0] - start, "first": ends[-1] - start}
         assert "regional" not in (setup.mode or "") or any(
             record["kind"] == "region" for record in records
         ), records
         print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)
         about["above"] = peak_above_start(step, device)
-        torch.cuda.empty_cache()
     common.serve(about, {"device": functools.partial(device_seconds, step)})
 
 
