@@ -77,12 +77,12 @@ def _difference(first: GraphModule, other: GraphModule) -> str:
             return f"runs {_step(new)}, not {_step(old)}, at {source_line(new) or 'some point'}"
         if not (old and new):
             return f"runs {len(steps[1])} operations, not {len(steps[0])}"
-    before, after = (len(outputs_of(gm)) for gm in (first, other))
-    if before != after:
-        return f"has {after} results, not {before}"
     before, after = (region_info(gm).saved_bytes for gm in (first, other))
     if before != after:
         return f"saves {after:,} bytes for backward, not {before:,}"
+    before, after = (len(outputs_of(gm)) for gm in (first, other))
+    if before != after:
+        return f"has {after} results, not {before}"
     return "needs other gradients, takes a view at another offset, or was traced under another mode"
 
 
