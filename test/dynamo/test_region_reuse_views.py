@@ -47,7 +47,7 @@ def test_verifying_traces_each_slice():
     with torch._dynamo.config.patch(verify_region_reuse=True):
         run, *args = with_a_slice_for_each_call(lambda x, own: x * own)
         assert_matches_eager(run, *args, backend="aot_eager")
-    assert reused() == 0
+    assert reused() == counters["compile_regions"]["verified_traces"] == 0
 
 
 @pytest.mark.parametrize(
@@ -81,4 +81,18 @@ def test_a_slice_of_what_the_block_writes_is_traced():
     with inlining_allowed(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         assert_matches_eager(run, torch.randn(4), torch.randn(DEPTH, 4))
+    assert reused() == 0
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_slice_is_compared_with_the_layout_that_was_traced(backend):
+    block = nested_compile_region(lambda own: own * own.shape[0])
+
+    def run(table):
+        table = table * 2
+        result = block(first := table[0])
+        first.t_()
+        return result, block(table[1].t())
+
+    assert_matches_eager(run, torch.randn(2, 2, 4), backend=backend)
     assert reused() == 0

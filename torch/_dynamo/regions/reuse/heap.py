@@ -118,6 +118,13 @@ class Layout:
             *map(str, other.sizes)
         ]
 
+    def differs_only_in_offset(self, other: Layout, itemsize: int) -> bool:
+        """Return whether two views are laid out alike, and both as aligned as kernels assume."""
+        return Layout(self.sizes[:-1]) == Layout(other.sizes[:-1]) and all(
+            type(offset) is int and offset * itemsize % 16 == 0
+            for offset in (self.sizes[-1], other.sizes[-1])
+        )
+
 
 def may_be_equated(old: Any, new: Any) -> bool:
     """Return whether two dynamic ints are equal now, and a guard on that breaks no declared range."""
@@ -165,14 +172,6 @@ def tensor_metadata(value: Any) -> tuple[Any, ...]:
         flags,
         value.is_inference(),
         inner,
-    )
-
-
-def differ_only_in_offset(old: Any, new: Any) -> bool:
-    """Return whether two views are laid out alike, and both as aligned as kernels assume."""
-    offsets = [x.storage_offset() for x in (old, new)]
-    return str((old.shape, old.stride())) == str((new.shape, new.stride())) and all(
-        type(offset) is int and offset * old.itemsize % 16 == 0 for offset in offsets
     )
 
 

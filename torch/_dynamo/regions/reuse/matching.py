@@ -20,7 +20,6 @@ from .guards import Roots
 from .heap import (
     are_twins,
     CONTAINERS,
-    differ_only_in_offset,
     Heap,
     is_constant,
     is_placement,
@@ -458,7 +457,9 @@ class Match:
             if old.ndim == new.ndim and all(may_be_equated(*pair) for pair in others):
                 self._equal_sizes += others
                 metadata[3] = traced[3]
-        if use.ignores_offset and differ_only_in_offset(old, new):
+        if use.ignores_offset and traced[3].differs_only_in_offset(
+            metadata[3], new.itemsize
+        ):
             metadata[3] = traced[3]
         if tuple(metadata) != traced:
             parts = (

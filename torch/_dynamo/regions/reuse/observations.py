@@ -82,9 +82,8 @@ class Use:
     # For a tensor, as they were before the call.
     node: Node | None = None
     metadata: Any = None
-    ignores_offset: bool = (
-        False  # the body works wherever in its storage the tensor starts
-    )
+    # The body works wherever in its storage the tensor starts.
+    ignores_offset: bool = False
 
 
 class Observations:
