@@ -19,8 +19,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import common
-from startup import ON_GPU, SMALL
+from startup import ON_GPU
 from training import (
+    build,
     CHECKPOINTS,
     device_seconds,
     MODE,
@@ -84,15 +85,6 @@ def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
     }
 
 
-def build(job: Job) -> Any:
-    import transformers
-
-    depth = {"num_hidden_layers": job.layers} if job.layers else {}
-    sizes = MODELS[job.model] | ({} if ON_GPU else SMALL) | depth
-    config = transformers.AutoConfig.for_model(**sizes)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-
-
 def trainer_for(
     job: Job, setup: Setup, around: Callable[..., Any], **arguments: Any
 ) -> Any:
@@ -100,8 +92,7 @@ def trainer_for(
     import transformers
 
     torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = build(job)
+    model = build(job.model, job.layers, DEVICE)
     prepare(model, setup)
     if job.has_lora:
         import peft
@@ -174,9 +165,9 @@ def measure(groups: list[dict[Key, Setup]], steps: int) -> dict[Key, Any]:
     """The ways of a group are timed in turn."""
     setups = ChainMap(*groups)
 
+    @functools.cache
     def need(job: Job) -> int:
-        with torch.device("meta"):
-            weights = 2 * build(job).num_parameters()
+        weights = 2 * build(job.model, job.layers, "meta").num_parameters()
         # A long run has Adam's state and its own steps, since it cannot wait for its turn.
         return 4 * weights + _STEP if job.batches == "random" else weights + (2 << 30)
 

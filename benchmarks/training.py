@@ -61,6 +61,17 @@ if ON_GPU and importlib.util.find_spec("liger_kernel"):
     SAVING["Liger with checkpoints"] = Setup(liger=True, checkpoints="full")
 
 
+def build(name: str, layers: int | None, device: str) -> Any:
+    import transformers
+
+    depth = {"num_hidden_layers": layers} if layers else {}
+    sizes = MODELS[name] | ({} if ON_GPU else SMALL) | depth
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**sizes), dtype=torch.bfloat16
+        )
+
+
 def prepare(model: Any, setup: Setup) -> None:
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = bool(
         setup.checkpoints
@@ -120,18 +131,13 @@ def one_first_step_at_a_time(lock_path: str, setup: Setup) -> Iterator[list[floa
         torch.cuda.empty_cache()
 
 
-def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
-    import transformers
-
+def child(name: str, layers: int | None, setup: Setup, lock_path: str) -> None:
     import torch._inductor.compile_fx
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**sizes | ({} if ON_GPU else SMALL))
-    with torch.device(device := "cuda" if ON_GPU else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16
-        )
-        tokens = torch.randint(config.vocab_size, (4, 1024 if ON_GPU else 8))
+    model = build(name, layers, device := "cuda" if ON_GPU else "cpu")
+    shape = 4, 1024 if ON_GPU else 8
+    tokens = torch.randint(model.config.vocab_size, shape, device=device)
     prepare(model, setup)
     about: dict[str, Any] = {"limit": setup.limit}
 
@@ -170,7 +176,7 @@ def child(sizes: dict[str, Any], setup: Setup, lock_path: str) -> None:
         assert "regional" not in (setup.mode or "") or any(
             record["kind"] == "region" for record in records
         ), records
-        print(f"{sizes['model_type']}, {setup}: compiled", file=sys.stderr, flush=True)
+        print(f"{name}, {setup}: compiled", file=sys.stderr, flush=True)
         about["above"] = peak_above_start(step, device)
     common.serve(about, {"device": functools.partial(device_seconds, step)})
 
@@ -212,13 +218,10 @@ def measure(
     setups: Mapping[str, Mapping[str, Setup]], layers: int | None
 ) -> dict[str, Results]:
     """Take the setups of each model, and return their results."""
-    depth = {"num_hidden_layers": layers} if layers else {}
     with tempfile.NamedTemporaryFile() as lock:
         children = {
             (model, way): common.start(
-                json.dumps(
-                    [MODELS[model] | depth, dataclasses.asdict(setup), lock.name]
-                ),
+                json.dumps([model, layers, dataclasses.asdict(setup), lock.name]),
                 stock=setup.mode is None,
                 script=__file__,
                 TORCHINDUCTOR_COMPILE_THREADS="2",
@@ -298,8 +301,8 @@ def report(name: str, first: Results, ours: Results) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1].startswith("["):
-        sizes, setup, lock_path = json.loads(sys.argv[1])
-        child(sizes, Setup(**setup), lock_path)
+        name, layers, setup, lock_path = json.loads(sys.argv[1])
+        child(name, layers, Setup(**setup), lock_path)
     else:
         parser = argparse.ArgumentParser(description=__doc__)
         parser.add_argument(
