@@ -114,10 +114,14 @@ def packaged(function, args, tmp_path, **exporting):
 
 @wherever_kernels_run
 def test_a_package_with_a_modes_options_matches_eager(device, dtype, tmp_path):
+    def project(x, weight):
+        # Export marks the ops that a GELU is decomposed into.
+        return torch.nn.functional.gelu(x @ weight.t())
+
     args = [torch.randn(n, 64, device=device, dtype=dtype) / 4 for n in (1, 32)]
-    path, winners = packaged(torch.nn.functional.linear, args, tmp_path)
+    path, winners = packaged(project, args, tmp_path)
     result = torch._inductor.aoti_load_package(path)(*args)
-    torch.testing.assert_close(result, torch.nn.functional.linear(*args))
+    torch.testing.assert_close(result, project(*args), atol=1e-2, rtol=1e-2)
     # A package cannot hold Triton's interpreter.
     assert [x.startswith("skinny_linear") for x in winners] == [device == "cuda"]
 

@@ -30,6 +30,15 @@ if TYPE_CHECKING:
     from .skeleton import Skeleton
 
 
+def _annotations(node: Node) -> dict[Any, Any]:
+    """Leave out the marks that export puts on the ops of a decomposition."""
+    return {
+        key: value
+        for key, value in (node.meta.get("custom") or {}).items()
+        if not str(key).startswith("_torchdynamo_disable")
+    }
+
+
 @dataclass(eq=False)
 class Site:
     """The code between some arguments and some results."""
@@ -94,9 +103,7 @@ class Site:
             return "it reads a tensor that is none of the pattern's arguments"
         if any(splits.may_split(node.target) for node in nodes):
             return "CUDA graphs may split at one of its ops"
-        if any(
-            x.meta.get("custom") != max(self.work).meta.get("custom") for x in self.work
-        ):
+        if any(_annotations(x) != _annotations(max(self.work)) for x in self.work):
             return "its ops have different annotations"
         if self.is_read_by(list(self.given)):
             return "one of its arguments is computed from one of its results"
