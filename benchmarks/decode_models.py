@@ -156,6 +156,7 @@ def build(row: Row, device: str = "cuda") -> tuple[Any, Tensor]:
         quantization.quantize_(
             model.model.layers, getattr(quantization, name)(**arguments)
         )
+        torch.cuda.empty_cache()
     return model, tokens
 
 
