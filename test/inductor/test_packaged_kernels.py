@@ -1,10 +1,13 @@
 """The built-in kernels in an AOTInductor package, which runs without Python."""
 
 import contextlib
+import os
 import types
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import transformers
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -100,9 +103,21 @@ print(*{x.name for x in profile.events()})
 """
 
 
-def packaged(function, args, tmp_path, **exporting):
+def launches_in_a_new_process(path, args, expected, tmp_path):
+    """Loads the package into the installed torch, and checks its result and its inputs."""
+    torch.save((args, expected), case := tmp_path / "case")
+    folders = os.getenv("PYTHONPATH", "").split(os.pathsep)
+    others = [x for x in folders if Path(x) != Path(torch.__file__).parents[1]]
+    return run_script(
+        tmp_path, LOADING, path, str(case), PYTHONPATH=os.pathsep.join(others)
+    )
+
+
+def packaged(model, args, tmp_path, **exporting):
     """Returns the package's path, and the names of the winners."""
-    model = type("Model", (torch.nn.Module,), {"forward": lambda _, *x: function(*x)})()
+    if not isinstance(function := model, torch.nn.Module):
+        forward = {"forward": lambda _, *x: function(*x)}
+        model = type("Model", (torch.nn.Module,), forward)()
     with torch.no_grad(), candidates_win(), decisions.collect() as records:
         path = torch._inductor.aoti_compile_and_package(
             torch.export.export(model, tuple(x.clone() for x in args), **exporting),
@@ -115,11 +130,15 @@ def packaged(function, args, tmp_path, **exporting):
 @wherever_kernels_run
 def test_a_package_with_a_modes_options_matches_eager(device, dtype, tmp_path):
     def project(x, weight):
-        # Export marks the ops that a GELU is decomposed into.
+        # Export puts a check before each cast, and marks what a GELU is decomposed into.
+        x = x.float()
+        x = (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).to(dtype)
         return torch.nn.functional.gelu(x @ weight.t())
 
     args = [torch.randn(n, 64, device=device, dtype=dtype) / 4 for n in (1, 32)]
-    path, winners = packaged(project, args, tmp_path)
+    with decisions.collect() as records:
+        path, winners = packaged(project, args, tmp_path)
+    assert "norm='rms', eps=1e-06, activation='gelu'" in decisions.describe(records[0])
     result = torch._inductor.aoti_load_package(path)(*args)
     torch.testing.assert_close(result, project(*args), atol=1e-2, rtol=1e-2)
     # A package cannot hold Triton's interpreter.
@@ -133,9 +152,46 @@ def test_a_new_process_runs_the_kernel_from_the_package(name, example, tmp_path)
     path, winners = packaged(example.function, args, tmp_path)
     assert any(x.startswith(name) for x in winners)
     own = [x.clone() for x in args]
-    torch.save((args, (example.function(*own), own)), tmp_path / "case")
-    launched = run_script(tmp_path, LOADING, path, str(tmp_path / "case"))
+    expected = example.function(*own), own
+    launched = launches_in_a_new_process(path, args, expected, tmp_path)
     assert {"mixture_of_experts": "by_experts"}.get(name, name) in launched
+
+
+class Decoder(torch.nn.Module):
+    """A step of a model, which takes its cache's tensors after the token."""
+
+    def __init__(self, model, prompt):
+        super().__init__()
+        self.model = model
+        self.cache = transformers.StaticCache(model.config, max_cache_len=64)
+        model(prompt, past_key_values=self.cache)
+        names = "keys", "values", "cumulative_length"
+        self.places = [(layer, x) for layer in self.cache.layers for x in names]
+
+    def forward(self, token, *tensors):
+        for (layer, name), tensor in zip(self.places, tensors, strict=True):
+            setattr(layer, name, tensor)
+        return self.model(token, past_key_values=self.cache).logits
+
+
+@gpu
+@pytest.mark.parametrize("family", ["qwen3", "gpt_neox"])
+@torch.no_grad()
+def test_a_models_package_fills_its_cache_from_step_to_step(family, tmp_path):
+    config = transformers.AutoConfig.for_model(
+        family, hidden_size=128, intermediate_size=256, num_hidden_layers=2, vocab_size=256,
+        num_attention_heads=4, num_key_value_heads=2, head_dim=32, initializer_range=0.1,
+    )  # fmt: skip
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    prompt, *tokens = torch.randint(256, (1, 7), device="cuda").split([3, *[1] * 4], 1)
+    decoder = Decoder(model.eval().to("cuda"), prompt)
+    own, eagers = ([getattr(*x).clone() for x in decoder.places] for _ in range(2))
+    path, winners = packaged(decoder, [tokens[0], *own], tmp_path)
+    assert {x.split(",")[0] for x in winners} == {"skinny_linear", "decode_attention"}
+    loaded = torch._inductor.aoti_load_package(path)
+    for token in tokens:
+        result, expected = loaded(token.clone(), *own), decoder(token, *eagers)
+        assert (result - expected).norm() < 0.05 * expected.norm()
 
 
 @gpu

@@ -15,6 +15,7 @@ from torch.fx._analysis.values import holds_tensors
 from torch.utils._ordered_set import OrderedSet
 
 from .. import config, decisions
+from ..fx_passes.post_grad import remove_assert_ops
 from ..op_tuning import sizes
 from ..op_tuning.marks import registration_for
 from ..virtualized import V
@@ -51,6 +52,7 @@ def tune_patterns(gm: GraphModule, is_inference: bool) -> list[decisions.Record]
                     seen.add(body)
                     visit(body)
             if config.builtin_candidates:
+                remove_assert_ops(module.graph)  # export puts one before each cast
                 merge_equal_slices(module.graph)
             skeleton, found = Skeleton(module.graph), []
             for handle in registry.from_users:
