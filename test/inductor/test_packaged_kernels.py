@@ -1,6 +1,7 @@
 """The built-in kernels in an AOTInductor package, which runs without Python."""
 
 import contextlib
+import copy
 import os
 import types
 from pathlib import Path
@@ -158,7 +159,7 @@ def test_a_new_process_runs_the_kernel_from_the_package(name, example, tmp_path)
 
 
 class Decoder(torch.nn.Module):
-    """A step of a model, which takes its cache's tensors after the token."""
+    """A step of a model, with a cache in its buffers."""
 
     def __init__(self, model, prompt):
         super().__init__()
@@ -167,10 +168,12 @@ class Decoder(torch.nn.Module):
         model(prompt, past_key_values=self.cache)
         names = "keys", "values", "cumulative_length"
         self.places = [(layer, x) for layer in self.cache.layers for x in names]
+        for index, place in enumerate(self.places):
+            self.register_buffer(f"cache{index}", getattr(*place))
 
-    def forward(self, token, *tensors):
-        for (layer, name), tensor in zip(self.places, tensors, strict=True):
-            setattr(layer, name, tensor)
+    def forward(self, token):
+        for place, buffer in zip(self.places, self.buffers(False), strict=True):
+            setattr(*place, buffer)
         return self.model(token, past_key_values=self.cache).logits
 
 
@@ -185,12 +188,11 @@ def test_a_models_package_fills_its_cache_from_step_to_step(family, tmp_path):
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     prompt, *tokens = torch.randint(256, (1, 7), device="cuda").split([3, *[1] * 4], 1)
     decoder = Decoder(model.eval().to("cuda"), prompt)
-    own, eagers = ([getattr(*x).clone() for x in decoder.places] for _ in range(2))
-    path, winners = packaged(decoder, [tokens[0], *own], tmp_path)
+    path, winners = packaged(copy.deepcopy(decoder), tokens[:1], tmp_path)
     assert {x.split(",")[0] for x in winners} == {"skinny_linear", "decode_attention"}
     loaded = torch._inductor.aoti_load_package(path)
     for token in tokens:
-        result, expected = loaded(token.clone(), *own), decoder(token, *eagers)
+        result, expected = loaded(token.clone()), decoder(token)
         assert (result - expected).norm() < 0.05 * expected.norm()
 
 
