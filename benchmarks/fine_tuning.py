@@ -161,8 +161,8 @@ def train_for_long(job: Job, setup: Setup, steps: int) -> None:
 Key = tuple[Job, str]
 
 
-def measure(groups: list[dict[Key, Setup]], steps: int) -> dict[Key, Any]:
-    """The ways of a group are timed in turn."""
+def measure(groups: list[dict[Key, Setup]], steps: int, cache: str) -> dict[Key, Any]:
+    """The ways of a group are timed in turn. No compile is timed, so all share a cache."""
     setups = ChainMap(*groups)
 
     @functools.cache
@@ -184,6 +184,8 @@ def measure(groups: list[dict[Key, Setup]], steps: int) -> dict[Key, Any]:
                 *("--child", json.dumps(given)),
                 stock=setups[key].mode is None,
                 TORCHINDUCTOR_COMPILE_THREADS="2",
+                TORCHINDUCTOR_CACHE_DIR=f"{cache}/{setups[key].mode or 'stock'}",
+                TRITON_CACHE_DIR=f"{cache}/triton",
             )
 
         needs = [{key: need(key[0]) for key in group} for group in setups.maps]
@@ -193,6 +195,7 @@ def measure(groups: list[dict[Key, Setup]], steps: int) -> dict[Key, Any]:
 
 
 def compare(jobs: list[Job], long: list[Job], endless: list[Job], steps: int) -> None:
+    cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     results = measure(
         [
             *({(job, x): WAYS[x] for x in ways} for ways in _GROUPS for job in jobs),
@@ -203,12 +206,12 @@ def compare(jobs: list[Job], long: list[Job], endless: list[Job], steps: int) ->
             *({(job, "eager"): Setup()} for job in endless),
         ],
         steps,
+        cache.name,
     )
     limits = {job: results[job, CHECKPOINTS]["above"] for job in jobs}
     limits |= {job: int(results[job, "eager"]["peak"] * _SHARE) for job in endless}
-    results |= measure(
-        [{(job, LIMITED): Setup(MODE, limit)} for job, limit in limits.items()], steps
-    )
+    limited = [{(job, LIMITED): Setup(MODE, limit)} for job, limit in limits.items()]
+    results |= measure(limited, steps, cache.name)
     header = (
         "stock's best",
         "Liger",

@@ -6,6 +6,7 @@ Without a GPU the models are narrow, which shows that the script works and no mo
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import resource
 import sys
@@ -108,6 +109,8 @@ def child(job: str, way: str, sizes: dict[str, Any], is_cold: bool) -> None:
             config, dtype=torch.bfloat16
         )
     step, expected = (training_step if job == "train" else decoding_step)(model, way)
+    common.reply("ready")
+    sys.stdin.read()
     before, figures = peak_host_gib(), {}
     figures["first"] = checked_seconds(step, expected)
     figures["step"] = min(common.wall_seconds(step, 3) for _ in range(8))
@@ -129,23 +132,28 @@ def peak_host_gib() -> float:
 
 
 def starts(
-    job: str, way: str, sizes: dict[str, Any], count: int
-) -> list[dict[str, float]]:
-    """One process after another, on the same caches. Nothing else runs meanwhile."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        caches = {
-            "TORCHINDUCTOR_CACHE_DIR": cache,
-            "TRITON_CACHE_DIR": f"{cache}/triton",
-            "TORCHDYNAMO_STORE_FRAMES": str(int("stored" in way)),
-        }
-        return [
-            common.answer(common.start(order, stock="regional" not in way, **caches))
-            for order in (json.dumps([job, way, sizes, n == 0]) for n in range(count))
-        ]
+    job: str, ways: list[str], sizes: dict[str, Any], count: int
+) -> dict[str, list[dict[str, float]]]:
+    """All processes build their models. Then each runs alone, on the caches of its way."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+
+        def start(way: str, is_cold: bool) -> Any:
+            return common.start(
+                json.dumps([job, way, sizes, is_cold]),
+                stock="regional" not in way,
+                TORCHINDUCTOR_CACHE_DIR=(cache := f"{caches}/{ways.index(way)}"),
+                TRITON_CACHE_DIR=f"{cache}/triton",
+                TORCHDYNAMO_STORE_FRAMES=str(int("stored" in way)),
+            )
+
+        children = {way: [start(way, n == 0) for n in range(count)] for way in ways}
+        for process in itertools.chain(*children.values()):
+            process.stdout.readline()
+        return {way: [*map(common.answer, own)] for way, own in children.items()}
 
 
 def compare(job: str) -> None:
-    results = {way: starts(job, way, {}, 2) for way in WAYS[job]}
+    results = starts(job, WAYS[job], {}, 2)
     whole, rows = min(run["step"] for run in results["whole model"]), []
     for way, runs in results.items():
         pairs = zip(runs, results[WAYS[job][0]], strict=True)
@@ -162,7 +170,8 @@ def compare(job: str) -> None:
 def depth() -> None:
     rows = []
     for layers, sizes in DEPTHS:
-        (run,) = starts("train", "regional", sizes | {"num_hidden_layers": layers}, 1)
+        deep = sizes | {"num_hidden_layers": layers}
+        (run,) = starts("train", ["regional"], deep, 1)["regional"]
         hidden = (MODELS["train"] | ({} if ON_GPU else SMALL) | sizes)["hidden_size"]
         rows.append([hidden, layers, f"{run['first']:.1f}", f"{run['memory']:.2f}"])
     common.table(["hidden size", "layers", "cold, s", "host memory added, GiB"], rows)

@@ -208,7 +208,9 @@ def device_seconds(step: Any) -> float:
     ) as profile:
         common.wall_seconds(step, 1)
     torch.cuda.empty_cache()
-    return sum(event.device_time_total for event in profile.key_averages()) / 1e6
+    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    on_device = (x for x in events if x.device_type() == torch.autograd.DeviceType.CUDA)
+    return sum(event.duration_ns() for event in on_device) / 1e9
 
 
 Results = dict[str, dict[str, Any]]
