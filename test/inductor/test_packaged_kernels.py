@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import torch
+import torch.nn.functional as F
 from torch._inductor import decisions, list_mode_options
 from torch._inductor.fusion import declaration, registry
 from torch._inductor.kernel import fused
@@ -104,21 +105,10 @@ print(*{x.name for x in profile.events()})
 """
 
 
-def launches_in_a_new_process(path, args, expected, tmp_path):
-    """Loads the package into the installed torch, and checks its result and its inputs."""
-    torch.save((args, expected), case := tmp_path / "case")
-    folders = os.getenv("PYTHONPATH", "").split(os.pathsep)
-    others = [x for x in folders if Path(x) != Path(torch.__file__).parents[1]]
-    return run_script(
-        tmp_path, LOADING, path, str(case), PYTHONPATH=os.pathsep.join(others)
-    )
-
-
-def packaged(model, args, tmp_path, **exporting):
+def packaged(function, args, tmp_path, **exporting):
     """Returns the package's path, and the names of the winners."""
-    if not isinstance(function := model, torch.nn.Module):
-        forward = {"forward": lambda _, *x: function(*x)}
-        model = type("Model", (torch.nn.Module,), forward)()
+    wrap = type("Model", (torch.nn.Module,), {"forward": lambda _, *x: function(*x)})
+    model = function if isinstance(function, torch.nn.Module) else wrap()
     with torch.no_grad(), candidates_win(), decisions.collect() as records:
         path = torch._inductor.aoti_compile_and_package(
             torch.export.export(model, tuple(x.clone() for x in args), **exporting),
@@ -130,20 +120,22 @@ def packaged(model, args, tmp_path, **exporting):
 
 @wherever_kernels_run
 def test_a_package_with_a_modes_options_matches_eager(device, dtype, tmp_path):
-    def project(x, weight):
+    def project(x, weight, y):
         # Export puts a check before each cast, and marks what a GELU is decomposed into.
-        x = x.float()
-        x = (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).to(dtype)
-        return torch.nn.functional.gelu(x @ weight.t())
+        y = y.float()
+        y = (y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)).to(dtype)
+        return F.linear(x, weight), F.gelu(y @ weight.t())
 
-    args = [torch.randn(n, 64, device=device, dtype=dtype) / 4 for n in (1, 32)]
+    args = [torch.randn(n, 64, device=device, dtype=dtype) / 4 for n in (1, 32, 1)]
     with decisions.collect() as records:
         path, winners = packaged(project, args, tmp_path)
-    assert "norm='rms', eps=1e-06, activation='gelu'" in decisions.describe(records[0])
-    result = torch._inductor.aoti_load_package(path)(*args)
-    torch.testing.assert_close(result, project(*args), atol=1e-2, rtol=1e-2)
+    whole = "norm='rms', eps=1e-06, activation='gelu'"
+    assert any(whole in decisions.describe(x) for x in records)
+    results, expected = torch._inductor.aoti_load_package(path)(*args), project(*args)
+    torch.testing.assert_close(results[0], expected[0])
+    torch.testing.assert_close(results[1], expected[1], atol=1e-2, rtol=1e-2)
     # A package cannot hold Triton's interpreter.
-    assert [x.startswith("skinny_linear") for x in winners] == [device == "cuda"]
+    assert [x.startswith("skinny_linear") for x in winners] == [device == "cuda"] * 2
 
 
 @gpu
@@ -153,8 +145,13 @@ def test_a_new_process_runs_the_kernel_from_the_package(name, example, tmp_path)
     path, winners = packaged(example.function, args, tmp_path)
     assert any(x.startswith(name) for x in winners)
     own = [x.clone() for x in args]
-    expected = example.function(*own), own
-    launched = launches_in_a_new_process(path, args, expected, tmp_path)
+    torch.save((args, (example.function(*own), own)), case := tmp_path / "case")
+    # Without the patched torch on its path, the process gets the installed one.
+    folders = os.getenv("PYTHONPATH", "").split(os.pathsep)
+    others = [x for x in folders if Path(x) != Path(torch.__file__).parents[1]]
+    launched = run_script(
+        tmp_path, LOADING, path, str(case), PYTHONPATH=os.pathsep.join(others)
+    )
     assert {"mixture_of_experts": "by_experts"}.get(name, name) in launched
 
 
@@ -203,7 +200,7 @@ def test_a_dynamic_batch_gets_the_kernel_only_if_it_is_bounded(most, tmp_path):
         return [torch.randn(n, 64, device="cuda").bfloat16() / 4 for n in (rows, 32)]
 
     def project(x, weight):
-        return torch.nn.functional.linear(x, weight).softmax(0)
+        return F.linear(x, weight).softmax(0)
 
     sizes = [({0: torch.export.Dim("rows", max=most)}, None)]
     path, winners = packaged(project, inputs(4), tmp_path, dynamic_shapes=sizes)
