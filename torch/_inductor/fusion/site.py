@@ -103,7 +103,8 @@ class Site:
             return "it reads a tensor that is none of the pattern's arguments"
         if any(splits.may_split(node.target) for node in nodes):
             return "CUDA graphs may split at one of its ops"
-        if any(_annotations(x) != _annotations(max(self.work)) for x in self.work):
+        annotations = _annotations(max(self.work))
+        if any(_annotations(x) != annotations for x in self.work):
             return "its ops have different annotations"
         if self.is_read_by(list(self.given)):
             return "one of its arguments is computed from one of its results"
