@@ -53,19 +53,24 @@ def in_turns(
 
 
 def start(
-    *args: str, stock: bool = False, script: str = sys.argv[0], **environment: str
+    *args: str,
+    stock: bool = False,
+    script: str = sys.argv[0],
+    cache: str | None = None,
+    **environment: str,
 ) -> subprocess.Popen[str]:
-    """Runs this script again, with empty caches. The child answers with ``reply``."""
+    """Runs this script again, with empty caches or those in ``cache``. The child answers with ``reply``."""
     path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if not any(map(is_tree, path)):
         sys.exit(f"Run this with: torch-tiller run {sys.argv[0]}")
     if stock and switch.enabled_by():
         sys.exit("This compares with stock torch. First run: torch-tiller disable")
-    cache = tempfile.TemporaryDirectory(prefix="benchmark-", ignore_cleanup_errors=True)
+    empty = tempfile.TemporaryDirectory(prefix="benchmark-", ignore_cleanup_errors=True)
+    cache = cache or empty.name
     settings = {
         "PYTHONPATH": os.pathsep.join(p for p in path if not (stock and is_tree(p))),
-        "TORCHINDUCTOR_CACHE_DIR": cache.name,
-        "TRITON_CACHE_DIR": f"{cache.name}/triton",
+        "TORCHINDUCTOR_CACHE_DIR": cache,
+        "TRITON_CACHE_DIR": f"{cache}/triton",
     }
     child = subprocess.Popen(
         [sys.executable, script, *args],
@@ -74,7 +79,7 @@ def start(
         stdout=subprocess.PIPE,
         text=True,
     )
-    child.cache = cache  # type: ignore[attr-defined]  # removed when the child is forgotten
+    child.cache = empty  # type: ignore[attr-defined]  # removed when the child is forgotten
     return child
 
 

@@ -162,7 +162,7 @@ Key = tuple[Job, str]
 
 
 def measure(groups: list[dict[Key, Setup]], steps: int, cache: str) -> dict[Key, Any]:
-    """The ways of a group are timed in turn. No compile is timed, so all share a cache."""
+    """The ways of a group are timed in turn. No compile is timed, so they share caches."""
     setups = ChainMap(*groups)
 
     @functools.cache
@@ -183,9 +183,8 @@ def measure(groups: list[dict[Key, Setup]], steps: int, cache: str) -> dict[Key,
             return common.start(
                 *("--child", json.dumps(given)),
                 stock=setups[key].mode is None,
+                cache=f"{cache}/{setups[key].mode or 'stock'}",
                 TORCHINDUCTOR_COMPILE_THREADS="2",
-                TORCHINDUCTOR_CACHE_DIR=f"{cache}/{setups[key].mode or 'stock'}",
-                TRITON_CACHE_DIR=f"{cache}/triton",
             )
 
         needs = [{key: need(key[0]) for key in group} for group in setups.maps]

@@ -141,8 +141,7 @@ def starts(
             return common.start(
                 json.dumps([job, way, sizes, is_cold]),
                 stock="regional" not in way,
-                TORCHINDUCTOR_CACHE_DIR=(cache := f"{caches}/{ways.index(way)}"),
-                TRITON_CACHE_DIR=f"{cache}/triton",
+                cache=f"{caches}/{ways.index(way)}",
                 TORCHDYNAMO_STORE_FRAMES=str(int("stored" in way)),
             )
 
