@@ -69,7 +69,7 @@ def before_post_grad_passes(gm: GraphModule, is_inference: bool) -> list[Record]
 
 
 def before_lowering(gm: GraphModule, is_inference: bool, cpp_wrapper: bool) -> None:
-    """Run the passes over the graph's regions. See Note [Life of a region]."""
+    """Run the passes over the post-grad graph and its regions. See Note [Life of a region]."""
     from .cudagraph_partition.hoisting import hoist_split_ops
     from .regions.cpp_wrapper import separate_calls
     from .regions.host_counters import load_counters_from_tensors
@@ -79,11 +79,21 @@ def before_lowering(gm: GraphModule, is_inference: bool, cpp_wrapper: bool) -> N
         config.dynamic_counters and config.graph_partition and splits.captures_graphs()
     )
     hoist = functools.partial(hoist_from_regions, must_stay=splits.may_split)
+
+    def fuse_low_rank_updates(gm: GraphModule) -> None:
+        from .fusion import low_rank
+
+        low_rank.fuse_low_rank_updates(gm)
+
     passes = [
         (load_counters_from_tensors, has_counters),
         (hoist_counters, has_counters and not is_inference),
         (hoist, config.hoist_from_regions and is_inference),
         (hoist_split_ops, True),
+        (
+            fuse_low_rank_updates,
+            not (is_inference or cpp_wrapper) and _load_builtins(gm),
+        ),
         (separate_calls, cpp_wrapper),
     ]
     run_passes(gm, passes)
