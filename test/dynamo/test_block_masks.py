@@ -34,6 +34,7 @@ def on_any_device(monkeypatch):
     monkeypatch.setattr(flex, "_runs_on", lambda x, y: x.type == "cpu" or runs_on(x, y))
     if not torch.cuda.is_available():
         monkeypatch.setattr(flex, "_shared_memory", lambda _: 1 << 20)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
 
 
 def test_under_the_interpreter():

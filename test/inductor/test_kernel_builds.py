@@ -366,7 +366,7 @@ def test_a_new_number_of_classes_builds_no_kernel():
 
 # Each size of head is the largest that gets its tiles, on the card that has the least room for them.
 @pytest.mark.parametrize(
-    ("capability", "sizes"), [(86, [64, 128, 256]), (80, [128]), (90, [256])]
+    ("capability", "sizes"), [(86, [64, 128, 256]), (80, [128]), (90, [128, 256])]
 )
 def test_flex_attention_fits(capability, sizes, directory, monkeypatch):
     def step(xs, documents):

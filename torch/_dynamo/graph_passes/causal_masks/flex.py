@@ -33,6 +33,12 @@ if TYPE_CHECKING:
 
 _BLOCK = 128
 _TABLES = 8
+# By the largest head: rows, columns, stages and warps, for forward and for backward.
+_HOPPER_TILES: Any = [
+    (64, (64, 64, 3, 4), (32, 64, 4, 4)),
+    (128, (64, 64, 3, 4), (64, 64, 2, 4)),
+    (256, (128, 64, 2, 8), (64, 64, 2, 8)),
+]
 
 
 class BlockMask(NamedTuple):
@@ -192,14 +198,27 @@ def _attention_in_blocks(
     scale: float | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    def shows(*arguments: Tensor) -> Tensor:
-        return evaluate(ast.literal_eval(formula), arguments[4:], arguments[:4])
+    length, leaves = query.shape[-2], mask[_TABLES:]
+    operands = [x.to(dtype) for x in (query, key, value)]  # as autocast would
+    # Checking for the end of the sequence makes the kernels take half as long again.
+    if is_padded := not statically_known_true(length % _BLOCK == 0):
+        padded = ((length - 1) // _BLOCK + 1) * _BLOCK
+        operands = [_Resize.apply(x, padded) for x in operands]
+        leaves = [*leaves, query.new_full([], length - 1, dtype=torch.int32)]
 
-    query, key, value = (x.to(dtype) for x in (query, key, value))  # as autocast would
+    def shows(*arguments: Tensor) -> Tensor:
+        *index, column = arguments[:4]
+        own, last = ast.literal_eval(formula), arguments[-1]
+        if not is_padded:
+            return evaluate(own, arguments[4:], arguments[:4])
+        inside = *index[:2], index[2].minimum(last), column.minimum(last)
+        return evaluate(own, arguments[4:], inside) & (column <= last)
+
+    query, key, value = operands
     parts: Any = (query.shape[-2],) * 2, *mask[:_TABLES]
     blocks = public.BlockMask(*parts, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=shows)  # type: ignore[misc]
-    options: Any = {"BACKEND": "TRITON", **_tiles(query)}
-    return flex_attention(
+    options: Any = {"BACKEND": "TRITON", "IS_DIVISIBLE": True, **_tiles(query)}
+    result = flex_attention(
         query,
         key,
         value,
@@ -208,19 +227,39 @@ def _attention_in_blocks(
         query.shape[-1] ** -0.5 if scale is None else scale,
         public._apply_kernel_options(query, key, value, True, options),
         (),
-        tuple(mask[_TABLES:]),
+        tuple(leaves),
     )[0]
+    return _Resize.apply(result, length) if is_padded else result
+
+
+class _Resize(torch.autograd.Function):
+    """Cuts a sequence or pads it with zeros. ``pad`` and slices would guard on which it is."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, length: int) -> Tensor:
+        ctx.length = x.shape[-2]
+        rows = torch.arange(length, device=x.device)
+        taken = x[:, :, rows.clamp(max=ctx.length - 1)]
+        return taken.masked_fill((rows >= ctx.length)[:, None], 0)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _Resize.apply(gradient, ctx.length), None
 
 
 def _tiles(query: Tensor) -> dict[str, int]:
-    """Replace Inductor's tiles where they would not fit in shared memory, which is an error."""
+    """Replace Inductor's tiles where they would spill registers, or not fit in shared memory."""
     size = query.shape[-1]
     kib = 0 if size <= 64 else 160 if size <= 128 else 200 if size == 256 else math.inf
-    if _shared_memory(query.device) >= kib * 1024:
+    if _shared_memory(query.device) < kib * 1024:
+        wide = 64 if size <= 128 else 32
+        forward, backward = (64, wide, 2, 4), (32, wide, 2, 4)
+    elif torch.cuda.get_device_capability(query.device) == (9, 0):
+        forward, backward = next(x for most, *x in _HOPPER_TILES if size <= most)
+    else:
         return {}
-    wide = 64 if size <= 128 else 32
-    tiles = {"BLOCK_M": 64, "BLOCK_N": wide, "num_warps": 4, "num_stages": 2}
-    return tiles | {"BLOCK_M1": 32, "BLOCK_N1": wide, "BLOCK_M2": wide, "BLOCK_N2": 32}
+    names = "fwd_BLOCK_M fwd_BLOCK_N fwd_num_stages fwd_num_warps BLOCK_M1 BLOCK_N1 bwd_num_stages bwd_num_warps BLOCK_N2 BLOCK_M2"
+    return dict(zip(names.split(), (*forward, *backward, *backward[:2]), strict=True))
 
 
 def _shared_memory(device: torch.device) -> int:
