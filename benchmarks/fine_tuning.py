@@ -45,20 +45,24 @@ WAYS = SPEED | {way: SAVING[way] for way in (CHECKPOINTS, "Liger") if way in SAV
 
 
 LIMITED = "limited"
-# The first two take minutes to compile, and would keep the others waiting on the card.
-_GROUPS = [WHOLE, CHECKPOINTS], [x for x in WAYS if x not in (WHOLE, CHECKPOINTS)]
+# These take minutes to compile, and would keep the others waiting on the card.
+_SLOW = WHOLE, CHECKPOINTS
 # Of eager's peak, in the long run. A narrow model's is mostly gradients.
 _SHARE = 0.5 if ON_GPU else 0.9
+_OF_CHECKPOINTS = 1 if ON_GPU else 1.05
 _STEP = 24 << 30  # the most that a step holds
 
 
 class Job(NamedTuple):
     model: str
     has_lora: bool
-    batches: str
+    batches: str  # one kind, or several that a process takes in turn
     rows: int
     length: int
     layers: int | None
+
+    def each(self) -> list[Job]:
+        return [self._replace(batches=kind) for kind in self.batches.split()]
 
 
 def sample(job: Job, seed: int) -> dict[str, list[int]]:
@@ -120,19 +124,35 @@ def trainer_for(
     return trainer
 
 
-def time_a_step(job: Job, setup: Setup, lock_path: str) -> None:
-    def around(run: Callable[[], torch.Tensor]) -> None:
-        def step() -> float:
-            loss = run()
-            trainer.model.zero_grad()
-            return float(loss)
+def time_steps(job: Job, setup: Setup, lock_path: str) -> None:
+    def around(run: functools.partial[torch.Tensor]) -> None:
+        def step_on(own: Job) -> Callable[[], float]:
+            batch = collate([sample(own, seed) for seed in range(own.rows)])
+            (batch,), count = trainer.get_batch_samples(iter([batch]), 1, DEVICE)
 
+            def step() -> float:
+                loss = run.func(run.args[0], batch, count)
+                trainer.model.zero_grad()
+                return float(loss)
+
+            return step
+
+        steps = {own.batches: step_on(own) for own in job.each()}
         with one_first_step_at_a_time(lock_path, setup):
-            about = {"loss": step(), "above": peak_above_start(step, DEVICE)}
-        common.serve(about, {"device": functools.partial(device_seconds, step)})
+            about = {
+                kind: {"loss": step(), "above": peak_above_start(step, DEVICE)}
+                for kind, step in steps.items()
+            }
+        common.serve(
+            about,
+            {
+                kind: functools.partial(device_seconds, step)
+                for kind, step in steps.items()
+            },
+        )
         sys.exit()
 
-    (trainer := trainer_for(job, setup, around, max_steps=1)).train()
+    (trainer := trainer_for(job.each()[0], setup, around, max_steps=1)).train()
 
 
 def train_for_long(job: Job, setup: Setup, steps: int) -> None:
@@ -155,7 +175,7 @@ def train_for_long(job: Job, setup: Setup, steps: int) -> None:
     is_eager = {"torch_compile_mode": None} if setup.mode is None else {}
     trainer_for(job, setup, around, max_steps=steps // 2, **how | is_eager).train()
     about = {"peak": max(peaks[1:]), "losses": [*map(float, losses)]}
-    common.serve(about | {"graphs": compiles()}, {})
+    common.serve({job.batches: about | {"graphs": compiles()}}, {})
 
 
 Key = tuple[Job, str]
@@ -190,27 +210,48 @@ def measure(groups: list[dict[Key, Setup]], steps: int, cache: str) -> dict[Key,
         needs = [{key: need(key[0]) for key in group} for group in setups.maps]
         # One first step may be paused while another step is timed.
         about, best = common.measure_groups(needs, launch, 16, 2 * _STEP, rounds=3)
-    return {key: about[key] | best[key] for key in about}
+    return {
+        (own, way): about[job, way][own.batches]
+        | {"device": best[job, way].get(own.batches)}
+        for job, way in about
+        for own in job.each()
+    }
 
 
 def compare(jobs: list[Job], long: list[Job], endless: list[Job], steps: int) -> None:
+    def by_graph(job: Job) -> list[Job]:
+        """Stock traces the same graph for batches with and without padding."""
+        masked = " ".join(x for x in job.batches.split() if x != "packed")
+        kinds = masked, "packed" * ("packed" in job.batches)
+        return [job._replace(batches=x) for x in kinds if x]
+
     cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    slowest_first = sorted(jobs, key=lambda job: not job.has_lora)
     results = measure(
         [
-            *({(job, x): WAYS[x] for x in ways} for ways in _GROUPS for job in jobs),
             *(
-                {(job, OURS): WAYS[OURS] for job in own}
-                for _, own in itertools.groupby(long, lambda job: job.model)
+                {(own, x): WAYS[x]}
+                for job in slowest_first
+                for x in _SLOW
+                for own in by_graph(job)
             ),
+            *({(job, x): WAYS[x] for x in WAYS if x not in _SLOW} for job in jobs),
+            *({(job, OURS): WAYS[OURS]} for job in long),
             *({(job, "eager"): Setup()} for job in endless),
         ],
         steps,
         cache.name,
     )
-    limits = {job: results[job, CHECKPOINTS]["above"] for job in jobs}
-    limits |= {job: int(results[job, "eager"]["peak"] * _SHARE) for job in endless}
+    limits = {job: int(results[job, "eager"]["peak"] * _SHARE) for job in endless}
+    limits |= {
+        job: int(
+            _OF_CHECKPOINTS * min(results[x, CHECKPOINTS]["above"] for x in job.each())
+        )
+        for job in jobs
+    }
     limited = [{(job, LIMITED): Setup(MODE, limit)} for job, limit in limits.items()]
     results |= measure(limited, steps, cache.name)
+    jobs, long = ([x for job in own for x in job.each()] for own in (jobs, long))
     header = (
         "stock's best",
         "Liger",
@@ -241,6 +282,7 @@ def row_of(job: Job, results: dict[Key, Any]) -> list[str]:
     own = {way: result for (other, way), result in results.items() if other == job}
     losses = [result["loss"] for result in own.values()]
     assert max(losses) < 1.02 * min(losses), own
+    assert own[LIMITED]["above"] <= _OF_CHECKPOINTS * own[CHECKPOINTS]["above"], own
     times = {way: result["device"] * 1e3 for way, result in own.items()}
     best = min(times[way] for way in SPEED if way != OURS)
     return [
@@ -267,12 +309,14 @@ def main() -> None:
         job, setup, lock_path, steps = options.child
         if job["batches"] == "random":
             return train_for_long(Job(**job), Setup(**setup), steps)
-        return time_a_step(Job(**job), Setup(**setup), lock_path)
+        return time_steps(Job(**job), Setup(**setup), lock_path)
     print(f"{common.hardware()}\n")
 
     def jobs(loras: list[bool], batches: Any, rows: int = 4) -> list[Job]:
         length = (1024 if rows == 4 else 4096) // (1 if ON_GPU else 32)
-        kinds = itertools.product(options.models, loras, batches)
+        kinds = itertools.product(
+            options.models, loras, [" ".join(batches)] if batches else []
+        )
         return [Job(*kind, rows, length, options.layers) for kind in kinds]
 
     compare(

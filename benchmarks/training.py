@@ -117,8 +117,8 @@ def one_first_step_at_a_time(lock_path: str, setup: Setup) -> Iterator[list[floa
 
         @torch._dynamo.on_compile_start
         def make_room(event: Any) -> None:
-            if event.callback_trigger.name == "DYNAMO":  # no step runs while ours tunes
-                wait(fcntl.LOCK_SH if setup == SPEED[OURS] else fcntl.LOCK_UN)
+            if event.callback_trigger.name == "DYNAMO":
+                wait(fcntl.LOCK_UN)
 
         @torch._dynamo.on_compile_end
         def wait_for_room(_: object) -> None:
