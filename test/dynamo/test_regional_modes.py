@@ -15,6 +15,7 @@ from torch._higher_order_ops.invoke_subgraph import (
 )
 from torch._higher_order_ops.regions.graphs import direct_calls
 from torch._inductor import decisions
+from torch._inductor.async_compile import AsyncCompile
 from torch.compiler import nested_compile_region
 from torch.fx._analysis.values import graphs_in
 from torch.testing._internal.compile_controls import (
@@ -354,3 +355,17 @@ def test_blocks_that_count_share_a_trace_while_their_counts_are_equal(starts, tr
         model.layers[1].count = twin.layers[1].count = 20
         torch.testing.assert_close(compiled(x), twin(x))
     assert [x.count for x in model.layers] == [x.count for x in twin.layers]
+
+
+@gpu
+def test_compile_workers_start_before_tracing_ends(monkeypatch):
+    captured = []
+    monkeypatch.setattr(
+        AsyncCompile,
+        "wakeup",
+        lambda: captured.append(counters["stats"]["calls_captured"]),
+    )
+    counters.clear()
+    model = Stack(nn.ModuleList([Block(), Block()])).cuda()
+    torch.compile(model, mode="regional")(torch.randn(2, 8, device="cuda"))
+    assert captured.count(0) == 1

@@ -19,7 +19,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from .. import config
 from ..source import AttrSource, ChainedSource, DictGetItemSource, GetItemSource
 from . import compat
-from .backend_settings import backend_setting
+from .backend_settings import backend_setting, backend_settings_in_force, is_inductor
 from .frame import frame_regions, Region
 from .inlining import record_inlined, restart_inlined
 
@@ -51,6 +51,9 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
             tx.output, "auto_compile_regions"
         ):
             frame = frame_regions(tx)
+            if not frame.has_started_workers:
+                frame.has_started_workers = True
+                _start_compile_workers(tx)
             is_outermost = not (frame.in_repeated_block or frame.enclosing)
             if is_outermost and _is_forward_of_repeated_block(
                 tx, compat.unbound(fn), args
@@ -63,6 +66,15 @@ def finding_regions(inline: Callable[..., Any]) -> Callable[..., Any]:
         return inline(tx, fn, args, kwargs, *more, **named)
 
     return call
+
+
+def _start_compile_workers(tx: InstructionTranslatorBase) -> None:
+    """They take seconds to start. Inductor does it too late for a graph of regions, and builds serially."""
+    if torch.cuda.is_initialized() and is_inductor(tx.output):
+        from torch._inductor.async_compile import AsyncCompile
+
+        with backend_settings_in_force(tx.output):
+            AsyncCompile.wakeup()
 
 
 def _is_forward_of_repeated_block(

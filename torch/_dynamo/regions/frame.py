@@ -39,6 +39,7 @@ class FrameRegions:
     # Those that are being traced, from the outermost on.
     enclosing: list[Region] = dataclasses.field(default_factory=list)
     in_repeated_block: bool = False
+    has_started_workers: bool = False
     closures: list[types.FunctionType] = dataclasses.field(default_factory=list)
     recorded_causes: set[tuple[int, str]] = dataclasses.field(default_factory=set)
 
