@@ -4,6 +4,7 @@ import pytest
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
 from torch.testing._internal.compile_controls import (  # noqa: F401
     assert_matches_eager,
@@ -58,6 +59,7 @@ def test_updates_in_regions_of_any_length(device, limit):
     with functorch_config.patch(memory_limit=limit):
         # Forward has four sums. In backward, two updates of one input make three.
         assert sums_in_place(model, x, *own) == 2 * (4 + 5)
+    assert counters["inductor"]["low_rank_scales_moved"] >= 8
 
 
 def test_products_that_cannot_be_added_in_place():

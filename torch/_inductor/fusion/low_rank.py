@@ -31,11 +31,10 @@ if TYPE_CHECKING:
     from torch.fx._analysis.effects import Memory
 
 aten = torch.ops.aten
-_RESHAPE, _MATMUL, _ADD_MATMUL = (
-    aten.reshape.default,
-    aten.mm.default,
-    aten.addmm_.default,
-)
+_RESHAPE = aten.reshape.default
+_MATMUL, _ADD_MATMUL = aten.mm.default, aten.addmm_.default
+# In float16, a scale may be what keeps a product in range.
+_DTYPES = torch.bfloat16, torch.float32
 # A matmul's other sizes are dynamic, or at least this many times a rank.
 _THIN = 8
 
@@ -98,11 +97,8 @@ def _applies_to(gm: GraphModule) -> bool:
 
 
 def _rank_in(node: Any) -> str | None:
-    """Return which size of a matmul is a rank. In float16, a scale may be what keeps it in range."""
-    if node.target is not _MATMUL or value_of(node).dtype not in (
-        torch.bfloat16,
-        torch.float32,
-    ):
+    """Return which size of a matmul is a rank."""
+    if node.target is not _MATMUL or value_of(node).dtype not in _DTYPES:
         return None
     sizes = [*shape_of(node), shape_of(node.args[0])[1]]
     for name, size in zip(("rows", "columns", "inner"), sizes, strict=True):
@@ -172,10 +168,9 @@ def _term(node: Any, total: Node) -> tuple[list[Node], float] | None:
     while isinstance(node, Node) and [*_uses(node)] == (nodes[:1] or [total]):
         nodes.insert(0, node)
         if node.target in (_MATMUL, _ADD_MATMUL):
-            is_like_total = value_of(node).dtype == value_of(
-                total
-            ).dtype and same_shape(shape_of(nodes[-1]), shape_of(total))
-            return (nodes, factor) if is_like_total else None
+            own, whole = value_of(nodes[-1]), value_of(total)
+            fits = own.dtype == whole.dtype and same_shape(own.shape, whole.shape)
+            return (nodes, factor) if fits else None
         if node.target is not _RESHAPE and _factor(node) is None:
             break
         node, factor = node.args[0], factor * (_factor(node) or 1)
@@ -202,7 +197,6 @@ def _accumulate(total: Node, written: Memory) -> None:
             total.replace_all_uses_with(result)
             for node in reversed([*old[1:], *new, total]):
                 total.graph.erase_node(node)
-            counters["inductor"]["low_rank_sums_fused"] += 1
             return
 
 

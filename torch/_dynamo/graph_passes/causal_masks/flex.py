@@ -258,8 +258,13 @@ def _tiles(query: Tensor) -> dict[str, int]:
         forward, backward = next(x for most, *x in _HOPPER_TILES if size <= most)
     else:
         return {}
-    names = "fwd_BLOCK_M fwd_BLOCK_N fwd_num_stages fwd_num_warps BLOCK_M1 BLOCK_N1 bwd_num_stages bwd_num_warps BLOCK_N2 BLOCK_M2"
-    return dict(zip(names.split(), (*forward, *backward, *backward[:2]), strict=True))
+    names = [f"fwd_{x}" for x in ("BLOCK_M", "BLOCK_N", "num_stages", "num_warps")]
+    names += [f"bwd_{x}" for x in ("BLOCK_M1", "BLOCK_N1", "num_stages", "num_warps")]
+    names += [
+        "bwd_BLOCK_N2",
+        "bwd_BLOCK_M2",
+    ]  # the queries' gradient goes the other way
+    return dict(zip(names, (*forward, *backward, *backward[:2]), strict=True))
 
 
 def _shared_memory(device: torch.device) -> int:
