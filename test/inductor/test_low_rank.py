@@ -14,7 +14,7 @@ from torch.testing._internal.compile_controls import (  # noqa: F401
 
 
 MODE = "regional-autotune-no-cudagraphs"
-WIDTH, RANK = 32, 2
+WIDTH, RANK = 32, 4  # which need no padding for a GPU, where timing decides on it
 
 
 def weights(device="cpu", count=1):
