@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch._functorch import config
 from torch._functorch._aot_autograd.memory_limit import steps
 from torch._functorch._aot_autograd.memory_limit.limit import MemoryLimitError
+from torch._inductor import scheduler
 from torch._inductor.memory_trace import working_memory
 from torch._inductor.memory_trace.allocator import Allocator
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -26,6 +27,7 @@ from torch.testing._internal.compile_controls import (
     peak_bytes,
     run_script,
 )
+from torch.testing._internal.triton_on_cpu import replacing_constant, triton_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 
@@ -122,6 +124,23 @@ def test_sizes_in_any_order_take_three_compiles(device, trades_rows):
             pytest.raises(BackendCompilerFailed, match="smallest limit"),
         ):
             compiled(batch(4, 4096, device=device))
+
+
+@pytest.mark.parametrize("limit", [None, "1GiB"])
+def test_a_gpus_thresholds_for_fusing_reductions_add_no_compile(limit):
+    norm, before = nn.RMSNorm(1024), graphs()
+    compiled = torch.compile(lambda x: norm(x), dynamic=True)
+    can_fuse = scheduler.MixOrderReduction.can_fuse.__func__
+    checks_device = getattr(scheduler, "_is_gpu_triton_backend", can_fuse)
+    on_gpus = checks_device, ("cuda", "xpu"), ("cpu",)
+    with (
+        triton_on_cpu(),
+        replacing_constant(*on_gpus),
+        config.patch(memory_limit=limit),
+    ):
+        for rows in 6000, 100:
+            compiled(torch.ones(rows, 1024, requires_grad=True))
+    assert graphs() - before == (1 if limit else 2)
 
 
 def test_other_sizes_run_no_op_and_a_warm_start_knows_them_too():

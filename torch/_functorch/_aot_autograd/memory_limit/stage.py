@@ -30,9 +30,15 @@ def within_memory_limit(stage: Callable[..., Any]) -> Callable[..., Any]:
             or (limit := limit_in_bytes()) is None
         ):
             return stage(aot_state, *args, **kwargs)
+        from torch._inductor import config
+
         from .search import Search  # loads Inductor
 
-        return Search(limit, stage, aot_state, *args, **kwargs).run()
+        search = Search(limit, stage, aot_state, *args, **kwargs)
+        # This fusion guards on thresholds, and each range of sizes would need plans of its own.
+        unfused = {"triton.mix_order_reduction": False} if search.sizes.values else {}
+        with config.patch(unfused):
+            return search.run()
 
     return run
 
