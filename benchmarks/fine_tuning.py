@@ -173,7 +173,18 @@ def train_for_long(job: Job, setup: Setup, steps: int) -> None:
         "gradient_accumulation_steps": 2,
     }
     is_eager = {"torch_compile_mode": None} if setup.mode is None else {}
-    trainer_for(job, setup, around, max_steps=steps // 2, **how | is_eager).train()
+    trainer = trainer_for(job, setup, around, max_steps=steps // 2, **how | is_eager)
+    predict = trainer.prediction_step
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        results = []
+        peaks.append(
+            peak_above_start(lambda: results.append(predict(*args, **kwargs)), DEVICE)
+        )
+        return results[0]
+
+    trainer.prediction_step = evaluate
+    trainer.train()
     about = {"peak": max(peaks[1:]), "losses": [*map(float, losses)]}
     common.serve({job.batches: about | {"graphs": compiles()}}, {})
 
@@ -274,7 +285,7 @@ def compare(jobs: list[Job], long: list[Job], endless: list[Job], steps: int) ->
         print(
             f"{steps} steps of {job.model} with random lengths, accumulation and evaluation, under {_SHARE:.0%} of "
             f"eager's peak: {ours['graphs']} compiles, at most {ours['peak'] / limits[job]:.3f} of the limit in "
-            f"the other steps, and losses within {max(abs(a / b - 1) for a, b in pairs):.2%} of eager's.\n"
+            f"the other steps and in evaluation, and losses within {max(abs(a / b - 1) for a, b in pairs):.2%} of eager's.\n"
         )
 
 
