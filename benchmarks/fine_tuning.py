@@ -285,7 +285,8 @@ def compare(jobs: list[Job], long: list[Job], endless: list[Job], steps: int) ->
         print(
             f"{steps} steps of {job.model} with random lengths, accumulation and evaluation, under {_SHARE:.0%} of "
             f"eager's peak: {ours['graphs']} compiles, at most {ours['peak'] / limits[job]:.3f} of the limit in "
-            f"the other steps and in evaluation, and losses within {max(abs(a / b - 1) for a, b in pairs):.2%} of eager's.\n"
+            f"the other steps and in evaluation, and losses within "
+            f"{max(abs(a / b - 1) for a, b in pairs):.2%} of eager's.\n"
         )
 
 
