@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 import torch
@@ -28,7 +30,8 @@ def test_a_backward_that_makes_a_tensor_of_dynamic_size_is_loaded(is_region):
     with fresh_cache(), torch._functorch.config.patch(enable_autograd_cache=True):
         torch.autograd.grad(loss_after_a_restart(), x)
         loss = loss_after_a_restart()
-        with compiled_autograd._enable(lambda graph: graph):
+        # A region's graph is part of what is loaded. Only compiled autograd needs the rest.
+        with nullcontext() if is_region else compiled_autograd._enable(lambda x: x):
             torch.testing.assert_close(torch.autograd.grad(loss, x), expected)
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
     torch.compiler.reset()
