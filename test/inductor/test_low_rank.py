@@ -22,8 +22,8 @@ def weights(device="cpu", count=1):
     return [(torch.randn(x, device=device) / 6).requires_grad_() for x in shapes]
 
 
-def tokens(device="cpu", length=8):
-    return torch.randn(4, length, WIDTH, device=device, requires_grad=True)
+def tokens(device="cpu"):
+    return torch.randn(4, 8, WIDTH, device=device, requires_grad=True)
 
 
 def adapted(x, w, a, b, scale=0.3):

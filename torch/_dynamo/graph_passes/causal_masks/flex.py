@@ -199,22 +199,21 @@ def _attention_in_blocks(
     dtype: torch.dtype,
 ) -> Tensor:
     length, leaves = query.shape[-2], mask[_TABLES:]
-    operands = [x.to(dtype) for x in (query, key, value)]  # as autocast would
+    query, key, value = (x.to(dtype) for x in (query, key, value))  # as autocast would
     # Checking for the end of the sequence makes the kernels take half as long again.
     if is_padded := not statically_known_true(length % _BLOCK == 0):
         padded = ((length - 1) // _BLOCK + 1) * _BLOCK
-        operands = [_Resize.apply(x, padded) for x in operands]
+        query, key, value = (_Resize.apply(x, padded) for x in (query, key, value))
         leaves = [*leaves, query.new_full([], length - 1, dtype=torch.int32)]
 
     def shows(*arguments: Tensor) -> Tensor:
-        *index, column = arguments[:4]
-        own, last = ast.literal_eval(formula), arguments[-1]
+        own = ast.literal_eval(formula)
         if not is_padded:
             return evaluate(own, arguments[4:], arguments[:4])
-        inside = *index[:2], index[2].minimum(last), column.minimum(last)
-        return evaluate(own, arguments[4:], inside) & (column <= last)
+        batch, head, row, column, *given, last = arguments
+        inside = batch, head, row.minimum(last), column.minimum(last)
+        return evaluate(own, given, inside) & (column <= last)
 
-    query, key, value = operands
     parts: Any = (query.shape[-2],) * 2, *mask[:_TABLES]
     blocks = public.BlockMask(*parts, BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=shows)  # type: ignore[misc]
     options: Any = {"BACKEND": "TRITON", "IS_DIVISIBLE": True, **_tiles(query)}
@@ -260,10 +259,8 @@ def _tiles(query: Tensor) -> dict[str, int]:
         return {}
     names = [f"fwd_{x}" for x in ("BLOCK_M", "BLOCK_N", "num_stages", "num_warps")]
     names += [f"bwd_{x}" for x in ("BLOCK_M1", "BLOCK_N1", "num_stages", "num_warps")]
-    names += [
-        "bwd_BLOCK_N2",
-        "bwd_BLOCK_M2",
-    ]  # the queries' gradient goes the other way
+    # The queries' gradient goes the other way.
+    names += ["bwd_BLOCK_N2", "bwd_BLOCK_M2"]
     return dict(zip(names, (*forward, *backward, *backward[:2]), strict=True))
 
 
