@@ -54,6 +54,24 @@ def test_nested_regions_start_warm():
     assert counters["aot_autograd"]["autograd_cache_hit"] == 1
 
 
+def test_compiled_autograd_takes_a_cached_region_of_dynamic_size():
+    block = region(lambda x: x[..., :4].sin())
+
+    def fn(x):
+        return (block(x * 2) + block(x * 3)).sum()
+
+    x = rand(2, 5, 8)
+    torch._dynamo.mark_dynamic(x, 1)
+    with graph_caches():
+        torch.compile(fn, fullgraph=True)(x).backward()
+        torch.compiler.reset()
+        loss = torch.compile(fn, fullgraph=True)(x)
+        with torch._dynamo.compiled_autograd._enable(lambda gm: gm):
+            gradient = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(gradient, torch.autograd.grad(fn(x), x))
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
 def test_a_warm_start_from_the_disk_cache():
     model = Layers()
     with graph_caches():
