@@ -21,7 +21,7 @@ from torch._inductor.fusion import registry
 from torch._inductor.fusion.skeleton import Skeleton
 from torch._inductor.kernel import fused
 from torch._inductor.kernel.fused import chunked_loss, launching
-from torch._inductor.op_tuning.timing.building import building_ahead
+from torch._inductor.op_tuning.timing.building import building_ahead, only_builds
 from torch._subclasses import FakeTensorMode
 from torch.fx._analysis.values import value_of
 from torch.testing._internal.compile_controls import isolated  # noqa: F401
@@ -336,9 +336,12 @@ def test_every_offered_configuration_builds_and_fits(capability, directory, case
 
 def test_configurations_are_built_in_other_threads_and_once(monkeypatch):
     def run(*tiles):
-        with building_ahead():
+        def launch():
             for block_k in tiles:
                 kernel.run(block_n=2, block_k=block_k)
+
+        with building_ahead(launch):
+            assert not only_builds.get()
 
     kernel = fused.skinny_linear.SkinnyLinear(
         maker("cpu")(1, 64), maker("cpu")(8, 64).t(), dtype=torch.bfloat16
@@ -350,6 +353,7 @@ def test_configurations_are_built_in_other_threads_and_once(monkeypatch):
         run(32, 3, 64)  # no power of two, so that one fails
         assert len(threads) == 2 and threading.current_thread() not in threads
         run(32, 64)
+        assert triton.runtime.driver.active.launcher_cls.call_count == 2
     assert len(threads) == 2
 
 

@@ -47,10 +47,10 @@ def measure(
     mains, others = _cases(problem, point)
     with _sandbox(problem):
         benchmark = Benchmark(problem.name, list(problem.traced), problem.ranks)
-        context, generated = _generate(problem, benchmark)
+        with _building_ahead(problem, mains[0]):
+            context, generated = _generate(problem, benchmark)
         with _dispatching_as_at_run_time(problem):
             try:
-                _build_ahead(problem, benchmark.remaining, mains[0])
                 main = _check(problem, benchmark, mains, others)
                 if is_timed and benchmark.remaining != [THE_OP]:
                     _race(problem, benchmark, generated, main, context, point)
@@ -172,18 +172,22 @@ def _generate(
     )
 
 
-def _build_ahead(problem: Problem, names: list[str], case: Case) -> None:
+def _building_ahead(
+    problem: Problem, case: Case
+) -> contextlib.AbstractContextManager[None]:
     """Builds are most of a built-in's tuning. What fails here is left for the check to report."""
-    is_launched_by_us = not (problem.has_backward or V.aot_compilation)
-    if problem.registration.builtin and is_launched_by_us:
-        own = Benchmark(problem.name, [name for name in names if name != THE_OP])
+    if not problem.registration.builtin or problem.has_backward or V.aot_compilation:
+        return contextlib.nullcontext()
+    own = Benchmark(problem.name, [name for name in problem.traced if name != THE_OP])
+
+    def launch() -> None:
         inputs = cache(case.make_inputs)
+        with _dispatching_as_at_run_time(problem):
+            own.stage(
+                "building", "raises", lambda n: problem.implementation(n).gm(*inputs())
+            )
 
-        def build(name: str) -> None:
-            problem.implementation(name).gm(*inputs())
-
-        with building_ahead():
-            own.stage("building", "raises", build)
+    return building_ahead(launch)
 
 
 def _check(
