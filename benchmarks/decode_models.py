@@ -269,13 +269,9 @@ def first_call(setting: str, call: Callable[[], object]) -> dict[str, Any]:
 
         collecting = decisions.collect()
     with collecting as records:
-        seconds = wall_seconds(call, 1)
+        call()
     tuned = sum(record.get("basis", "").startswith("tuned") for record in records)
-    return {
-        "first": seconds,
-        "tuned": tuned,
-        "decisions": [decisions.describe(r) for r in records],
-    }
+    return {"tuned": tuned, "decisions": [decisions.describe(r) for r in records]}
 
 
 def measure_steps(row: Row, setting: str) -> None:
@@ -349,7 +345,7 @@ def run_jobs(groups: list[dict[Any, int]], store: str, at_once: int) -> dict[Any
 
 
 def report(names: Sequence[str], results: dict[Any, Any]) -> None:
-    speeds, costs, gains = [], [], []
+    speeds, gains, peaks, errors = [], [], [], []
     walls = {ROWS[name]: results["step", name, "ours"]["wall"] for name in names}
     for name in names:
         row, ours = ROWS[name], results["step", name, "ours"]
@@ -379,22 +375,16 @@ def report(names: Sequence[str], results: dict[Any, Any]) -> None:
                 else "",
             ]
         )
-        firsts = (f"{x['first']:.0f}" for x in (stock, ours))
-        costs.append(
-            [
-                row.title,
-                *firsts,
-                f"{ours['peak'] / stock['peak']:.3f}",
-                f"{ours['error']:.2f}",
-            ]
-        )
+        peaks.append(ours["peak"] / stock["peak"])
+        errors.append(ours["error"])
     print(hardware(), end="\n\n")
     times = "stock, ms (device)", "ours, ms (device)", "stock / ours"
     beside = "by hand, ms", "ours / by hand", "ours / one token in bfloat16"
     table(["shape of", "stock's best", *times, *beside], speeds)
-    print(f"Geometric mean of stock / ours: {statistics.geometric_mean(gains):.2f}.\n")
-    firsts = "stock compiles, s", "ours, s"
-    table(["shape of", *firsts, "peak memory / stock's", "error / eager's"], costs)
+    print(
+        f"Geometric mean of stock / ours: {statistics.geometric_mean(gains):.2f}. Our peak memory is at "
+        f"most {max(peaks):.3f} of stock's, and our error at most {max(errors):.2f} of eager's.\n"
+    )
     if again := results.get(("again", names[0], "ours")):
         print(
             f"A second process tunes {again['tuned']} calls of {ROWS[names[0]].model}.\n"

@@ -96,7 +96,7 @@ def tune_and_time(
 
 
 def child(family: str, lock: str) -> None:
-    candidates = [with_bound(*candidate) for candidate in FAMILIES[family].candidates]
+    candidates = [with_bound(*pair) for pair in FAMILIES[family].candidates]
     configs = list(map(custom_op.CustomOpConfig, candidates))
     custom_op.register_custom_op_autotuning(op_of(family, "tuned"), configs)
     pick_launch, samplers = CachingAutotuner.autotune_to_one_config, {}
